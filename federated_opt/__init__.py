@@ -1,0 +1,26 @@
+"""Optimizers for TensorFlow Federated, with a fast simulator to compare them."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from federated_opt._api import *  # noqa: F403
+
+_SUBMODULES = ("schedules", "simulation", "sweep")
+
+
+def __getattr__(name: str) -> Any:
+    # Names load on first use, so that `fedopt --help` does not wait for TensorFlow.
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name == "__all__" or not name.startswith("_"):
+        api = importlib.import_module(f"{__name__}._api")
+        if name == "__all__" or name in api.__all__:
+            return getattr(api, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__getattr__("__all__"), *_SUBMODULES, "__version__"})

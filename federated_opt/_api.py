@@ -1,0 +1,64 @@
+"""The public names of `federated_opt`."""
+
+from federated_opt import schedules
+from federated_opt.core.engine import RuleOptimizer
+from federated_opt.core.errors import InputError
+from federated_opt.core.hparams import Range, hparam
+from federated_opt.core.protocol import Optimizer
+from federated_opt.core.registry import from_config, register
+from federated_opt.core.rule import Rule
+from federated_opt.optimizers.adabelief import build_adabelief
+from federated_opt.optimizers.adafactor import build_adafactor
+from federated_opt.optimizers.adagrad import build_adagrad
+from federated_opt.optimizers.adam import build_adam, build_adamw
+from federated_opt.optimizers.adamp import build_adamp, build_sgdp
+from federated_opt.optimizers.catalog import list_optimizers
+from federated_opt.optimizers.fedopt import build_fed_adagrad, build_fed_adam, build_fed_yogi
+from federated_opt.optimizers.keras_adapter import as_keras
+from federated_opt.optimizers.lamb import build_lamb
+from federated_opt.optimizers.lion import build_lion
+from federated_opt.optimizers.muon import build_muon
+from federated_opt.optimizers.one_cycle import build_one_cycle_adamw
+from federated_opt.optimizers.radam import build_radam
+from federated_opt.optimizers.rmsprop import build_rmsprop
+from federated_opt.optimizers.schedule_free import build_schedule_free_adamw
+from federated_opt.optimizers.sgdm import build_sgdm
+from federated_opt.optimizers.wrappers import average_weights, freeze, lookahead, proximal
+from federated_opt.optimizers.yogi import build_yogi
+
+__all__ = [
+    "InputError",
+    "Optimizer",
+    "Range",
+    "Rule",
+    "RuleOptimizer",
+    "as_keras",
+    "average_weights",
+    "build_adabelief",
+    "build_adafactor",
+    "build_adagrad",
+    "build_adam",
+    "build_adamp",
+    "build_adamw",
+    "build_fed_adagrad",
+    "build_fed_adam",
+    "build_fed_yogi",
+    "build_lamb",
+    "build_lion",
+    "build_muon",
+    "build_one_cycle_adamw",
+    "build_radam",
+    "build_rmsprop",
+    "build_schedule_free_adamw",
+    "build_sgdm",
+    "build_sgdp",
+    "build_yogi",
+    "freeze",
+    "from_config",
+    "hparam",
+    "list_optimizers",
+    "lookahead",
+    "proximal",
+    "register",
+    "schedules",
+]

@@ -1,0 +1,94 @@
+"""What each command does and prints. Slow imports wait until the input has been read."""
+
+import argparse
+import itertools
+import statistics
+from pathlib import Path
+from typing import Any
+
+from federated_opt.cli import process
+from federated_opt.simulation import experiment_file, settings
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """`fedopt run`."""
+    tables = _read(arguments, "runs")
+    process.load_tensorflow()
+    from federated_opt.simulation import runner
+
+    result = runner.run(tables, engine=arguments.engine, out=arguments.out, progress=True)
+    seconds = statistics.median(row["round_seconds"] for row in result.history)
+    if result.reason:
+        print(f"Diverged in round {result.rounds}: {result.reason}. Try a lower learning rate.")
+    else:
+        print(f"Completed {result.rounds} rounds, at {seconds * 1000:,.0f} ms a round.")
+    for name, value in result.metrics.items():
+        print(f"  {name}: {value:.4f}")
+    if dropped := sum(row["dropped_clients"] for row in result.history):
+        print(f"  {dropped} client updates were not finite, and were dropped.")
+    print(f"Saved in {result.folder}")
+    return 1 if result.reason else 0
+
+
+def sweep(arguments: argparse.Namespace) -> int:
+    """`fedopt sweep`."""
+    tables = _read(arguments, "sweeps")
+    process.load_tensorflow()
+    from federated_opt.sweep import driver
+
+    result = driver.run(
+        tables, engine=arguments.engine, out=arguments.out, ray=arguments.ray, progress=True
+    )
+    print(result.leaderboard)
+    print(f"Saved in {result.folder}. For plots: fedopt report {result.folder}")
+    return 0 if result.best else 1
+
+
+def report(arguments: argparse.Namespace) -> int:
+    """`fedopt report`."""
+    from federated_opt.sweep import reporting
+
+    print(f"Wrote {reporting.report(arguments.folders, out=arguments.out)}")
+    return 0
+
+
+def optimizers(arguments: argparse.Namespace) -> int:
+    """`fedopt optimizers`."""
+    process.load_tensorflow()
+    from federated_opt.core import registry
+    from federated_opt.optimizers import catalog
+    from federated_opt.simulation import fedexp
+
+    rules = {**catalog.list_optimizers(), fedexp.FedExP.name: catalog.describe(fedexp.FedExP)}
+    for name, rule in rules.items():
+        print(f"{name} ({', '.join(rule['roles'])}): {rule['summary']}")
+        _print_keywords(rule["keywords"], "")
+        print()
+    print("Every rule also takes clipnorm, clipvalue, global_clipnorm and these wrappers:")
+    for name, wrapper in registry.WRAPPERS.items():
+        _print_keywords(catalog.keywords(wrapper), f"{name}.")
+    print("A rule with weight decay takes weight_decay_mask.")
+    return 0
+
+
+def _print_keywords(keywords: dict[str, dict[str, Any]], prefix: str) -> None:
+    for name, keyword in keywords.items():
+        default = str(keyword.get("default", "required")).lower()
+        ranges = [
+            f"{role} {low:g} to {high:g}" for role, (low, high) in keyword.get("search", {}).items()
+        ]
+        search = f"search: {', '.join(ranges)}" if ranges else ""
+        print(f"  {prefix + name:30} {default:9} {keyword.get('valid', ''):13} {search}".rstrip())
+
+
+def _read(arguments: argparse.Namespace, parent: str) -> dict[str, Any]:
+    """Returns the experiment, checked as far as is quick, and chooses a folder if none is given."""
+    tables = experiment_file.load(
+        arguments.experiment, dict(map(experiment_file.parse_assignment, arguments.set))
+    )
+    settings.Experiment.parse({name: value for name, value in tables.items() if name != "sweep"})
+    if arguments.out is None:
+        stem = Path(arguments.experiment or "experiment").stem
+        folders = (Path(parent, f"{stem}-{number}") for number in itertools.count(1))
+        arguments.out = next(folder for folder in folders if not folder.exists())
+    return tables

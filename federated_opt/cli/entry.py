@@ -1,0 +1,86 @@
+"""Parses the command line, and turns every expected failure into one line and an exit status."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import federated_opt
+from federated_opt.cli import commands, process
+from federated_opt.core.errors import InputError
+
+_EPILOG = "Exit status: 0 done, 1 failed or diverged, 2 bad input, 130 interrupted."
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "fedopt", description="Train and compare federated optimizers.", epilog=_EPILOG
+    )
+    parser.add_argument("--version", action="version", version=federated_opt.__version__)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        command = subparsers.add_parser(name, help=summary, description=summary, epilog=_EPILOG)
+        command.set_defaults(command=getattr(commands, name))
+        return command
+
+    run = add("run", "Train one model by federated averaging.")
+    run.add_argument(
+        "experiment", nargs="?", metavar="EXPERIMENT.toml", help="default: the bundled digits"
+    )
+    sweep = add("sweep", "Search for the best optimizers and settings.")
+    sweep.add_argument(
+        "experiment", metavar="EXPERIMENT.toml", help="an experiment with a [sweep] table"
+    )
+    for command in (run, sweep):
+        command.add_argument(
+            "--set",
+            action="append",
+            default=[],
+            metavar="KEY=VALUE",
+            help="override a key, such as server.learning_rate=0.1",
+        )
+        command.add_argument("--engine", choices=("local", "tff"), help="default: local")
+        command.add_argument(
+            "--out", metavar="DIR", help="the folder to write or resume; default: a new one"
+        )
+    sweep.add_argument("--ray", metavar="ADDRESS", help="run the trials on this Ray cluster")
+    report = add("report", "Write an HTML report on a sweep, or on several runs.")
+    report.add_argument(
+        "folders", nargs="+", metavar="DIR", help="one sweep folder, or run folders"
+    )
+    report.add_argument(
+        "--out", metavar="FILE.html", help="default: report.html in the first folder"
+    )
+    add("optimizers", "List every rule with its hyperparameters.")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs `fedopt`, and returns its exit status."""
+    arguments = _parser().parse_args(argv)
+    process.show_notes()
+    try:
+        return arguments.command(arguments)
+    except InputError as error:
+        return _fail(str(error), 2)
+    except KeyboardInterrupt:
+        out = getattr(arguments, "out", None)
+        return _fail(
+            "Interrupted." + (f" To resume, repeat the command with --out {out}." if out else ""),
+            130,
+        )
+    except BrokenPipeError:  # As in `fedopt optimizers | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        return _fail(f"{error}. Mend that and repeat the command; saved progress is kept.", 1)
+    except Exception as error:
+        if os.environ.get("FEDOPT_TRACEBACK"):
+            raise
+        return _fail(f"{type(error).__name__}: {error!s:.600} (FEDOPT_TRACEBACK=1 shows where.)", 1)
+
+
+def _fail(message: str, status: int) -> int:
+    print("fedopt:", " ".join(message.splitlines()), file=sys.stderr)
+    return status

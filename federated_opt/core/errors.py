@@ -1,0 +1,29 @@
+"""The error for bad input, and the wording shared by its messages."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+
+class InputError(ValueError):
+    """Something the user gave cannot be used. The message names the cause and the fix."""
+
+
+def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:
+    """Returns a message for a misspelt name, with the nearest valid one."""
+    by_folded = {option.casefold(): option for option in valid}
+    nearest = difflib.get_close_matches(str(name).casefold(), by_folded, n=1, cutoff=0.5)
+    hint = f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+    return f"Unknown {kind} {name!r}.{hint} Choose from: {listing(by_folded.values())}."
+
+
+def check_names(kind: str, names: Iterable[object], valid: Collection[str]) -> None:
+    """Raises `InputError` for the first of `names` that is not in `valid`."""
+    for name in names:
+        if not isinstance(name, str) or name not in valid:
+            raise InputError(unknown_name(kind, name, valid))
+
+
+def listing(items: Iterable[object], most: int = 30) -> str:
+    """Joins items with commas, cut short after `most`."""
+    words = [str(item) for item in items]
+    return ", ".join(words[:most]) + (", ..." if len(words) > most else "")

@@ -1,0 +1,45 @@
+"""Masks choose tensors by shape or position, since TFF drops variable names."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from federated_opt.core.errors import InputError, check_names
+
+# "matrices", "vectors", booleans in the structure of the weights, or a function of a TensorSpec.
+Mask: TypeAlias = Any
+
+_NAMED: dict[str, Callable[[tf.TensorSpec], bool]] = {
+    "matrices": lambda spec: spec.shape.rank >= 2,
+    "vectors": lambda spec: spec.shape.rank < 2,
+}
+
+
+def check(name: str, mask: Mask) -> Mask:
+    """Returns `mask` with any structure of booleans flattened to a tuple."""
+    if isinstance(mask, str):
+        check_names(f"`{name}`", [mask], _NAMED)
+    if isinstance(mask, str) or callable(mask):
+        return mask
+    flags = tf.nest.flatten(mask)
+    if not all(isinstance(flag, bool | np.bool_) for flag in flags):
+        raise InputError(
+            f'`{name}` must be "matrices", "vectors", one boolean per tensor or a function of a '
+            f"`tf.TensorSpec`, found {mask!r}."
+        )
+    return tuple(bool(flag) for flag in flags)
+
+
+def select(name: str, mask: Mask, weights: Sequence[tf.Tensor]) -> list[bool]:
+    """Returns, for each of the flat `weights`, whether a checked mask chooses it."""
+    if isinstance(mask, tuple):
+        if len(mask) != len(weights):
+            raise InputError(
+                f"`{name}` has {len(mask)} entries but there are {len(weights)} weight tensors. "
+                "Give one boolean per trainable tensor."
+            )
+        return list(mask)
+    chooses = _NAMED[mask] if isinstance(mask, str) else mask
+    return [bool(chooses(tf.TensorSpec(w.shape, w.dtype))) for w in weights]

@@ -1,0 +1,47 @@
+"""Adagrad."""
+
+import tensorflow as tf
+
+from federated_opt.core.hparams import Value, hparam
+from federated_opt.core.registry import register
+from federated_opt.core.rule import Namespace, Rule
+from federated_opt.optimizers import moments
+
+
+class Adagrad(Rule):
+    """Adagrad, as in TFF.
+
+        v = v + g**2                                          (from initial_preconditioner_value)
+        w = w - learning_rate * g / sqrt(v + epsilon)
+
+    The server's gradients are small beside the default starting value, which makes this nearly
+    SGD there: lower that value, or use `build_fed_adagrad`.
+
+    Example:
+        >>> client = fo.build_adagrad(0.05)
+    """
+
+    name = "adagrad"
+    source = "TFF's `build_adagrad`"
+    differences = "PyTorch starts `v` at 0 and adds `epsilon` outside the root."
+    elementwise = True
+
+    learning_rate: Value = hparam(client=(3e-3, 1.0), server=(3e-2, 3.0))
+    initial_preconditioner_value: Value = hparam(0.1)
+    epsilon: Value = hparam(1e-7)
+
+    def slots(self) -> tuple[str, ...]:
+        return ("preconditioner",)
+
+    def start(self, weight: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"preconditioner": tf.fill(weight.shape, self.initial_preconditioner_value)}
+
+    def update(
+        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace
+    ) -> tf.Tensor:
+        slots.preconditioner += tf.square(gradient)
+        direction = moments.divide(gradient, tf.sqrt(slots.preconditioner + self.epsilon))
+        return weight - self.learning_rate * direction
+
+
+build_adagrad = register(Adagrad)

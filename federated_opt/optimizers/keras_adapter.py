@@ -1,0 +1,111 @@
+"""Runs an optimizer of this package inside Keras 2 or Keras 3."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from federated_opt.core import registry
+from federated_opt.core.engine import RuleOptimizer
+
+
+@tf.keras.utils.register_keras_serializable(package="federated_opt")
+class KerasOptimizer(tf.keras.optimizers.Optimizer):
+    """Holds the state in Keras variables. Keras's `learning_rate` and `iterations` are part of it."""
+
+    def __init__(self, optimizer: RuleOptimizer, name: str = "federated_opt") -> None:
+        hparams = optimizer.get_hparams(optimizer.initialize(()))
+        rate = float(hparams.pop("learning_rate"))
+        if hasattr(tf.keras.optimizers.Optimizer, "apply"):  # Keras 3
+            super().__init__(learning_rate=rate, name=name)
+        else:
+            super().__init__(name=name, jit_compile=False)
+            self._learning_rate = self._build_learning_rate(rate)
+        self._optimizer = optimizer
+        self._rule_weights: list[Any] = []
+        self._rule_slots: list[Any] = []
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if self._rule_weights:
+            return
+        super().build(variables)
+        # Past Keras's attribute tracking, which would count these as the optimizer's own.
+        vars(self)["_rule_weights"] = list(variables)
+        with tf.init_scope():
+            for index, slot in enumerate(tf.nest.flatten(self._split_state()[1])):
+                variable = self.add_variable(
+                    slot.shape, dtype=slot.dtype.name, name=f"slot_{index}"
+                )
+                variable.assign(slot)
+                self._rule_slots.append(variable)
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], **kwargs: Any) -> Any:
+        """Takes one step. A built variable that is left out counts as having no gradient."""
+        gradients, variables = zip(*grads_and_vars, strict=True)
+        self.apply(gradients, variables)
+        return self.iterations
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+        """Takes one step, with Keras 3's signature."""
+        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            raise ValueError("`as_keras` does not sum gradients across replicas; use one device.")
+        variables = self._rule_weights if trainable_variables is None else trainable_variables
+        with tf.init_scope():
+            self.build(variables)
+        given = {id(variable): grad for grad, variable in zip(grads, variables, strict=True)}
+        gradients = [given.pop(id(variable), None) for variable in self._rule_weights]
+        if given:
+            raise ValueError("This optimizer was built for other variables; make a new one.")
+
+        with tf.init_scope():
+            state, slots = self._split_state()
+        state.update(tf.nest.pack_sequence_as(slots, self._rule_slots))
+        state.update(learning_rate=tf.convert_to_tensor(self.learning_rate), step=self.iterations)
+        state, weights = self._optimizer.next(state, self._rule_weights, gradients)
+        new_slots = tf.nest.flatten({name: state[name] for name in slots})
+        for variable, value in zip(self._rule_slots, new_slots, strict=True):
+            variable.assign(value)
+        for variable, value in zip(self._rule_weights, weights, strict=True):
+            constraint = getattr(variable, "constraint", None)
+            variable.assign(value if constraint is None else constraint(value))
+        self._iterations.assign_add(1)
+
+    def evaluation_weights(self) -> list[np.ndarray]:
+        """Returns the trainable weights to evaluate: see `RuleOptimizer.evaluation_weights`."""
+        state, slots = self._split_state()
+        state.update(tf.nest.pack_sequence_as(slots, self._rule_slots), step=self.iterations)
+        return [w.numpy() for w in self._optimizer.evaluation_weights(state, self._rule_weights)]
+
+    def exclude_from_weight_decay(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError("Give the builder a `weight_decay_mask` instead.")
+
+    def get_config(self) -> dict[str, Any]:
+        return {"optimizer": self._optimizer.get_config(), "name": self.name}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "KerasOptimizer":
+        return cls(registry.from_config(config["optimizer"]), config["name"])
+
+    def _split_state(self) -> tuple[collections.OrderedDict[str, Any], dict[str, Any]]:
+        """Returns an initial state, and its slots alone."""
+        specs = [tf.TensorSpec(weight.shape, weight.dtype) for weight in self._rule_weights]
+        state = self._optimizer.initialize(specs)
+        return state, {name: value for name, value in state.items() if isinstance(value, tuple)}
+
+
+def as_keras(optimizer: RuleOptimizer) -> KerasOptimizer:
+    """Returns a Keras optimizer that takes the same steps, for a centralized baseline.
+
+    It works in `model.fit` and `apply_gradients`, and callbacks can set its `learning_rate`. A
+    model saved as `.keras` keeps its state, provided that `get_config` can describe it; import
+    `federated_opt` before loading.
+
+    Example:
+        >>> model = tf.keras.Sequential([tf.keras.Input((4,)), tf.keras.layers.Dense(1)])
+        >>> model.compile(fo.as_keras(fo.build_adamp(1e-3)), loss="mse")
+    """
+    if not isinstance(optimizer, RuleOptimizer):
+        raise TypeError(f"`as_keras` takes an optimizer of federated_opt, not {optimizer!r}.")
+    return KerasOptimizer(optimizer)

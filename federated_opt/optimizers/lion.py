@@ -1,0 +1,44 @@
+"""Lion."""
+
+import tensorflow as tf
+
+from federated_opt.core.hparams import BELOW_ONE, Value, hparam
+from federated_opt.core.registry import register
+from federated_opt.core.rule import Namespace, Rule
+from federated_opt.optimizers import moments
+
+
+class Lion(Rule):
+    """Steps by the sign of an interpolated momentum, with a single slot.
+
+        w = w - learning_rate * (sign(beta_1 * m + (1 - beta_1) * g) + weight_decay * w)
+        m = beta_2 * m + (1 - beta_2) * g
+
+    Every element moves by the full rate, so use a third to a tenth of AdamW's, and decay it.
+
+    Example:
+        >>> server = fo.build_lion(fo.schedules.Cosine(3e-3, decay_steps=200))
+    """
+
+    name = "lion"
+    source = "`optax.lion`"
+    differences = "Optax's default `weight_decay` is 1e-3."
+    elementwise = True
+
+    learning_rate: Value = hparam(1e-4, client=(1e-5, 1e-2), server=(1e-4, 3e-2))
+    beta_1: Value = hparam(0.9, BELOW_ONE)
+    beta_2: Value = hparam(0.99, BELOW_ONE)
+    weight_decay: Value = hparam(0.0)
+
+    def slots(self) -> tuple[str, ...]:
+        return ("accumulator",)
+
+    def update(
+        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace
+    ) -> tf.Tensor:
+        direction = tf.sign(moments.decayed(slots.accumulator, gradient, self.beta_1))
+        slots.accumulator = moments.decayed(slots.accumulator, gradient, self.beta_2)
+        return weight - self.learning_rate * (direction + self.weight_decay * weight)
+
+
+build_lion = register(Lion)

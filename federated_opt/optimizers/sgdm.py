@@ -1,0 +1,57 @@
+"""Stochastic gradient descent with momentum."""
+
+import tensorflow as tf
+
+from federated_opt.core.hparams import BELOW_ONE, Value, hparam
+from federated_opt.core.registry import register
+from federated_opt.core.rule import Namespace, Rule, Time
+
+
+class SGDM(Rule):
+    """SGD, with optional momentum and L2 weight decay.
+
+        g = g + weight_decay * w
+        m = momentum * m + g
+        w = w - learning_rate * (g + momentum * m if nesterov else m)
+
+    On the server, a rate of 1 is plain FedAvg, and momentum 0.9 makes it FedAvgM. While
+    `momentum` is zero, `m` is left as it is and costs nothing.
+
+    As Mime Lite's base optimizer, weight decay never enters `m`, because TFF advances the state
+    with all-zero weights. With both set, the result is not this rule.
+
+    Example:
+        >>> server = fo.build_sgdm(1.0, momentum=0.9)
+    """
+
+    name = "sgdm"
+    source = "`torch.optim.SGD`"
+    differences = (
+        "TFF's has no Nesterov or weight decay, and drops `momentum` when it is 0. Keras folds "
+        "the rate into the buffer, which differs under a schedule. Equals `optax.sgd`."
+    )
+    elementwise = True
+
+    learning_rate: Value = hparam(client=(5e-3, 0.5), server=(0.1, 10.0))
+    momentum: Value = hparam(0.0, BELOW_ONE, server=(0.0, 0.95), skip_at_zero=True)
+    nesterov: bool = False
+    weight_decay: Value = hparam(0.0)
+
+    def slots(self) -> tuple[str, ...]:
+        return ("accumulator",)
+
+    def coefficients(self, time: Time) -> dict[str, tf.Tensor]:
+        return {"shrink": 1 - self.learning_rate * self.weight_decay}
+
+    def update(
+        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace
+    ) -> tf.Tensor:
+        if self.momentum is None:
+            return c.shrink * weight - self.learning_rate * gradient
+        gradient += self.weight_decay * weight
+        slots.accumulator = self.momentum * slots.accumulator + gradient
+        ahead = gradient + self.momentum * slots.accumulator if self.nesterov else slots.accumulator
+        return weight - self.learning_rate * ahead
+
+
+build_sgdm = register(SGDM)

@@ -1,0 +1,52 @@
+"""Yogi."""
+
+import tensorflow as tf
+
+from federated_opt.core.hparams import BELOW_ONE, Value, hparam
+from federated_opt.core.registry import register
+from federated_opt.core.rule import Namespace, Rule, Time
+from federated_opt.optimizers import moments
+
+
+class Yogi(Rule):
+    """Adam whose second moment changes additively, so the step cannot grow suddenly. As in TFF.
+
+        v = v + (1 - beta_2) * sign(g**2 - v) * g**2          (from initial_preconditioner_value)
+        w = w - learning_rate * sqrt(c2) / c1 * m / (sqrt(v) + epsilon)
+
+    `m`, `c1` and `c2` are Adam's. For the FedYogi of the literature, see `build_fed_yogi`.
+
+    Example:
+        >>> server = fo.build_yogi(0.03, beta_2=0.99)
+    """
+
+    name = "yogi"
+    source = "TFF's `build_yogi`"
+    differences = "Optax adds `epsilon` after the bias correction, and also starts `m` at 1e-6."
+    elementwise = True
+
+    learning_rate: Value = hparam(client=(3e-4, 1e-1), server=(1e-3, 1.0))
+    beta_1: Value = hparam(0.9, BELOW_ONE)
+    beta_2: Value = hparam(0.999, BELOW_ONE)
+    epsilon: Value = hparam(1e-3, server=(1e-5, 1e-1))
+    initial_preconditioner_value: Value = hparam(1e-6)
+
+    def slots(self) -> tuple[str, ...]:
+        return moments.moment_slots()
+
+    def start(self, weight: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"preconditioner": tf.fill(weight.shape, self.initial_preconditioner_value)}
+
+    def coefficients(self, time: Time) -> dict[str, tf.Tensor]:
+        return moments.bias_corrected(time, self.beta_1, self.beta_2, self.epsilon, True)
+
+    def update(
+        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace
+    ) -> tf.Tensor:
+        slots.accumulator = moments.decayed(slots.accumulator, gradient, self.beta_1)
+        slots.preconditioner = moments.yogi_moment(slots.preconditioner, gradient, self.beta_2)
+        direction = moments.divide(slots.accumulator, tf.sqrt(slots.preconditioner) + c.offset)
+        return weight - self.learning_rate * c.correction * direction
+
+
+build_yogi = register(Yogi)

@@ -1,0 +1,50 @@
+"""Deals examples out to simulated clients. Each function returns every example's client."""
+
+import numpy as np
+
+from federated_opt.core.errors import InputError
+
+
+def iid(count: int, clients: int, rng: np.random.Generator) -> np.ndarray:
+    """Equal shares, at random."""
+    return rng.permutation(count) % clients
+
+
+def dirichlet(
+    labels: np.ndarray, clients: int, alpha: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Splits each class in proportions drawn from a Dirichlet distribution, so sizes differ too."""
+    owners = np.empty(len(labels), np.int64)
+    for label in np.unique(labels):
+        rows = rng.permutation(np.flatnonzero(labels == label))
+        # Gamma(alpha) in logarithms: for a tiny alpha the variates themselves are all zero.
+        logs = np.log(rng.gamma(alpha + 1, size=clients)) - rng.exponential(size=clients) / alpha
+        edges = np.cumsum(np.exp(logs - logs.max()))
+        positions = (np.arange(len(rows)) + rng.random()) / len(rows) * edges[-1]
+        owners[rows] = np.minimum(np.searchsorted(edges, positions), clients - 1)
+    # A client that drew nothing takes one example from a client that can spare it.
+    empty = np.flatnonzero(np.bincount(owners, minlength=clients) == 0)
+    owners[spare_rows(owners, rng)[: len(empty)]] = empty
+    return owners
+
+
+def shards(
+    labels: np.ndarray, clients: int, per_client: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Sorts by label, cuts equal shards and gives each client `per_client` of them."""
+    count = clients * per_client
+    if count > len(labels):
+        raise InputError(
+            f"{count:,} shards need as many training examples, and there are {len(labels):,}. "
+            "Lower `data.clients` or `data.shards_per_client`."
+        )
+    order = np.lexsort((rng.random(len(labels)), labels))
+    owners = np.empty(len(labels), np.int64)
+    owners[order] = iid(count, clients, rng)[np.arange(len(labels)) * count // len(labels)]
+    return owners
+
+
+def spare_rows(owners: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Returns, in random order, all rows but one of each client."""
+    order = rng.permutation(len(owners))
+    return np.delete(order, np.unique(owners[order], return_index=True)[1])

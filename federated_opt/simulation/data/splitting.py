@@ -1,0 +1,142 @@
+"""Splits examples into a test set, clients and a validation set, in that order."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from federated_opt.core.errors import InputError
+from federated_opt.simulation import seeds, settings
+from federated_opt.simulation.data import examples, partitions
+from federated_opt.simulation.data.examples import Examples, FederatedData
+
+_PARTITION_DEFAULTS: dict[str, dict[str, Any]] = {
+    "iid": {},
+    "dirichlet": {"alpha": 0.5},
+    "shards": {"shards_per_client": 2},
+}
+KEYS = (
+    "partition",
+    "clients",
+    "alpha",
+    "shards_per_client",
+    "test_fraction",
+    "test_seed",
+    "validation_fraction",
+    "holdout",
+)
+
+
+def resolve(data: settings.Data, source: Examples) -> settings.Data:
+    """Fills in the keys of the split that apply to this source, and clears the others."""
+    defaults: dict[str, Any] = {"validation_fraction": 0.0, "holdout": "rows"}
+    if source.clients is None:
+        implied = "dirichlet" if data.alpha else "shards" if data.shards_per_client else "iid"
+        partition = data.partition or implied
+        defaults.update(partition=partition, clients=10, **_PARTITION_DEFAULTS[partition])
+        if data.holdout == "clients":
+            raise InputError(
+                'data.holdout = "clients" needs data with its own clients; set `data.client`.'
+            )
+    if not source.test_size:
+        defaults.update(test_fraction=0.2, test_seed=0)
+    given = {key: getattr(data, key) for key in KEYS if getattr(data, key) is not None}
+    return dataclasses.replace(
+        data, **{key: given.get(key, defaults[key]) if key in defaults else None for key in KEYS}
+    )
+
+
+def unused_keys(given: settings.Data, resolved: settings.Data) -> list[str]:
+    """Returns a sentence for each key that the user set and the split does not use."""
+    reasons = dict.fromkeys(("test_fraction", "test_seed"), "the data has its own test set")
+    other = (
+        f"the partition is {resolved.partition}"
+        if resolved.partition
+        else "the data has its own clients"
+    )
+    return [
+        f"`data.{key}` is not used: {reasons.get(key, other)}."
+        for key in KEYS
+        if getattr(given, key) is not None and getattr(resolved, key) is None
+    ]
+
+
+def split(source: Examples, data: settings.Data, seed: int) -> FederatedData:
+    """Splits for one seed, by resolved settings. The test set follows `data.test_seed` alone."""
+    if len(source.client_names) > settings.MAX_CLIENTS:
+        raise InputError(
+            f"The data has {len(source.client_names):,} clients, and the limit is {settings.MAX_CLIENTS:,}."
+        )
+    rows, test = np.split(np.arange(len(source.labels)), [len(source.labels) - source.test_size])
+    owners = np.zeros(len(rows), np.int64) if source.clients is None else source.clients
+    if data.test_fraction:
+        rng = seeds.generator(data.test_seed or 0, seeds.Stream.TEST)
+        held = _hold_out(owners, data.test_fraction, data.holdout, rng)
+        rows, owners, test = rows[~held], owners[~held], rows[held]
+    if source.clients is None:
+        owners = _partition(source, rows, data, seeds.generator(seed, seeds.Stream.PARTITION))
+    validation = rows[:0]
+    if data.validation_fraction:
+        rng = seeds.generator(seed, seeds.Stream.VALIDATION)
+        held = _hold_out(owners, data.validation_fraction, data.holdout, rng)
+        rows, owners, validation = rows[~held], owners[~held], rows[held]
+
+    encoded = source.encode(rows)
+    finite = is_finite(encoded, slice(None))
+    if not finite.all():
+        examples.log.warning(
+            "%d examples hold NaN or infinity. Evaluation skips them, and their clients will be dropped.",
+            np.count_nonzero(~finite),
+        )
+    held_out = {"validation": validation[finite[validation]], "test": test[finite[test]]}
+    clients, sizes = np.unique(owners, return_counts=True)
+    return FederatedData(
+        encoded,
+        source.classes,
+        client_rows=rows[np.argsort(owners, kind="stable")].astype(np.int32),
+        offsets=np.concatenate([[0], np.cumsum(sizes)]),
+        client_names=[source.client_names[c] if source.client_names else str(c) for c in clients],
+        held_out={name: part.astype(np.int32) for name, part in held_out.items() if len(part)},
+    )
+
+
+def is_finite(encoded: examples.Encoded, rows: np.ndarray | slice) -> np.ndarray:
+    """Returns which of `rows` hold neither NaN nor infinity."""
+    with np.errstate(invalid="ignore"):
+        sums = (a.reshape(len(a), -1)[rows].sum(1, np.float64) for a in (encoded.x, encoded.y))
+        return np.isfinite(sum(sums))
+
+
+def _hold_out(
+    owners: np.ndarray, fraction: float, unit: str | None, rng: np.random.Generator
+) -> np.ndarray:
+    """Returns which rows to hold out. Some client, and by rows every client, keeps an example."""
+    if unit == "clients":
+        clients = np.unique(owners)
+        held = np.isin(
+            owners, rng.permutation(clients)[1:][: max(1, round(fraction * len(clients)))]
+        )
+    else:
+        held = np.zeros(len(owners), bool)
+        held[partitions.spare_rows(owners, rng)[: max(1, round(fraction * len(owners)))]] = True
+    if not held.any():
+        raise InputError(
+            f"There are too few {unit} to hold any out. Add data, use fewer clients or change `data.holdout`."
+        )
+    return held
+
+
+def _partition(
+    source: Examples, rows: np.ndarray, data: Any, rng: np.random.Generator
+) -> np.ndarray:
+    if data.clients > len(rows):
+        raise InputError(
+            f"`data.clients` is {data.clients:,}, but there are only {len(rows):,} training examples; lower it."
+        )
+    if data.partition == "iid":
+        return partitions.iid(len(rows), data.clients, rng)
+    labels = source.labels[rows].reshape(len(rows), -1)
+    labels = examples.quantile_bins(labels, 10) if source.classes is None else labels[:, 0]
+    if data.partition == "dirichlet":
+        return partitions.dirichlet(labels, data.clients, data.alpha, rng)
+    return partitions.shards(labels, data.clients, data.shards_per_client, rng)

@@ -1,0 +1,57 @@
+"""Next-character prediction, with one client per speaker."""
+
+import collections
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from federated_opt.core.errors import InputError
+from federated_opt.simulation import settings
+from federated_opt.simulation.data import examples
+from federated_opt.simulation.data.examples import Encoded, Examples
+
+_MAX_FILE_BYTES = 2**28
+_SEQUENCE_LENGTH = 80
+
+
+def load_shakespeare(data: settings.Data) -> Examples:
+    """Loads a play: speeches separated by blank lines, each under a line `ROLE:`."""
+    path = examples.existing_file(data.path, "shakespeare", _MAX_FILE_BYTES)
+    speeches: dict[str, str] = collections.defaultdict(str)
+    role, unspoken = None, 0
+    for block in re.split(r"\n\s*\n", examples.read_text(path, data.encoding).strip()):
+        first, _, rest = block.partition("\n")
+        if first.rstrip().endswith(":"):
+            role, block = first.strip()[:-1], rest
+        if role is None:
+            unspoken += 1
+        elif block:
+            speeches[role] += block + "\n"
+    if not speeches:
+        raise InputError(
+            f"{path} has no speeches. Each starts with a line `ROLE:`, after a blank line."
+        )
+    if unspoken:
+        examples.log.warning("Left out %d paragraphs before the first speech.", unspoken)
+    return from_texts(speeches, {}, data.sequence_length)
+
+
+def from_texts(train: Mapping[str, str], test: Mapping[str, str], length: int | None) -> Examples:
+    """Cuts each client's text into windows, whose labels are the following characters."""
+    length = length or _SEQUENCE_LENGTH
+    train = {name: text for name, text in train.items() if len(text) > 1}
+    texts = [*train.values(), *test.values()]
+    alphabet = sorted(set().union(*texts))
+    examples.check_classes("The text", len(alphabet))
+    examples.check_bytes("The text", sum(8 * (len(text) + length) for text in texts))
+    points = np.array([ord(character) for character in alphabet])
+    inputs, labels = [], []
+    for text in texts:
+        codes = np.searchsorted(points, np.frombuffer(text.encode("utf-32-le"), np.uint32))
+        padding = (0, -len(codes[1:]) % length)
+        inputs.append(np.pad(codes[:-1], padding).reshape(-1, length))
+        labels.append(np.pad(codes[1:], padding, constant_values=-1).reshape(-1, length))
+    x, y = np.concatenate(inputs, dtype=np.int32), np.concatenate(labels, dtype=np.int32)
+    clients = np.repeat(np.arange(len(train)), [len(rows) for rows in inputs[: len(train)]])
+    return Examples(y, alphabet, Encoded(x, y), clients, list(train), len(x) - len(clients))

@@ -1,0 +1,98 @@
+"""Writes files so that a crash leaves the old content or the new, and guards output folders."""
+
+import contextlib
+import csv
+import io
+import json
+import math
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import filelock
+
+from federated_opt.core.errors import InputError
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Yields a file that takes the place of `path` only once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replaces a text file."""
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Replaces a JSON file. NaN and infinity, which JSON lacks, become null."""
+    write_text(path, json.dumps(_finite(value), indent=1, allow_nan=False) + "\n")
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def csv_lines(rows: Iterable[Iterable[Any]]) -> str:
+    """Formats rows as CSV in which no text can be taken for a spreadsheet formula."""
+
+    def inert(cell: Any) -> Any:
+        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if is_formula else cell
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in rows)
+    return text.getvalue()
+
+
+@contextlib.contextmanager
+def claim(folder: Path, marker: str, outputs: Collection[str]) -> Iterator[None]:
+    """Creates and locks an output folder. The system frees the lock if the process dies.
+
+    Args:
+        folder: The folder.
+        marker: The file that shows the folder to be of the caller's kind.
+        outputs: The files that must not be there without it, since they would be overwritten.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; `--out` needs a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout as error:
+        raise InputError(
+            f"Another process is using {folder}; wait for it, or choose another `--out`."
+        ) from error
+    try:
+        present = [name for name in outputs if (folder / name).exists()]
+        if present and not (folder / marker).exists():
+            raise InputError(
+                f"{folder} holds {present[0]} but no {marker} to resume from; choose another `--out`."
+            )
+        yield
+    finally:
+        lock.release()
+
+
+def check_format(path: Path, version: Any, newest: int) -> None:
+    """Refuses a file that a later release wrote."""
+    if version > newest:
+        raise InputError(
+            f"{path} has format {version}, from a newer federated-opt; upgrade to open it."
+        )

@@ -1,0 +1,148 @@
+"""The built-in models, and the loading of a user's own."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from federated_opt.core.errors import InputError, unknown_name
+from federated_opt.simulation import user_code
+from federated_opt.simulation.data import examples
+
+layers = tf.keras.layers
+
+
+class Task(NamedTuple):
+    """What a model has to fit: the shapes of one example, and the outputs wanted."""
+
+    input_shape: tuple[int, ...]
+    input_dtype: str
+    label_shape: tuple[int, ...]
+    num_outputs: int
+    is_regression: bool
+    num_tokens: int  # For inputs that can be token numbers; otherwise 0.
+
+    @classmethod
+    def of(cls, x: np.ndarray, y: np.ndarray, classes: list[str] | None) -> "Task":
+        """Describes encoded examples."""
+        tokens = int(x.max()) + 1 if x.ndim == 2 and x.dtype.kind in "iu" and x.min() >= 0 else 0
+        outputs = y.shape[1] if classes is None else len(classes)
+        return cls(x.shape[1:], x.dtype.name, y.shape[1:], outputs, classes is None, tokens)
+
+    @property
+    def is_sequence(self) -> bool:
+        """Whether every position of an example has a label."""
+        return bool(self.label_shape) and not self.is_regression
+
+    def specs(self) -> tuple[tf.TensorSpec, tf.TensorSpec]:
+        """Returns the specs of any number of inputs and labels."""
+        return (
+            tf.TensorSpec((None, *self.input_shape), self.input_dtype),
+            tf.TensorSpec(
+                (None, *self.label_shape), tf.float32 if self.is_regression else tf.int32
+            ),
+        )
+
+
+def _dense(task: Task, *widths: int) -> list[Any]:
+    examples.check_bytes(
+        "The model", 16 * int(np.prod(task.input_shape)) * (*widths, task.num_outputs)[0]
+    )
+    hidden = [layers.Dense(width, activation="relu") for width in widths]
+    return [layers.Flatten(), *hidden, layers.Dense(task.num_outputs)]
+
+
+def _as_image(task: Task) -> list[Any]:
+    if len(task.input_shape) not in (2, 3) or min(task.input_shape[:2]) < 6:
+        raise InputError(
+            f"lenet and cnn need images of at least 6 by 6 pixels, and the inputs have shape "
+            f'{task.input_shape}. Use model.name = "mlp" or "linear".'
+        )
+    return [layers.Reshape((*task.input_shape, 1))] if len(task.input_shape) == 2 else []
+
+
+def _lenet(task: Task) -> list[Any]:
+    stack = _as_image(task)
+    padding = "valid" if min(task.input_shape[:2]) >= 16 else "same"
+    for filters in (6, 16):
+        # ReLU commutes with max-pooling, and after it has a quarter of the work.
+        stack += [layers.Conv2D(filters, 5, padding=padding), layers.MaxPooling2D(), layers.ReLU()]
+    return stack + _dense(task, 120, 84)
+
+
+def _cnn(task: Task) -> list[Any]:
+    return [
+        *_as_image(task),
+        layers.Conv2D(32, 3, activation="relu"),
+        layers.Conv2D(64, 3, activation="relu"),
+        layers.MaxPooling2D(),
+        layers.Dropout(0.25),
+        layers.Flatten(),
+        layers.Dense(128, activation="relu"),
+        layers.Dropout(0.5),
+        layers.Dense(task.num_outputs),
+    ]
+
+
+def _lstm(task: Task) -> list[Any]:
+    if not 0 < task.num_tokens <= 1_000_000:
+        raise InputError(
+            "lstm needs rows of token numbers below a million, such as the shakespeare source "
+            "gives. Choose another `model.name`."
+        )
+    return [
+        layers.Embedding(max(task.num_tokens, task.num_outputs), 16),
+        layers.LSTM(128, return_sequences=task.is_sequence),
+        layers.Dense(task.num_outputs),
+    ]
+
+
+_BUILT_IN: dict[str, Callable[[Task], list[Any]]] = {
+    "linear": _dense,
+    "mlp": lambda task: _dense(task, 200, 200),
+    "lenet": _lenet,
+    "cnn": _cnn,
+    "lstm": _lstm,
+}
+
+
+def check_name(name: str) -> None:
+    """Refuses a misspelt model, before any data is loaded."""
+    if ":" in name:
+        user_code.load(name)
+    elif name not in _BUILT_IN:
+        raise InputError(unknown_name("`model.name`", name, [*_BUILT_IN, "module:function"]))
+
+
+def factory(model: str | Callable[..., Any], task: Task) -> Callable[[], Any]:
+    """Returns a function that makes a new Keras model each time it is called."""
+    if isinstance(model, str) and ":" not in model:
+        return functools.partial(_build, model, task)
+    function = user_code.load(model) if isinstance(model, str) else model
+    if isinstance(function, tf.keras.Model) or not callable(function):
+        raise InputError(
+            "Give a function that returns a new Keras model: every thread needs its own."
+        )
+    offered = {"input_shape": task.input_shape, "num_outputs": task.num_outputs}
+    required = [
+        p for p in inspect.signature(function).parameters.values()
+        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]  # fmt: skip
+    if all(parameter.name in offered for parameter in required):
+        return functools.partial(function, **{p.name: offered[p.name] for p in required})
+    if len(required) > len(offered):
+        raise InputError("A model function takes no arguments, or `(input_shape, num_outputs)`.")
+    return functools.partial(function, *list(offered.values())[: len(required)])
+
+
+def _build(name: str, task: Task) -> Any:
+    if task.is_sequence and name != "lstm":
+        raise InputError(
+            f'This data has a label at every position; use model.name = "lstm", not {name!r}.'
+        )
+    is_image = task.input_dtype == "uint8" and len(task.input_shape) > 1
+    scaling = [layers.Rescaling(1 / 255)] if is_image else []
+    return tf.keras.Sequential([tf.keras.Input(task.input_shape), *scaling, *_BUILT_IN[name](task)])

@@ -1,0 +1,21 @@
+"""Independent random streams. Each depends on the seed and its purpose, never on earlier draws."""
+
+import enum
+
+import numpy as np
+
+
+class Stream(enum.IntEnum):
+    """The purposes. Renumbering them would change the results of stored experiments."""
+
+    TEST = 1
+    PARTITION = 2
+    VALIDATION = 3
+    COHORT = 4
+    BATCHES = 5
+    SEARCH = 6
+
+
+def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:
+    """Returns the generator for a purpose and, where it applies, a round or trial."""
+    return np.random.default_rng([seed, int(stream), index])

@@ -1,0 +1,67 @@
+"""Runs TFF's `worker_binary` for exactly as long as it is needed.
+
+TFF's own launcher leaves the worker to a `__del__`, so it can outlive Python. The worker listens
+on every network interface, without authentication.
+"""
+
+import contextlib
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+import portpicker
+import tensorflow_federated as tff
+
+# The shell ends the worker when its input closes, which it does however Python dies.
+_GUARD = '"$@" </dev/null & read -r _; kill -9 $!; wait'
+_MESSAGE_LIMITS = [(f"grpc.max_{way}_message_length", 2_000_000_000) for way in ("send", "receive")]
+_START_SECONDS = 120
+
+
+@contextlib.contextmanager
+def execution_context(threads: int) -> Iterator[Any]:
+    """Starts a worker, and yields a TFF context that runs computations on it."""
+    binary, port = (
+        Path(tff.__file__).parent / "data" / "worker_binary",
+        portpicker.pick_unused_port(),
+    )
+    command = [str(binary), f"--port={port}", f"--max_concurrent_computation_calls={threads}"]
+    with (
+        subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD, "sh", *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C must not reach the shell before it has done its job.
+        ),
+        grpc.insecure_channel(
+            f"127.0.0.1:{port}",
+            [
+                *_MESSAGE_LIMITS,
+                ("grpc.initial_reconnect_backoff_ms", 100),
+                ("grpc.enable_http_proxy", 0),
+            ],
+        ) as channel,
+    ):
+        _await(channel, _START_SECONDS, "did not start")
+
+        def executor(cardinalities: dict[Any, int]) -> Any:
+            # TFF comes back here after a lost connection, and would retry for ever.
+            _await(channel, 5, "has stopped; it may have run out of memory")
+            remote = tff.framework.RemoteExecutor(tff.framework.RemoteExecutorGrpcStub(channel))
+            remote.set_cardinalities({tff.CLIENTS: 0, **cardinalities})
+            return remote
+
+        yield tff.framework.SyncExecutionContext(
+            tff.framework.ResourceManagingExecutorFactory(executor),
+            compiler_fn=tff.backends.native.desugar_and_transform_to_native,
+        )
+
+
+def _await(channel: grpc.Channel, seconds: float, failure: str) -> None:
+    try:
+        grpc.channel_ready_future(channel).result(seconds)
+    except grpc.FutureTimeoutError as error:
+        raise ConnectionError(f"TFF's worker {failure}.") from error
