@@ -1,6 +1,7 @@
 """Parses the command line, and turns every expected failure into one line and an exit status."""
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -79,6 +80,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("FEDOPT_TRACEBACK"):
             raise
         return _fail(f"{type(error).__name__}: {error!s:.600} (FEDOPT_TRACEBACK=1 shows where.)", 1)
+
+
+def console() -> None:
+    """Runs `fedopt` as a program, and exits without tearing the interpreter down.
+
+    Everything is closed by then, and a destructor of TFF's would print a traceback.
+    """
+    status = main()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)
 
 
 def _fail(message: str, status: int) -> int:

@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from federated_opt.core import clipping, config, curves, hparams, kernels, masks, structures
+from federated_opt.core.batching import Leaf
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.rule import Namespace, Part, Rule, Time, Wrapper, bind, mask_fields
@@ -170,40 +171,22 @@ class RuleOptimizer(Optimizer):
         decays = [True] * len(flat)
         if self._rule.weight_decay_mask is not None:
             decays = masks.select("weight_decay_mask", self._rule.weight_decay_mask, flat)
-        groups: dict[tuple[tf.DType, bool], dict[int, kernels.Leaf]] = collections.defaultdict(dict)
+        groups: dict[tuple[tf.DType, bool], dict[int, Leaf]] = collections.defaultdict(dict)
         for i, gradient in active.items():
             own = {name: slot[i] for name, slot in slots.items()}
-            groups[gradient.dtype, decays[i]][i] = kernels.Leaf(_promote(flat[i]), gradient, own)
+            groups[gradient.dtype, decays[i]][i] = Leaf(_promote(flat[i]), gradient, own)
         for (dtype, decay), leaves in groups.items():
             scalars = self._scalars(state, time, dtype, decay)
-            for i, (weight, changed) in self._update(leaves, scalars, self._skippable()).items():
+            stepped, changed = kernels.update_all(self._maths, leaves, scalars, self._skippable())
+            for i, weight in stepped.items():
                 flat[i] = tf.cast(weight, flat[i].dtype)
                 for name, slot in changed.items():
-                    slots[name][i] = slot
+                    slots[name][i] = slot[i]
 
         new_state = collections.OrderedDict((name, state[name]) for name in self._curves)
         new_state["step"] = taken + 1
         new_state.update((name, tuple(slot)) for name, slot in slots.items())
         return new_state, tf.nest.pack_sequence_as(weights, flat)
-
-    def _update(
-        self, leaves: Mapping[int, kernels.Leaf], scalars: kernels.Scalars, skippable: Sequence[str]
-    ) -> dict[int, tuple[tf.Tensor, kernels.Slots]]:
-        """Updates the leaves, hiding from the rule each of `skippable` that is zero right now."""
-        if not skippable:
-            return kernels.update_all(self._maths, leaves, scalars)
-        name, *rest = skippable
-
-        def branch(hidden: Collection[str]) -> dict[int, tuple[tf.Tensor, kernels.Slots]]:
-            visible = {k: v for k, v in scalars.hparams.items() if k not in hidden}
-            results = self._update(leaves, scalars._replace(hparams=visible), rest)
-            return {i: (w, {**leaves[i].slots, **slots}) for i, (w, slots) in results.items()}
-
-        known = tf.get_static_value(scalars.hparams[name])
-        if known is not None:
-            return branch([name] if known == 0 else [])
-        is_zero = tf.equal(scalars.hparams[name], 0)
-        return tf.cond(is_zero, lambda: branch([name]), lambda: branch([]))
 
     def _skippable(self) -> list[str]:
         # A schedule that passes through zero follows the full equations.
@@ -289,6 +272,11 @@ def begin_round(optimizer: RuleOptimizer, state: State, weights: Sequence[tf.Ten
     """Returns a state kept from an earlier round, made ready for these starting weights."""
     parts = [wrapper for wrapper in optimizer._wrappers if wrapper.per_round]
     return collections.OrderedDict(state, **optimizer._start(state, weights, parts))
+
+
+def skipped(optimizer: RuleOptimizer) -> list[str]:
+    """Returns the hyperparameters whose arithmetic is off, as the optimizer was built."""
+    return [name for name in optimizer._skippable() if optimizer._curves[name].level == 0]
 
 
 def parts_of(optimizer: RuleOptimizer) -> tuple[Rule, tuple[Wrapper, ...]]:

@@ -1,34 +1,25 @@
 """Runs a rule's per-tensor maths over many tensors, quickly.
 
-Large tensors go through XLA, which fuses a rule's passes over memory. Small tensors of one shape
-are stacked and updated together, since their cost is the number of operations. The rest run as
-plain operations.
+Small tensors are joined. Heavy work goes through XLA, which fuses a rule's passes over memory.
+The rest runs as plain operations.
 """
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from federated_opt.core import batching
+from federated_opt.core.batching import Batch, Leaf, Slots
 from federated_opt.core.rule import Namespace, Rule, Wrapper, bind
 
-_SMALL = 4096  # Elements. Up to here, copying into a stack is cheaper than a call per tensor.
-_FEWEST_STACKED = 4
-_WORTH_COMPILING = 16384  # Elements in a call. Below this, launching XLA costs more than it saves.
+# Elements times passes over them. Below this, launching XLA costs more than fusing saves.
+_WORTH_COMPILING = 1_000_000
 _MOST_COMPILED = 12  # Shapes. Each takes about 0.1 s to compile, so only the heaviest are.
-
-Slots = dict[str, tf.Tensor]
-
-
-class Leaf(NamedTuple):
-    """One weight with its gradient and slots, all in the dtype of the maths."""
-
-    weight: tf.Tensor
-    gradient: tf.Tensor
-    slots: Slots
+_PASSES: dict[Hashable, int] = {}
 
 
 class Scalars(NamedTuple):
@@ -62,43 +53,90 @@ class Maths:
 
     def on_stack(self, leaf: Leaf, scalars: Scalars) -> tuple[tf.Tensor, Slots]:
         """The same for tensors stacked along a new first axis."""
-        if all(part.elementwise for part in (self.rule, *self.wrappers)):
+        if self.all_are("elementwise"):
             return self(leaf, scalars)
         return tf.vectorized_map(lambda one: self(one, scalars), leaf, warn=False)
 
+    def all_are(self, trait: str) -> bool:
+        """Returns whether the rule and every wrapper declare a trait."""
+        return all(getattr(part, trait) for part in (self.rule, *self.wrappers))
+
 
 def update_all(
-    maths: Maths, leaves: Mapping[int, Leaf], scalars: Scalars
-) -> dict[int, tuple[tf.Tensor, Slots]]:
-    """Returns the new weight and the changed slots of each leaf. All leaves share a dtype."""
-    by_shape = collections.defaultdict(list)
-    for index, leaf in leaves.items():
-        by_shape[tuple(leaf.weight.shape)].append(index)
-    sizes = {shape: tf.TensorShape(shape).num_elements() or 0 for shape in by_shape}
-    heaviest = sorted(by_shape, key=lambda shape: -sizes[shape] * len(by_shape[shape]))
-    compilable = all(part.compilable for part in (maths.rule, *maths.wrappers))
+    maths: Maths, leaves: Mapping[int, Leaf], scalars: Scalars, skippable: Sequence[str]
+) -> tuple[dict[int, tf.Tensor], dict[str, dict[int, tf.Tensor]]]:
+    """Returns the new weights and slots of leaves that share a dtype.
 
-    results = {}
-    for rank, shape in enumerate(heaviest):
-        indices, size = by_shape[shape], sizes[shape]
-        stacked = 0 < size <= _SMALL and len(indices) >= _FEWEST_STACKED
+    Each hyperparameter in `skippable` is hidden from the rule while it is zero.
+    """
+    batches = batching.join(leaves, maths.all_are("elementwise"))
+
+    def update(hidden: Sequence[str]) -> list[tuple[tf.Tensor, Slots]]:
+        visible = {name: value for name, value in scalars.hparams.items() if name not in hidden}
+        return _update_batches(maths, batches, scalars._replace(hparams=visible))
+
+    results = _for_zeros({name: scalars.hparams[name] for name in skippable}, update)
+    weights: dict[int, tf.Tensor] = {}
+    slots: dict[str, dict[int, tf.Tensor]] = collections.defaultdict(dict)
+    for batch, (weight, new_slots) in zip(batches, results, strict=True):
+        weights.update(batch.split(weight))
+        for name, slot in new_slots.items():
+            slots[name].update(batch.split(slot))
+    return weights, slots
+
+
+def _for_zeros(values: Mapping[str, tf.Tensor], function: Callable[[list[str]], Any]) -> Any:
+    """Calls `function` with the names of those values that are zero when the graph runs."""
+    if not values:
+        return function([])
+    (name, value), *others = values.items()
+
+    def branch(zeros: list[str]) -> Any:
+        return _for_zeros(dict(others), lambda more: function(zeros + more))
+
+    if (known := tf.get_static_value(value)) is not None:
+        return branch([name] if known == 0 else [])
+    return tf.cond(tf.equal(value, 0), lambda: branch([name]), lambda: branch([]))
+
+
+def _update_batches(
+    maths: Maths, batches: Sequence[Batch], scalars: Scalars
+) -> list[tuple[tf.Tensor, Slots]]:
+    load: collections.Counter[tuple[int, ...]] = collections.Counter()
+    for batch in batches:
+        load[tuple(batch.leaf.weight.shape)] += batch.leaf.weight.shape.num_elements() or 0
+    heaviest = dict(load.most_common(_MOST_COMPILED)) if maths.all_are("compilable") else {}
+
+    results = []
+    for batch in batches:
+        shape, stacked = batch.leaf.weight.shape, batch.kind == "stacked"
         update: Callable[..., Any] = maths.on_stack if stacked else maths
-        elements = size * len(indices) if stacked else size
-        if compilable and rank < _MOST_COMPILED and elements >= _WORTH_COMPILING:
-            update = _compiled(maths, stacked, shape, len(indices) if stacked else 1)
-        if stacked:
-            stack = tf.nest.map_structure(lambda *t: tf.stack(t), *[leaves[i] for i in indices])
-            weight, slots = update(stack, scalars)
-            columns = {name: tf.unstack(slot) for name, slot in slots.items()}
-            for row, (index, new) in enumerate(zip(indices, tf.unstack(weight), strict=True)):
-                results[index] = new, {name: column[row] for name, column in columns.items()}
-        else:
-            results.update({index: update(leaves[index], scalars) for index in indices})
+        size = shape.num_elements() or 0
+        is_candidate = tuple(shape) in heaviest and size > batching.SMALL
+        if is_candidate and size * _passes(maths, batch, scalars) >= _WORTH_COMPILING:
+            update = _compiled(maths, stacked, tuple(shape))
+        weight, changed = update(batch.leaf, scalars)
+        results.append((weight, {**batch.leaf.slots, **changed}))
     return results
 
 
+def _passes(maths: Maths, batch: Batch, scalars: Scalars) -> int:
+    """Counts the operations of the plain maths that produce a whole tensor."""
+    skip = int(batch.kind == "stacked")
+    leaf = tf.nest.map_structure(lambda t: tf.TensorSpec(t.shape[skip:], t.dtype), batch.leaf)
+    key = maths, leaf.weight.shape.rank, tuple(scalars.hparams)
+    if key not in _PASSES:
+        plain = tf.function(lambda *arguments: maths(*arguments), autograph=False)
+        operations = plain.get_concrete_function(leaf, scalars).graph.get_operations()
+        work = [
+            op for op in operations if op.outputs and op.type not in ("Placeholder", "Identity")
+        ]
+        _PASSES[key] = sum(op.outputs[0].shape == leaf.weight.shape for op in work)
+    return _PASSES[key]
+
+
 @functools.lru_cache(maxsize=256)
-def _compiled(maths: Maths, stacked: bool, *shape: object) -> Callable[..., Any]:
+def _compiled(maths: Maths, stacked: bool, shape: tuple[int, ...]) -> Callable[..., Any]:
     # A function per shape, because TensorFlow warns about one that is traced again and again.
     def update(leaf: Leaf, scalars: Scalars) -> tuple[tf.Tensor, Slots]:
         return (maths.on_stack if stacked else maths)(leaf, scalars)

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from federated_opt.core.hparams import BELOW_ONE, Value, hparam
 from federated_opt.core.registry import register
-from federated_opt.core.rule import Namespace, Rule, Time
+from federated_opt.core.rule import Namespace, Rule
 
 
 class SGDM(Rule):
@@ -35,20 +35,18 @@ class SGDM(Rule):
     learning_rate: Value = hparam(client=(5e-3, 0.5), server=(0.1, 10.0))
     momentum: Value = hparam(0.0, BELOW_ONE, server=(0.0, 0.95), skip_at_zero=True)
     nesterov: bool = False
-    weight_decay: Value = hparam(0.0)
+    weight_decay: Value = hparam(0.0, skip_at_zero=True)
 
     def slots(self) -> tuple[str, ...]:
         return ("accumulator",)
 
-    def coefficients(self, time: Time) -> dict[str, tf.Tensor]:
-        return {"shrink": 1 - self.learning_rate * self.weight_decay}
-
     def update(
         self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace
     ) -> tf.Tensor:
+        if self.weight_decay is not None:
+            gradient += self.weight_decay * weight
         if self.momentum is None:
-            return c.shrink * weight - self.learning_rate * gradient
-        gradient += self.weight_decay * weight
+            return weight - self.learning_rate * gradient
         slots.accumulator = self.momentum * slots.accumulator + gradient
         ahead = gradient + self.momentum * slots.accumulator if self.nesterov else slots.accumulator
         return weight - self.learning_rate * ahead

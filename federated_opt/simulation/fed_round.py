@@ -74,11 +74,20 @@ class RoundMetrics(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ClientWork:
-    """The client's side of a round."""
+    """The client's side of a round.
+
+    Attributes:
+        optimizer: The client optimizer.
+        schedule_by_round: Whether its schedules count rounds instead of local steps.
+        reports_norm: Whether the server needs the squared norm of each update.
+        always_zero: Hyperparameters whose arithmetic can be left out of the graph. Testing them
+            at every step would cost a small model a fifth of its time.
+    """
 
     optimizer: Optimizer
     schedule_by_round: bool = False
     reports_norm: bool = False
+    always_zero: tuple[str, ...] = ()
 
     def initial_state(self, replica: Replica, broadcast: Broadcast) -> Any:
         """Returns a new optimizer state with the round's hyperparameters."""
@@ -133,6 +142,8 @@ class ClientWork:
                 loss = replica.training_loss(tf.gather(data.x, rows), tf.gather(data.y, rows))
             _warn_of_unseeded_ops()
             gradients = tape.gradient(loss, variables)
+            if self.always_zero:
+                state = self.optimizer.set_hparams(state, dict.fromkeys(self.always_zero, 0.0))
             if self.schedule_by_round and isinstance(self.optimizer, engine.RuleOptimizer):
                 state, weights = engine.next_at(
                     self.optimizer, state, variables, gradients, broadcast.rounds_done

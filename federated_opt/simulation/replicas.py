@@ -31,18 +31,8 @@ def specs_of(structure: Any) -> Any:
 
 
 def trace(function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
-    """Traces a function once. The result cannot retrace, and runs on the thread that calls it."""
-    # A graph of many small operations loses much of its time handing them between threads. That
-    # executor handles one device only, so a machine with a GPU keeps the default.
-    executor = None if tf.config.list_logical_devices("GPU") else "SINGLE_THREADED_EXECUTOR"
-    with tf.experimental.function_executor_type(executor):
-        concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
-
-    def call(*arguments: Any) -> Any:
-        with tf.experimental.function_executor_type(executor):
-            return concrete(*arguments)
-
-    return call
+    """Traces a function once. The result cannot retrace."""
+    return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
 class Replicas:

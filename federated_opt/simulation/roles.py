@@ -2,19 +2,36 @@
 
 import inspect
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import federated_opt.optimizers
 import federated_opt.schedules  # noqa: F401  Both register what experiment files can name.
-from federated_opt.core import engine, hparams, registry
+from federated_opt.core import engine, registry
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.rule import Rule
 from federated_opt.simulation import fedexp, settings, user_code
 
 ROLES = ("client", "server")
+# For keywords that a builder requires. Changing one would change what stored experiments mean.
+_DEFAULTS: dict[tuple[str, str], dict[str, float]] = {
+    (name, role): {"learning_rate": rate, **others}
+    for name, role, rate, others in [
+        ("sgdm", "client", 0.05, {}),
+        ("sgdm", "server", 1.0, {}),
+        ("sgdp", "client", 0.05, {}),
+        ("sgdp", "server", 1.0, {}),
+        ("rmsprop", "client", 1e-3, {}),
+        ("rmsprop", "server", 3e-3, {}),
+        ("adagrad", "client", 0.05, {}),
+        ("adagrad", "server", 0.3, {}),
+        ("yogi", "client", 1e-2, {}),
+        ("yogi", "server", 1e-2, {}),
+        ("one_cycle_adamw", "client", 3e-3, {"weight_decay": 1e-5, "cycle_length": 100}),
+        ("one_cycle_adamw", "server", 1e-2, {"weight_decay": 1e-4}),
+    ]
+}
 
 
 def find_rule(name: Any, role: str) -> type[Rule]:
@@ -48,11 +65,7 @@ def build(
         raise InputError(
             "Only the server's weights are evaluated; move average_weights to [server]."
         )
-    defaults = {
-        name: _middle(declared, role)
-        for name, declared in rule.declarations().items()
-        if declared.default is hparams.REQUIRED and role in declared.search
-    }
+    defaults = dict(_DEFAULTS.get((rule.name, role), {}))
     counts_rounds = role == "server" or experiment.client.schedule_by == "round"
     if "cycle_length" in rule.declarations() and counts_rounds:
         defaults["cycle_length"] = max(experiment.rounds, 10)
@@ -61,11 +74,6 @@ def build(
     except InputError as error:
         raise InputError(f"In [{role}]: {error}") from error
     return optimizer, {**describe(optimizer), "optimizer": config["optimizer"]}
-
-
-def _middle(declared: hparams.Hparam, role: str) -> float:
-    """Returns the geometric middle of the search range, to one digit."""
-    return float(f"{math.sqrt(math.prod(declared.search[role])):.0e}")
 
 
 def levels(optimizer: Optimizer) -> Any:

@@ -86,8 +86,14 @@ class Training:
         self.replicas = workspace.replicas(self.experiment, self.data)
         self._workspace, self._server = workspace, optimizers["server"]
         self._test_while_training = test_while_training
-        by_round = experiment.client.schedule_by == "round"
-        self._work = ClientWork(optimizers["client"], by_round, fedexp.is_fedexp(self._server))
+        client = optimizers["client"]
+        skipped = engine.skipped(client) if isinstance(client, engine.RuleOptimizer) else []
+        self._work = ClientWork(
+            client,
+            schedule_by_round=experiment.client.schedule_by == "round",
+            reports_norm=fedexp.is_fedexp(self._server),
+            always_zero=tuple(n for n in skipped if f"client.{n}" not in workspace.varying),
+        )
         self.progress = Progress(self._initial_state(), {})
         self.history: list[Row] = []
         self._run_round: Any = None

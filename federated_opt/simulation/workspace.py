@@ -46,12 +46,16 @@ class Workspace(contextlib.ExitStack):
 
     Attributes:
         loaded: The examples loaded so far, by `source_key`.
+        cores: The threads to use where an experiment does not say.
+        varying: The dotted keys that differ between the runs, which no graph may assume.
     """
 
     def __init__(self, data: Any = None, model: Callable[..., Any] | None = None) -> None:
         """Takes data and a model function that stand in for those an experiment names."""
         super().__init__()
         self.given_data, self.given_model = data, model
+        self.cores = available_cores()
+        self.varying: set[str] = set()
         self.loaded: dict[str, Examples] = {}
         self._caches: dict[str, collections.OrderedDict] = collections.defaultdict(
             collections.OrderedDict
@@ -85,7 +89,7 @@ class Workspace(contextlib.ExitStack):
     def replicas(self, experiment: settings.Experiment, data: FederatedData) -> Replicas:
         """Returns the model's replicas: one per thread, and no more than the cohort can use."""
         task = models.Task.of(data.encoded.x, data.encoded.y, data.classes)
-        threads = min(experiment.threads or available_cores(), experiment.clients_per_round)
+        threads = min(experiment.threads or self.cores, experiment.clients_per_round)
         model = self.given_model or experiment.model.name
         key = experiment.model.name, task, threads
         return self._cached(

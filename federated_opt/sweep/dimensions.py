@@ -1,0 +1,175 @@
+"""The `[sweep]` table, and the values that one swept key can take."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from federated_opt.core.errors import InputError, check_names
+from federated_opt.simulation.settings import Table, key
+
+MAX_TRIALS = 10_000
+_EDGE = 0.05  # The share of an interval, at either end, that counts as its edge.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep(Table):
+    """The `[sweep]` table."""
+
+    prefix = "sweep."
+
+    sampler: str | None = key(None, choices=("grid", "random", "tpe"))
+    trials: int | None = key(None, 1, MAX_TRIALS)
+    seeds: int = key(1, 1, 100)
+    prune: bool = False
+    metric: str | None = key(None, choices=("accuracy", "loss", "rmse", "mae"))
+    space: dict = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A list of values."""
+
+    values: list[Any]
+
+    def grid(self) -> list[Any]:
+        """Returns the values that a grid tries."""
+        return self.values
+
+    def extremes(self) -> list[Any]:
+        """Returns the values to check before training."""
+        return self.values
+
+    def suggest(self, trial: Any, name: str) -> Any:
+        """Has an Optuna trial choose a value."""
+        stored = [as_param(value) for value in self.values]
+        return self.values[stored.index(trial.suggest_categorical(name, stored))]
+
+    def edge(self, value: Any) -> str | None:
+        """Returns "lower" or "upper" if a wider range might hold a better value than this."""
+        if len(self.values) < 2 or not all(map(_is_number, self.values)):
+            return None
+        return (
+            "upper"
+            if value == max(self.values)
+            else "lower"
+            if 0 != value == min(self.values)
+            else None
+        )
+
+    def to_plain(self) -> Any:
+        """Returns what `parse` reads."""
+        return self.values
+
+    def __str__(self) -> str:
+        return ", ".join(map(show, self.values))
+
+
+@dataclasses.dataclass(frozen=True)
+class Interval:
+    """The numbers from `low` to `high`. See `Choice` for the methods."""
+
+    low: float
+    high: float
+    log: bool = False
+    integer: bool = False
+    points: int | None = None
+
+    def grid(self) -> list[Any]:
+        values = (np.geomspace if self.log else np.linspace)(self.low, self.high, self.points or 0)
+        return list(dict.fromkeys(round(v) if self.integer else float(f"{v:.6g}") for v in values))
+
+    def extremes(self) -> list[Any]:
+        return [self.low, self.high]
+
+    def suggest(self, trial: Any, name: str) -> Any:
+        suggest = trial.suggest_int if self.integer else trial.suggest_float
+        return suggest(name, self.low, self.high, log=self.log)
+
+    def edge(self, value: Any) -> str | None:
+        low, point, high = (math.log(v) if self.log else v for v in (self.low, value, self.high))
+        place = (point - low) / (high - low)
+        return "upper" if place > 1 - _EDGE else "lower" if place < _EDGE and self.low else None
+
+    def to_plain(self) -> Any:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        return f"{self.low:g} to {self.high:g}" + (" (log)" if self.log else "")
+
+
+Dimension = Choice | Interval
+
+
+def entries(space: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields the entries of `[sweep.space]`, whether or not their dotted keys were quoted."""
+    for name, value in space.items():
+        if isinstance(value, Mapping) and value and not {"low", "high", "log"} & value.keys():
+            yield from entries(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def parse(name: str, entry: Any, integer: bool = False) -> Dimension:
+    """Checks one entry of the space. `integer` says that its key takes whole numbers only."""
+    if isinstance(entry, list | tuple) and entry:
+        values = [v.item() if isinstance(v, np.generic) else v for v in entry]
+        try:
+            distinct = set(map(as_param, values))
+        except TypeError as error:
+            raise InputError(
+                f"The values of `{name}` must be plain numbers, text or tables."
+            ) from error
+        if len(distinct) < len(values):
+            raise InputError(f"The space lists a value of `{name}` twice; remove one.")
+        return Choice(values)
+    if not isinstance(entry, Mapping):
+        raise InputError(
+            f"In the space, `{name}` needs a list of values or a range such as "
+            f"{{ low = 1e-4, high = 1.0, log = true }}, found {entry!r}."
+        )
+    check_names(f"key in the range of `{name}`", entry, ("low", "high", "log", "integer", "points"))
+    low, high, log, points = (
+        entry.get("low"),
+        entry.get("high"),
+        entry.get("log", False),
+        entry.get("points"),
+    )
+    if not (_is_number(low) and _is_number(high) and -math.inf < low < high < math.inf):  # type: ignore[operator]
+        raise InputError(f"The range of `{name}` needs finite numbers with `low` below `high`.")
+    if not isinstance(log, bool) or (log and entry["low"] <= 0):
+        raise InputError(
+            f"In the range of `{name}`, `log` is true or false, and true needs `low` above 0."
+        )
+    if points is not None and (not isinstance(points, int) or not 2 <= points <= MAX_TRIALS):
+        raise InputError(f"In the range of `{name}`, `points` must be from 2 to {MAX_TRIALS:,}.")
+    integer = bool(entry.get("integer", integer))
+    if integer and (entry["low"] % 1 or entry["high"] % 1):
+        raise InputError(f"The range of `{name}` needs whole numbers.")
+    kind = int if integer else float
+    return Interval(kind(entry["low"]), kind(entry["high"]), log, integer, points)
+
+
+def as_param(value: Any) -> Any:
+    """Returns a value as Optuna can store it: tables and lists become JSON."""
+    return value if isinstance(value, str | int | float) else json.dumps(value, sort_keys=True)
+
+
+def show(value: Any) -> str:
+    """Formats a setting briefly, for people."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{name} = {show(item)}" for name, item in value.items()) + "}"
+    return (
+        f"{value:.3g}"
+        if isinstance(value, float)
+        else value
+        if isinstance(value, str)
+        else json.dumps(value)
+    )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -1,0 +1,222 @@
+"""`run`: the Python function behind `fedopt sweep`."""
+
+import dataclasses
+import json
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import optuna
+import tomli_w
+
+from federated_opt.core.errors import InputError, check_names
+from federated_opt.simulation import experiment_file, files, run_folder, runner, settings, user_code
+from federated_opt.simulation.data import examples, splitting
+from federated_opt.simulation.data.examples import FederatedData
+from federated_opt.simulation.workspace import Workspace
+from federated_opt.sweep import journal, leaderboard, outcomes, ray_pool, sweep_folder
+from federated_opt.sweep import plan as plans
+from federated_opt.sweep.plan import Plan
+from federated_opt.sweep.search import Search
+from federated_opt.sweep.trials import Observation, TrialRunner
+
+_FREE_KEYS = ("sweep.trials", *(key for key in settings.FREE_KEYS if key != "rounds"))
+
+
+@dataclasses.dataclass(frozen=True)
+class SweepResult:
+    """What a sweep ended with.
+
+    Attributes:
+        metric: What `score` measures, such as "validation_accuracy".
+        trials: The rows of `trials.csv`.
+        winners: The rows of `leaderboard.csv`: each optimizer's best trial, with test figures.
+        best: The winning experiment, which `simulation.run` accepts; `None` if no trial completed.
+        warnings: Best values that lie on the edge of their range.
+        leaderboard: The ranking as text.
+        folder: The sweep folder, if there is one.
+    """
+
+    metric: str
+    trials: list[dict[str, Any]] = dataclasses.field(repr=False)
+    winners: list[dict[str, Any]]
+    best: dict[str, Any] | None = dataclasses.field(repr=False)
+    warnings: list[str]
+    leaderboard: str = dataclasses.field(repr=False)
+    folder: Path | None
+
+
+def run(
+    experiment: experiment_file.ExperimentSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    engine: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    ray: str | None = None,
+    data: Any = None,
+    model: Callable[..., Any] | None = None,
+    progress: bool = False,
+) -> SweepResult:
+    """Searches for the best optimizers and settings.
+
+    Args:
+        experiment: The path of an experiment file with a `[sweep]` table, or its content.
+        overrides: Values by dotted key, such as `{"sweep.trials": 40}`.
+        engine: "local" or "tff", in place of the experiment's `engine`.
+        out: The sweep folder. A sweep that is already there is resumed. Without it nothing is kept.
+        ray: The address of a running Ray cluster to train on.
+        data: As for `simulation.run`.
+        model: As for `simulation.run`.
+        progress: Whether to describe the data and the space, and show a progress bar.
+
+    Raises:
+        InputError: If a setting, the space, the data or the folder cannot be used.
+    """
+    plan = plans.make(runner.load_tables(experiment, overrides, engine, data, model))
+    for given, key in ((data, "data.source"), (model, "model.name")):
+        if given is not None and key in plan.keys:
+            raise InputError(
+                f"`{key}` cannot be swept while it is given in Python; remove one of them."
+            )
+    if ray is not None:
+        ray_pool.check_address(ray)
+    with Workspace(data, model) as workspace:
+        workspace.varying = set(plan.keys)
+        workspace.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        split, fingerprint = _load_data(plan, workspace)
+        metric = _metric(plan, split)
+        folder = Path(
+            workspace.enter_context(tempfile.TemporaryDirectory()) if out is None else out
+        )
+        workspace.enter_context(sweep_folder.claim(folder))
+        plan, record = _open_folder(folder, plan, metric, fingerprint)
+        files.write_json(folder / "data.json", split.summary())
+        search = Search(plan, folder, metric)
+        if progress:
+            _describe(plan, split, search)
+        with runner.progress_bar(search.total, len(search.finished), "trial", progress) as bar:
+
+            def publish() -> None:
+                sweep_folder.write_results(folder, search.finished, plan.keys, metric)
+                for best in outcomes.ranked(search.finished, metric)[:1]:
+                    bar.set_postfix_str(
+                        f"best {best.score:.4g}: trial {best.name}, {best.optimizers}",
+                        refresh=False,
+                    )
+                bar.update(len(search.finished) - bar.n)
+
+            search.on_finish = publish
+            publish()
+            if ray is None:
+                _run_here(search, TrialRunner(workspace, plan.settings.seeds, metric))
+            elif not search.is_done:
+                ray_pool.run(
+                    ray,
+                    search,
+                    workspace,
+                    plan.settings.seeds,
+                    metric,
+                    int(plan.base.get("threads", 1)),
+                )
+
+    finished = search.finished
+    warnings = leaderboard.edge_warnings(finished, metric, record["spaces"])
+    return SweepResult(
+        metric,
+        trials=sweep_folder.trial_rows(finished, plan.keys),
+        winners=sweep_folder.winner_rows(finished, plan.keys, metric),
+        best=next((best.experiment for best in outcomes.ranked(finished, metric)), None),
+        warnings=warnings,
+        leaderboard=leaderboard.text(finished, metric, warnings),
+        folder=None if out is None else folder,
+    )
+
+
+def _run_here(search: Search, trials: TrialRunner) -> None:
+    while trial := search.ask():
+        answer = trials.start(trial)
+        while isinstance(answer, Observation):
+            answer = trials.advance(search.should_prune(trial.name, answer))
+        search.finish(answer)
+
+
+def _load_data(plan: Plan, workspace: Workspace) -> tuple[FederatedData, str]:
+    """Loads every source. Returns the first trial's split, and a hash of all data and user code."""
+    probes = [settings.Experiment.parse(probe) for probe in plan.arms[0].probes()]
+    first = probes[0]
+    split = workspace.split(first.data, first.seed)
+    for note in splitting.unused_keys(
+        first.data, splitting.resolve(first.data, workspace.examples(first.data))
+    ):
+        examples.log.warning(note)
+    by_source = {id(workspace.examples(probe.data)): probe for probe in reversed(probes)}
+    hashes = [workspace.split(probe.data, probe.seed).fingerprint() for probe in by_source.values()]
+    if workspace.given_model is not None:
+        hashes.append(workspace.replicas(first, split).fingerprint(first.seed))
+    used = {probe.model.name.rpartition(":")[0] for probe in probes}
+    code = [text for path, text in sorted(user_code.SOURCES.items()) if path in used]
+    return split, examples.digest([], (hashes, code))
+
+
+def _metric(plan: Plan, split: FederatedData) -> str:
+    available = ("accuracy", "loss") if split.classes else ("rmse", "mae", "loss")
+    check_names(
+        "`sweep.metric` for this task", [name := plan.settings.metric or available[0]], available
+    )
+    return f"validation_{name}"
+
+
+def _open_folder(
+    folder: Path, plan: Plan, metric: str, fingerprint: str
+) -> tuple[Plan, dict[str, Any]]:
+    """Checks that the folder is new or holds this sweep, and records the sweep there."""
+    experiment = {
+        **settings.Experiment.parse(plan.base).to_dict(),
+        "sweep": plan.settings.to_dict(),
+    }
+    if (folder / sweep_folder.RECORD).exists():
+        stored = sweep_folder.read_record(folder)
+        changes = experiment_file.changes(stored["experiment"], experiment, _FREE_KEYS)
+        if not changes and stored["fingerprint"] != fingerprint:
+            changes.append("the data or the model has changed")
+        done = max((int(trial.name) + 1 for trial in journal.read_outcomes(folder)), default=0)
+        if done > (plan.settings.trials or done):
+            changes.append(f"it has run {done} trials, and `sweep.trials` is now lower")
+        if changes:
+            raise InputError(
+                f"{folder} holds another sweep: {'; '.join(changes[:3])}. Undo that to resume, or choose another `--out`."
+            )
+        plan = plan.with_spaces([arm["space"] for arm in stored["spaces"]])
+    record = {
+        "format_version": sweep_folder.FORMAT_VERSION,
+        "experiment": experiment,
+        "metric": metric,
+        "spaces": [
+            {"fixed": arm.fixed, "space": {k: d.to_plain() for k, d in arm.space.items()}}
+            for arm in plan.arms
+        ],
+        "fingerprint": fingerprint,
+        "versions": run_folder.versions(),
+    }
+    files.write_text(folder / sweep_folder.RECORD, json.dumps(record, indent=1) + "\n")
+    files.write_text(folder / "experiment.toml", tomli_w.dumps(experiment))
+    return plan, record
+
+
+def _describe(plan: Plan, split: FederatedData, search: Search) -> None:
+    print(f"Data: {split.description()}")
+    print(
+        f"Search: {plan.settings.sampler}, {search.total} trials, {plan.settings.seeds} seed(s) each"
+    )
+    for arm in plan.arms:
+        names = " + ".join(arm.fixed.values())
+        print(
+            f"  {names}{': ' if names else ''}"
+            + "; ".join(f"{k} {d}" for k, d in arm.space.items()),
+            flush=True,
+        )
+    if search.finished:
+        print(f"Resuming after {len(search.finished)} trials.", flush=True)

@@ -1,0 +1,118 @@
+"""Reads a sweep folder, or several run folders, into the one form that a report shows."""
+
+import csv
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from federated_opt.core.errors import InputError
+from federated_opt.simulation import experiment_file, files, settings
+from federated_opt.sweep import journal, leaderboard, sweep_folder
+from federated_opt.sweep.outcomes import Outcome
+
+_RANKING_METRICS = (
+    "validation_accuracy",
+    "validation_rmse",
+    "test_accuracy",
+    "test_rmse",
+    "train_loss",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    """Outcomes, the metric that ranks them, and the content of `data.json`."""
+
+    title: str
+    is_sweep: bool
+    outcomes: list[Outcome]
+    metric: str
+    warnings: list[str]
+    data: dict[str, Any]
+
+
+def read(folders: Sequence[Path]) -> Findings:
+    """Reads one sweep, or any number of runs."""
+    sweeps = [folder for folder in folders if (folder / sweep_folder.RECORD).exists()]
+    if not folders or (sweeps and len(folders) > 1):
+        raise InputError("A report covers one sweep folder, or one or more run folders.")
+    return _read_sweep(sweeps[0]) if sweeps else _read_runs(folders)
+
+
+def _read_sweep(folder: Path) -> Findings:
+    record, finished = sweep_folder.read_record(folder), journal.read_outcomes(folder)
+    if not finished:
+        raise InputError(f"No trial in {folder} has finished yet.")
+    warnings = leaderboard.edge_warnings(finished, record["metric"], record["spaces"])
+    return Findings(
+        folder.resolve().name,
+        True,
+        finished,
+        record["metric"],
+        warnings,
+        files.read_json(folder / "data.json"),
+    )
+
+
+def _read_runs(folders: Sequence[Path]) -> Findings:
+    """Runs that differ only in their seed become one outcome."""
+    runs = {folder: _read_run(folder) for folder in dict.fromkeys(f.resolve() for f in folders)}
+    shared = [m for m in _RANKING_METRICS if all(m in rows[0] for _, _, rows in runs.values())]
+    metric = shared[0]
+    ignored = {"seed", *settings.FREE_KEYS} - {"rounds", "data.path"}
+    flat = {
+        f: {k: v for k, v in experiment_file.flatten(run[0]) if k not in ignored}
+        for f, run in runs.items()
+    }
+    names = dict.fromkeys(name for one in flat.values() for name in one)
+    differing = [n for n in names if len({repr(one[n]) for one in flat.values() if n in one}) > 1]
+    unique = len({folder.name for folder in runs}) == len(runs)
+
+    groups: dict[str, Outcome] = {}
+    for folder, (experiment, result, rows) in runs.items():
+        point = {name: flat[folder][name] for name in differing if name in flat[folder]}
+        fresh = Outcome(folder.name if unique else str(folder), point, experiment)
+        outcome = groups.setdefault(json.dumps(flat[folder], sort_keys=True), fresh)
+        outcome.curves.append(
+            [[int(row["round"]), float(row[metric])] for row in rows if row[metric]]
+        )
+        outcome.scores.append(outcome.curves[-1][-1][1])
+        outcome.tests.append({k: v for k, v in result["metrics"].items() if v is not None})
+        if result["status"] != "completed":
+            outcome.status, outcome.reason = result["status"], result["reason"]
+
+    warnings = []
+    if len(groups) > 1 and not metric.startswith("validation"):
+        warnings.append(
+            f"These runs have no validation data, so they are ranked on {metric}, which flatters the winner."
+        )
+    if any(name.startswith("data.") for name in differing):
+        warnings.append(
+            "These runs differ in their data settings; the first run's clients are shown."
+        )
+    title = next(iter(runs)).name if len(runs) == 1 else f"{len(runs)} runs"
+    return Findings(
+        title,
+        False,
+        list(groups.values()),
+        metric,
+        warnings,
+        files.read_json(folders[0] / "data.json"),
+    )
+
+
+def _read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any], list[dict[str, str]]]:
+    if not (folder / "metrics.csv").is_file():
+        raise InputError(f"{folder} is neither a run folder nor a sweep folder.")
+    if not (folder / "result.json").exists():
+        raise InputError(f"The run in {folder} has not finished; resume it with `fedopt run`.")
+    result = files.read_json(folder / "result.json")
+    with (folder / "metrics.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    if len(rows) != result.get("rounds") or "train_loss" not in rows[0]:
+        raise InputError(
+            f"{folder / 'metrics.csv'} was changed; repeat the run's command to restore it."
+        )
+    return experiment_file.read_toml(folder / "experiment.toml"), result, rows

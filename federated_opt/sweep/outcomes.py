@@ -1,0 +1,127 @@
+"""What a trial, or a group of runs, came to; and how such outcomes are ranked."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from federated_opt.sweep.dimensions import show
+
+
+@dataclasses.dataclass
+class Outcome:
+    """One setting over its seeds. Its fields are stored in sweep folders as they stand.
+
+    Attributes:
+        name: The trial's number, or the run's folder.
+        status: "completed", "diverged", "pruned" or "failed".
+        reason: Why it is not completed.
+        point: The values of the swept keys.
+        experiment: Every setting, for the first seed.
+        scores: Per seed, the final value of the metric that ranks it.
+        tests: Per seed, the final test metrics.
+        curves: Per seed, `[round, metric]` for each evaluation.
+    """
+
+    name: str
+    point: dict[str, Any]
+    experiment: dict[str, Any]
+    status: str = "completed"
+    reason: str = ""
+    scores: list[float] = dataclasses.field(default_factory=list)
+    tests: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    curves: list[list[list[float]]] = dataclasses.field(default_factory=list)
+
+    @property
+    def score(self) -> float | None:
+        """The mean over seeds, for a completed trial."""
+        return statistics.fmean(self.scores) if self.status == "completed" else None
+
+    @property
+    def spread(self) -> float | None:
+        """The sample standard deviation over seeds, if there are several."""
+        return spread(self.scores) if self.status == "completed" else None
+
+    @property
+    def optimizers(self) -> str:
+        """Names the pair of optimizers."""
+        client, server = (
+            self.setting(role, "optimizer") or "sgdm" for role in ("client", "server")
+        )
+        return f"{client.rpartition(':')[2]} clients, {server.rpartition(':')[2]} server"
+
+    def setting(self, role: str, keyword: str) -> Any:
+        """Returns an optimizer keyword's value or, for a schedule, its highest value."""
+        value = self.experiment.get(role, {}).get(keyword)
+        return (
+            value.get("value", max(value.get("values", [0])))
+            if isinstance(value, Mapping)
+            else value
+        )
+
+    def test_scores(self, metric: str) -> list[float]:
+        """Returns the test figure of each seed for a metric such as `validation_accuracy`."""
+        name = "test_" + metric.partition("_")[2]
+        return [test[name] for test in self.tests if name in test]
+
+    def settings_text(self) -> str:
+        """Lists the swept values, without the optimizers' names."""
+        return ", ".join(
+            f"{k} = {show(v)}" for k, v in self.point.items() if not k.endswith(".optimizer")
+        )
+
+
+def higher_is_better(metric: str) -> bool:
+    """Returns the direction of a metric."""
+    return metric.endswith("accuracy")
+
+
+def ranked(outcomes: Iterable[Outcome], metric: str) -> list[Outcome]:
+    """Returns the completed outcomes, best first. Of equals, the earlier comes first."""
+    sign = -1 if higher_is_better(metric) else 1
+    completed = [outcome for outcome in outcomes if outcome.score is not None]
+    return sorted(completed, key=lambda outcome: sign * statistics.fmean(outcome.scores))
+
+
+def winners(outcomes: Iterable[Outcome], metric: str) -> list[Outcome]:
+    """Returns the best outcome of each pair of optimizers, best first."""
+    best: dict[str, Outcome] = {}
+    for outcome in ranked(outcomes, metric):
+        best.setdefault(outcome.optimizers, outcome)
+    return list(best.values())
+
+
+def spread(values: Sequence[float]) -> float | None:
+    """Returns the sample standard deviation, if there is one."""
+    return statistics.stdev(values) if len(values) > 1 and all(map(math.isfinite, values)) else None
+
+
+def mean_and_spread(values: Sequence[float]) -> str:
+    """Formats figures from several seeds."""
+    if not values:
+        return ""
+    deviation = spread(values)
+    mean = statistics.fmean(values)
+    digits = ".4f" if 0.01 <= abs(mean) < 100 else ".4g"
+    return f"{mean:{digits}}" + ("" if deviation is None else f" +/- {deviation:{digits}}")
+
+
+def confidence(outcomes: Sequence[Outcome], metric: str) -> str:
+    """Says how sure the lead of the best is, over the best other optimizer or else the runner-up."""
+    from scipy import stats  # Slow to import, and needed once.
+
+    rivals = winners(outcomes, metric)
+    rivals = rivals if len(rivals) > 1 else ranked(outcomes, metric)
+    if len(rivals) < 2:
+        return "Nothing else completed, so there is nothing to compare it with."
+    best, second = rivals[:2]
+    rival = second.optimizers if second.optimizers != best.optimizers else "the runner-up"
+    lead = abs(statistics.fmean(best.scores) - statistics.fmean(second.scores))
+    start = f"It leads {rival} by {lead:.4g}"
+    if min(len(best.scores), len(second.scores)) < 2:
+        return f"{start}. One seed cannot tell that from chance: use 3 or more."
+    noise = math.hypot(*((o.spread or 0) / math.sqrt(len(o.scores)) for o in (best, second)))
+    margin = noise * stats.t.ppf(0.975, len(best.scores) + len(second.scores) - 2)
+    verdict = "a clear lead" if lead > margin else "too close to call"
+    return f"{start}, and chance between seeds explains up to {margin:.2g} (95%): {verdict}."

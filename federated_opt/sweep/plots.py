@@ -1,0 +1,191 @@
+"""The report's figures, as PNG."""
+
+import collections
+import io
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from federated_opt.sweep import outcomes
+from federated_opt.sweep.outcomes import Outcome
+
+_STYLE = {
+    "text.parse_math": False,  # Users' names stay text.
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+_WIDTH = 9.5
+_MOST_CELLS = 8  # Along a heat map's axis. More different rates are put into bins.
+_MOST_LABELS = 20
+_MOST_CURVES = 10
+
+
+def render(draw: Callable[..., Figure], *arguments: Any) -> bytes:
+    """Draws one of the figures below."""
+    with matplotlib.rc_context(_STYLE):
+        image = io.BytesIO()
+        draw(*arguments).savefig(image, format="png", dpi=130, metadata={"Software": None})
+    return image.getvalue()
+
+
+def learning_curves(shown: Sequence[Outcome], metric: str, labels: Sequence[str]) -> Figure:
+    """The mean over seeds by round, in a band of one standard deviation."""
+    figure = Figure((_WIDTH, 4.2), layout="constrained")
+    axes = figure.subplots()
+    lines = []
+    for outcome in shown[:_MOST_CURVES]:
+        curves = np.array(outcome.curves)
+        rounds, mean = curves[0, :, 0], curves[:, :, 1].mean(axis=0)
+        lines += axes.plot(rounds, mean, marker="o" if len(rounds) < 25 else None, markersize=3.5)
+        if len(curves) > 1:
+            spread = curves[:, :, 1].std(axis=0, ddof=1)
+            axes.fill_between(
+                rounds,
+                mean - spread,
+                mean + spread,
+                color=lines[-1].get_color(),
+                alpha=0.18,
+                linewidth=0,
+            )
+    axes.set(xlabel="round", ylabel=metric.replace("_", " "))
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.grid(alpha=0.25)
+    figure.legend(
+        lines, [_short(label, 44) for label in labels[: len(lines)]], loc="outside right upper"
+    )
+    return figure
+
+
+def heat_maps(finished: Sequence[Outcome], metric: str) -> Figure:
+    """For each pair of optimizers, the best score at each client rate and server rate."""
+    arms = collections.defaultdict(list)
+    for outcome in finished:
+        if outcome.status != "failed":
+            arms[outcome.optimizers].append(outcome)
+    order = list(
+        dict.fromkeys([*(w.optimizers for w in outcomes.winners(finished, metric)), *arms])
+    )
+    columns = 1 if len(order) == 1 else 2
+    rows = math.ceil(len(order) / columns)
+    figure = Figure((_WIDTH, 3.3 * rows + 0.2), layout="constrained")
+    panels = figure.subplots(rows, columns, squeeze=False).ravel()
+    scores = [outcome.score for outcome in finished if outcome.score is not None] or [0.0]
+    # The worst tenth would otherwise take most of the colours from the differences that matter.
+    rising = outcomes.higher_is_better(metric)
+    colours = matplotlib.cm.ScalarMappable(
+        matplotlib.colors.Normalize(*np.percentile(scores, [10, 100] if rising else [0, 90])),
+        "viridis" if rising else "viridis_r",
+    )
+    for axes, name in zip(panels, order, strict=False):
+        _heat_map(axes, arms[name], metric, colours)
+        axes.set_title(_short(name, 50), fontsize=10.5)
+    for axes in panels[len(order) :]:
+        axes.set_axis_off()
+    figure.colorbar(
+        colours,
+        ax=list(panels),
+        label=metric.replace("_", " "),
+        shrink=min(1, 1.6 / rows),
+        aspect=30,
+    )
+    return figure
+
+
+def _heat_map(axes: Any, trials: Sequence[Outcome], metric: str, colours: Any) -> None:
+    (xs, x_labels), (ys, y_labels) = (
+        _cells([t.setting(role, "learning_rate") or 0 for t in trials])
+        for role in ("server", "client")
+    )
+    by_cell = collections.defaultdict(list)
+    for trial, x, y in zip(trials, xs, ys, strict=True):
+        by_cell[x, y].append(trial)
+    for (x, y), members in by_cell.items():
+        diverged = any(member.status == "diverged" for member in members)
+        if best := outcomes.ranked(members, metric):
+            fill = colours.to_rgba(best[0].score)
+            ink = "black" if np.dot(fill[:3], (0.3, 0.6, 0.1)) > 0.5 else "white"
+            text = f"{best[0].score:.3g}" + (" \u00d7" if diverged else "")
+        else:
+            fill, ink, text = (
+                ("#fde3e1", "#b3261e", "\u00d7") if diverged else ("#ececec", "#555555", "pruned")
+            )
+        axes.add_patch(
+            matplotlib.patches.Rectangle(
+                (x - 0.5, y - 0.5), 1, 1, facecolor=fill, edgecolor="white", linewidth=1.5
+            )
+        )
+        axes.text(
+            x, y, text, color=ink, ha="center", va="center", fontsize=15 if len(text) == 1 else 8.5
+        )
+    axes.set(
+        xlim=(-0.5, len(x_labels) - 0.5),
+        ylim=(-0.5, len(y_labels) - 0.5),
+        xlabel="server rate",
+        ylabel="client rate",
+    )
+    axes.set_xticks(range(len(x_labels)), x_labels, fontsize=8.5)
+    axes.set_yticks(range(len(y_labels)), y_labels, fontsize=8.5)
+    axes.spines[:].set_visible(False)
+
+
+def _cells(rates: Sequence[float]) -> tuple[list[int], list[str]]:
+    """Returns each rate's cell along an axis, and the cells' labels."""
+    distinct = sorted(set(rates))
+    if len(distinct) <= _MOST_CELLS:
+        return [distinct.index(rate) for rate in rates], [f"{rate:.3g}" for rate in distinct]
+    edges = np.geomspace(distinct[0] or distinct[1], distinct[-1], _MOST_CELLS - 1)
+    return np.digitize(rates, edges[1:-1]).tolist(), [
+        f"~{mid:.2g}" for mid in np.sqrt(edges[:-1] * edges[1:])
+    ]
+
+
+def label_distribution(distribution: Mapping[str, Any]) -> Figure:
+    """A bar per client, largest first, divided by label."""
+    counts, labels, clients = (
+        np.array(distribution["counts"]),
+        distribution["labels"],
+        distribution["clients"],
+    )
+    if len(labels) > _MOST_LABELS:
+        common, rare = np.split(np.argsort(-counts.sum(axis=0)), [_MOST_LABELS - 1])
+        labels = [*(labels[index] for index in common), "other"]
+        counts = np.column_stack([counts[:, common], counts[:, rare].sum(axis=1)])
+    order = np.argsort(-counts.sum(axis=1), kind="stable")
+    counts, places = counts[order], np.arange(len(order))
+    figure = Figure((_WIDTH, 3.6), layout="constrained")
+    axes = figure.subplots()
+    palette = matplotlib.colormaps["tab10" if len(labels) <= 10 else "tab20"]
+    bottoms = counts.cumsum(axis=1) - counts
+    bars = [
+        axes.bar(places, counts[:, i], 0.85, bottoms[:, i], color=palette(i))
+        for i in range(len(labels))
+    ]
+    axes.set(
+        xlabel="clients, largest first",
+        ylabel="training labels",
+        xticks=[],
+        xlim=(-0.7, len(order) - 0.3),
+    )
+    if len(order) <= 25:
+        names = [_short(clients[index], 16) for index in order]
+        crowded = sum(map(len, names)) > 70
+        axes.set_xticks(places, names, rotation=45 * crowded, ha="right" if crowded else "center")
+    figure.legend(
+        bars,
+        [_short(label, 24) for label in labels],
+        loc="outside right upper",
+        ncols=1 + (len(labels) > 12),
+        title="label",
+    )
+    return figure
+
+
+def _short(name: str, most: int) -> str:
+    name = name if name.isprintable() and name.strip() else repr(name)
+    return name if len(name) <= most else name[: most - 1] + "\u2026"

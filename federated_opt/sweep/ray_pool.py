@@ -1,0 +1,145 @@
+"""Runs trials on an existing Ray cluster. Data and user code travel through Ray, not a shared disk."""
+
+import contextlib
+import importlib.util
+import os
+import socket
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from federated_opt.core.errors import InputError
+from federated_opt.simulation import user_code
+from federated_opt.sweep.outcomes import Outcome
+
+if TYPE_CHECKING:
+    from federated_opt.simulation.workspace import Workspace
+    from federated_opt.sweep.search import Search
+
+_ATTEMPTS = 3
+# These decide rounding, so workers copy the driver's, and results do not depend on where they ran.
+_SHARED_VARIABLES = ("TF_ENABLE_ONEDNN_OPTS", "TF_NUM_INTRAOP_THREADS", "TF_CPP_MIN_LOG_LEVEL")
+
+
+class TrialWorker:
+    """The Ray actor. TensorFlow loads only after the environment is set."""
+
+    def __init__(self, environment: dict[str, str | None]) -> None:
+        for name, value in environment.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+    def load(self, payload: dict[str, Any]) -> None:
+        """Receives the data and the user's code."""
+        from federated_opt.simulation.workspace import Workspace
+        from federated_opt.sweep.trials import TrialRunner
+
+        user_code.SOURCES.update(payload["sources"])
+        workspace = Workspace(model=payload["model"])
+        workspace.loaded, workspace.varying, workspace.cores = (
+            payload["loaded"],
+            payload["varying"],
+            1,
+        )
+        self._runner = TrialRunner(workspace, payload["seeds"], payload["metric"])
+
+    def start(self, trial: Outcome) -> Any:
+        """See `TrialRunner.start`."""
+        return self._runner.start(trial)
+
+    def advance(self, prune: bool) -> Any:
+        """See `TrialRunner.advance`."""
+        return self._runner.advance(prune)
+
+
+def check_address(address: str) -> None:
+    """Refuses, quickly, an address at which Ray would wait for minutes or start a new cluster."""
+    if importlib.util.find_spec("ray") is None:
+        raise InputError("`--ray` needs Ray: install the `ray` extra, or run `pip install ray`.")
+    if address == "auto":
+        return
+    try:
+        place = urlsplit(address if "//" in address else f"//{address}")
+        if not (place.hostname and place.port):
+            raise ValueError("it is not HOST:PORT")
+        socket.create_connection((place.hostname, place.port), timeout=5).close()
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"No Ray cluster answers at {address!r} ({error}). Start one with `ray start --head`."
+        ) from error
+
+
+def run(
+    address: str, search: "Search", workspace: "Workspace", seeds: int, metric: str, cores: int
+) -> None:
+    """Runs the search's trials, one per `cores` cores of the cluster at a time."""
+    with _connected(address) as ray:
+        count = min(
+            int(ray.cluster_resources().get("CPU", 0)) // cores, search.total - len(search.finished)
+        )
+        if count < 1:
+            raise InputError(
+                f"A trial needs {cores} cores, and the Ray cluster has fewer; lower `threads`."
+            )
+        payload = ray.put({
+            "loaded": workspace.loaded, "varying": workspace.varying, "model": workspace.given_model,
+            "sources": user_code.SOURCES, "seeds": seeds, "metric": metric,
+        })  # fmt: skip
+        actor_class = ray.remote(num_cpus=cores)(TrialWorker)
+        environment = {name: os.environ.get(name) for name in _SHARED_VARIABLES}
+        # Each call in flight, with its actor, its trial if it has one, and the deaths so far.
+        calls: dict[Any, tuple[Any, Outcome | None, int]] = {}
+
+        def launch(trial: Outcome | None, deaths: int) -> None:
+            actor = actor_class.remote(environment)
+            calls[actor.load.remote(payload)] = actor, trial, deaths
+
+        for _ in range(count):
+            launch(None, 0)
+        while not search.is_done:
+            (call,), _ = ray.wait(list(calls))
+            actor, trial, deaths = calls.pop(call)
+            try:
+                answer = ray.get(call)
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+                ray.kill(actor)
+                if deaths + 1 < _ATTEMPTS:
+                    launch(trial, deaths + 1)
+                    continue
+                if trial is None:
+                    raise ConnectionError(
+                        f"Ray's workers do not start; is federated-opt installed on every node? {error}"
+                    ) from error
+                answer, actor = trial, None
+                trial.status, trial.reason = "failed", f"its worker died {_ATTEMPTS} times"
+            if isinstance(answer, Outcome):
+                search.finish(answer)
+                trial, deaths = None, 0
+            if actor is None:
+                launch(None, 0)
+            elif trial is not None and answer is not None:
+                calls[actor.advance.remote(search.should_prune(trial.name, answer))] = (
+                    actor,
+                    trial,
+                    deaths,
+                )
+            elif trial := trial or search.ask():
+                calls[actor.start.remote(trial)] = actor, trial, deaths
+            else:
+                ray.kill(actor)  # Frees its cores for a retry.
+
+
+@contextlib.contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    # Under `uv run`, Ray would upload the working folder and rebuild the environment.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+    import ray
+
+    if ray.is_initialized():
+        yield ray
+        return
+    ray.init(address=address, logging_level="ERROR", log_to_driver=False)
+    try:
+        yield ray
+    finally:
+        ray.shutdown()

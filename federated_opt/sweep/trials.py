@@ -1,0 +1,71 @@
+"""Trains one trial, on this machine or on a worker."""
+
+import dataclasses
+from collections.abc import Generator
+from typing import NamedTuple
+
+from federated_opt.simulation import settings
+from federated_opt.simulation.runner import evaluation_in
+from federated_opt.simulation.training import Training
+from federated_opt.simulation.workspace import Workspace
+from federated_opt.sweep.outcomes import Outcome
+
+
+class Observation(NamedTuple):
+    """The first seed's metric part-way through, on which a trial may be pruned."""
+
+    round: int
+    value: float
+
+
+class TrialRunner:
+    """Runs trials one after another in one workspace, pausing at each observation."""
+
+    def __init__(self, workspace: Workspace, seeds: int, metric: str) -> None:
+        self._workspace, self._seeds, self._metric = workspace, seeds, metric
+
+    def start(self, trial: Outcome) -> Observation | Outcome:
+        """Starts a trial that has its name, point and experiment, and runs it to the first pause."""
+        self._outcome = Outcome(trial.name, trial.point, trial.experiment)
+        self._steps = self._train(self._outcome)
+        return self.advance(prune=False)
+
+    def advance(self, prune: bool) -> Observation | Outcome:
+        """Runs to the next pause or to the end, unless told to prune."""
+        outcome = self._outcome
+        if prune:
+            self._steps.close()
+            outcome.status = "pruned"
+            outcome.reason = f"below the median trial in round {outcome.curves[0][-1][0]}"
+            return outcome
+        try:
+            return next(self._steps, outcome)
+        except (ConnectionError, MemoryError):
+            raise  # The machine's fault, not the trial's: it stays open, to be resumed.
+        except Exception as error:
+            outcome.status = "failed"
+            outcome.reason = " ".join(f"{type(error).__name__}: {error}".split())[:500]
+            return outcome
+
+    def _train(self, outcome: Outcome) -> Generator[Observation, None, None]:
+        first = settings.Experiment.parse(outcome.experiment)
+        for repeat in range(self._seeds):
+            experiment = dataclasses.replace(first, seed=(first.seed + repeat) % 2**31)
+            training = Training(experiment, self._workspace, test_while_training=False)
+            if repeat == 0:
+                outcome.experiment = training.experiment.to_dict()
+            outcome.curves.append([])
+            while not training.finished:
+                row = training.step()
+                if training.progress.divergence:
+                    outcome.status = "diverged"
+                    outcome.reason = f"round {row['round']}, seed {experiment.seed}: {training.progress.divergence}"
+                    return
+                if self._metric in row:
+                    outcome.curves[-1].append([row["round"], row[self._metric]])
+                    if repeat == 0 and not training.finished:
+                        yield Observation(row["round"], row[self._metric])
+            outcome.scores.append(row[self._metric])
+            outcome.tests.append(
+                {k: v for k, v in evaluation_in(row).items() if k.startswith("test_")}
+            )

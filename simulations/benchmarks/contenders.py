@@ -1,0 +1,201 @@
+"""One simulator on one workload, in a process of its own. `rounds.py` starts and times these.
+
+After every round a contender prints how long it took and waits for a line on standard input.
+"""
+
+import argparse
+import itertools
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+# Clients a round, and examples per client.
+WORKLOADS = {"linear": (50, 100), "mlp": (10, 600), "lenet": (10, 600)}
+BATCH_SIZE = 20
+RATES = {"sgdm": 0.05, "adamw": 1e-3}
+
+Clients = list[tuple[np.ndarray, np.ndarray]]
+
+
+def make_clients(model: str, unequal: bool = False) -> Clients:
+    """Returns random images. Unequal clients are just one cohort, so every round has equal work."""
+    cohort, size = WORKLOADS[model]
+    rng = np.random.default_rng(0)
+    sizes = np.full(5 * cohort, size)
+    if unequal:  # The sizes that a Dirichlet 0.5 split of ten classes gives.
+        shares = rng.dirichlet([0.5] * cohort, size=10).mean(axis=0)
+        sizes = np.maximum(1, np.round(shares * cohort * size).astype(int))
+    return [
+        (rng.random((n, 28, 28, 1), np.float32), rng.integers(10, size=n, dtype=np.int32))
+        for n in sizes
+    ]
+
+
+def keras_model(name: str) -> Any:
+    """Returns a workload's model, as a user of stock TFF would write it."""
+    import tensorflow as tf
+
+    layers = tf.keras.layers
+    stack = [tf.keras.Input((28, 28, 1))]
+    for filters in (6, 16) if name == "lenet" else ():
+        stack += [layers.Conv2D(filters, 5, activation="relu"), layers.MaxPooling2D()]
+    widths = {"linear": (), "mlp": (200, 200), "lenet": (120, 84)}[name]
+    hidden = [layers.Dense(width, activation="relu") for width in widths]
+    return tf.keras.Sequential([*stack, layers.Flatten(), *hidden, layers.Dense(10)])
+
+
+def stock_process(model: str, client_optimizer: Any, server_rate: float = 1.0) -> Any:
+    """Returns TFF's own weighted FedAvg."""
+    import tensorflow as tf
+    import tensorflow_federated as tff
+
+    def model_fn() -> Any:
+        return tff.learning.models.from_keras_model(
+            keras_model(model),
+            loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+            input_spec=(tf.TensorSpec([None, 28, 28, 1]), tf.TensorSpec([None], tf.int32)),
+        )
+
+    server_optimizer = tff.learning.optimizers.build_sgdm(server_rate)
+    return tff.learning.algorithms.build_weighted_fed_avg(
+        model_fn, client_optimizer, server_optimizer
+    )
+
+
+def stock_datasets(clients: Clients) -> list[Any]:
+    """Returns a shuffled and batched dataset per client."""
+    import tensorflow as tf
+
+    return [
+        tf.data.Dataset.from_tensor_slices(c).shuffle(len(c[1])).batch(BATCH_SIZE) for c in clients
+    ]
+
+
+def run_stock(
+    model: str, optimizer: str, clients: Clients, after_round: Callable[[], None]
+) -> None:
+    """Stock TFF, with oneDNN on."""
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
+    import tensorflow_federated as tff
+
+    build = getattr(tff.learning.optimizers, f"build_{optimizer}")
+    process, datasets = stock_process(model, build(RATES[optimizer])), stock_datasets(clients)
+    state, rng = process.initialize(), np.random.default_rng(0)
+    while True:
+        cohort = rng.choice(len(clients), WORKLOADS[model][0], replace=False)
+        state = process.next(state, [datasets[index] for index in cohort]).state
+        after_round()
+
+
+def run_pfl(model: str, optimizer: str, clients: Clients, after_round: Callable[[], None]) -> None:
+    """Apple's pfl on PyTorch, in one process."""
+    import torch
+    from pfl.aggregate.simulate import SimulatedBackend
+    from pfl.aggregate.weighting import WeightByDatapoints
+    from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
+    from pfl.callback.base import TrainingProcessCallback
+    from pfl.data import FederatedDataset
+    from pfl.data.dataset import Dataset
+    from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
+    from pfl.metrics import Metrics
+    from pfl.model.pytorch import PyTorchModel
+    from torch import nn
+
+    stack: list[nn.Module] = []
+    for channels in ((1, 6), (6, 16)) if model == "lenet" else ():
+        stack += [nn.Conv2d(*channels, 5), nn.ReLU(), nn.MaxPool2d(2)]
+    stack.append(nn.Flatten())
+    widths = {"linear": (784, 10), "mlp": (784, 200, 200, 10), "lenet": (256, 120, 84, 10)}[model]
+    for pair in itertools.pairwise(widths):
+        stack += [nn.Linear(*pair), nn.ReLU()]
+    network = nn.Sequential(*stack[:-1])
+    network.loss = lambda x, y, eval=False: nn.functional.cross_entropy(network(x), y)
+    network.metrics = lambda x, y, eval=True: {}
+    tensors = [(torch.tensor(x).reshape(-1, 1, 28, 28), torch.tensor(y).long()) for x, y in clients]
+    order = itertools.cycle(np.random.default_rng(0).permutation(len(clients)))
+
+    def make_dataset(index: int) -> Dataset:
+        x, y = tensors[index]
+        shuffled = torch.randperm(len(y))
+        return Dataset([x[shuffled], y[shuffled]], user_id=str(index))
+
+    class AfterRound(TrainingProcessCallback):
+        def after_central_iteration(self, *args: Any, **kwargs: Any) -> tuple[bool, Metrics]:
+            after_round()
+            return False, Metrics()
+
+    local = {"sgdm": torch.optim.SGD, "adamw": torch.optim.AdamW}[optimizer]
+    FederatedAveraging().run(
+        NNAlgorithmParams(10**9, 10**9, WORKLOADS[model][0], None),
+        SimulatedBackend(
+            FederatedDataset(make_dataset, order.__next__), None, [WeightByDatapoints()]
+        ),
+        PyTorchModel(network, local, torch.optim.SGD(network.parameters(), 1.0)),
+        NNTrainHyperParams(
+            local_num_epochs=1, local_learning_rate=RATES[optimizer], local_batch_size=BATCH_SIZE
+        ),
+        NNEvalHyperParams(local_batch_size=None),
+        callbacks=[AfterRound()],
+        send_metrics_to_platform=False,
+    )
+
+
+def tune_like_the_command() -> None:
+    """Sets the two variables that `fedopt` sets for itself."""
+    os.environ.update(TF_ENABLE_ONEDNN_OPTS="1", TF_NUM_INTRAOP_THREADS="1")
+
+
+def run_ours(
+    engine: str, model: str, optimizer: str, clients: Clients, after_round: Callable[[], None]
+) -> None:
+    """The function behind `fedopt run`, writing its run folder."""
+    tune_like_the_command()
+    import federated_opt as fo
+
+    experiment = {
+        "rounds": 10**6,
+        "clients_per_round": WORKLOADS[model][0],
+        "data": {"test_fraction": 0},
+        "model": {"name": model},
+        "client": {
+            "optimizer": optimizer,
+            "learning_rate": RATES[optimizer],
+            "batch_size": BATCH_SIZE,
+        },
+    }
+    with tempfile.TemporaryDirectory() as out:
+        fo.simulation.run(
+            experiment, engine=engine, data=clients, out=out, on_round=lambda _: after_round()
+        )
+
+
+def main() -> None:
+    """Serves rounds until standard input closes."""
+    parser = argparse.ArgumentParser()
+    for name in ("contender", "model", "optimizer", "sizes"):
+        parser.add_argument(name)
+    arguments = parser.parse_args()
+    start = time.perf_counter()
+
+    def after_round() -> None:
+        nonlocal start
+        print("seconds", time.perf_counter() - start, flush=True)
+        if not sys.stdin.readline():
+            sys.exit()
+        start = time.perf_counter()
+
+    clients = make_clients(arguments.model, arguments.sizes == "dirichlet")
+    job = arguments.model, arguments.optimizer, clients, after_round
+    if arguments.contender in ("local", "tff"):
+        run_ours(arguments.contender, *job)
+    else:
+        {"stock": run_stock, "pfl": run_pfl}[arguments.contender](*job)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Times whole rounds of stock TFF, both of our engines and pfl, which take turns on the machine."""
+
+import argparse
+import contextlib
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+VARIANTS = {
+    "SGD clients": ("sgdm", "equal"),
+    "AdamW clients": ("adamw", "equal"),
+    "Dirichlet sizes": ("sgdm", "dirichlet"),
+}
+TURNS, SECONDS_A_TURN = 5, 0.6
+
+
+class Contender(contextlib.AbstractContextManager):
+    """A process of `contenders.py`, which rests between its turns."""
+
+    def __init__(self, python: str, *arguments: str) -> None:
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [python, str(HERE / "contenders.py"), *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            start_new_session=True,
+        )
+
+    def read(self) -> float:
+        """Waits for the end of a round, and returns its seconds."""
+        for line in self._process.stdout:
+            if line.startswith("seconds "):
+                return float(line.split()[1])
+        self._log.seek(0)
+        raise RuntimeError(self._log.read()[-2000:])
+
+    def turn(self) -> float:
+        """Runs rounds for a while, and returns their median time."""
+        times: list[float] = []
+        while sum(times) < SECONDS_A_TURN:
+            print(file=self._process.stdin, flush=True)
+            times.append(self.read())
+        return statistics.median(times)
+
+    def __exit__(self, *error: object) -> None:
+        self._process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(10)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # Stock TFF can leave its worker behind.
+
+
+def install_pfl() -> str:
+    """Returns the Python of an environment that holds only pfl and PyTorch."""
+    folder = HERE.parent.parent / "build" / "pfl"
+    python = str(folder / "bin" / "python")
+    if not (folder / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run(
+            [python, "-m", "pip", "install", "-q", "pfl==0.6.0", "torch==2.13.0"], check=True
+        )
+        (folder / "ready").touch()
+    return python
+
+
+def measure(pythons: dict[str, str], *workload: str) -> dict[str, float]:
+    """Returns each contender's median seconds a round. The first round, which traces, is left out."""
+    with contextlib.ExitStack() as stack:
+        contenders = {
+            n: stack.enter_context(Contender(p, n, *workload)) for n, p in pythons.items()
+        }
+        for contender in contenders.values():
+            contender.read()
+        turns = [{name: c.turn() for name, c in contenders.items()} for _ in range(TURNS)]
+    return {name: statistics.median(turn[name] for turn in turns) for name in pythons}
+
+
+def main() -> None:
+    """Prints a table."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--pfl-python", help="a Python that has pfl; default: install one in build/"
+    )
+    parser.add_argument("--models", nargs="+", default=["linear", "mlp", "lenet"])
+    arguments = parser.parse_args()
+    pythons = dict.fromkeys(("stock", "local", "tff"), sys.executable)
+    pythons["pfl"] = arguments.pfl_python or install_pfl()
+    print(
+        "| Variant | Model | Stock TFF | pfl | `tff` | `local` | `tff` over stock | `local` over stock | `local` over pfl |"
+    )
+    print("|---" * 9 + "|")
+    for variant, options in VARIANTS.items():
+        for model in arguments.models:
+            t = measure(pythons, model, *options)
+            cells = [f"{t[name] * 1000:,.0f} ms" for name in ("stock", "pfl", "tff", "local")]
+            ratios = t["stock"] / t["tff"], t["stock"] / t["local"], t["pfl"] / t["local"]
+            print(
+                f"| {' | '.join([variant, model, *cells, *(f'{r:.1f}x' for r in ratios)])} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""The `fedopt` command. Tests that need a process of their own start one."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import federated_opt as fo
+from federated_opt import cli
+from federated_opt.core import protocol
+from tests import helpers
+from tests.helpers import assert_identical, has_rows, read_csv, read_weights, wait_until
+
+LONG = ["--set", "rounds=100000"]
+
+
+@pytest.fixture
+def main(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FEDOPT_TRACEBACK", raising=False)
+    monkeypatch.setattr(cli.process, "show_notes", lambda: None)  # It would outlast the test.
+    return lambda *arguments: (cli.main(list(map(str, arguments))), *capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("round=3", "Did you mean 'rounds'"),
+        ("data.aplha=3", "Did you mean 'data.alpha'"),
+        ("server.optimizer=adabeleif", "Did you mean 'adabelief'"),
+        ("client.momentun=0.9", "Did you mean 'momentum'"),
+        ("client.batchsize=9", "Did you mean 'batch_size'"),
+        ("model.name=lenett", "Did you mean 'lenet'"),
+        ("client.learning_rate=-1", "In [client]: `learning_rate` must be"),
+        ("client.learning_rate={schedule='cosin'}", "Did you mean 'cosine'"),
+        ("client.optimizer=fedexp", "server only"),
+        ("rounds=many", "must be a whole number"),
+        ("model=mlp", "is a table"),
+        ("model.name=absent:build", "Cannot load absent:build"),
+        ("rounds", "KEY=VALUE"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(main, tmp_path, assignment, message):
+    status, _, error = main("run", "--set", assignment)
+    assert status == 2 and message in error and error.count("\n") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_divergence_is_status_1(main):
+    status, output, _ = main("run", "--set", "server.learning_rate=1e6")
+    assert status == 1 and "Diverged in round" in output
+
+
+def test_optimizers_lists_every_rule(main):
+    status, output, _ = main("optimizers")
+    assert status == 0 and all(f"\n{name} (" in f"\n{output}" for name in fo.list_optimizers())
+
+
+def test_own_code_beside_a_file_saved_on_windows(main, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (project / "mine.py").write_text(
+        "from tests.simulation.problems import linear_model, regression_clients\n"
+        "def clients(): return regression_clients([9, 9])\n"
+    )
+    text = '\ufeffrounds = 2\r\n[data]\r\nsource = "mine:clients"\r\n[model]\r\nname = "mine:linear_model"\r\n'
+    (project / "mine.toml").write_bytes(text.encode())
+    status, output, _ = main("run", "project/mine.toml", "--set", "server.optimizer=AdamW")
+    assert status == 0 and "2 clients" in output and "test_rmse" in output
+    assert main("run", "runs/mine-1/experiment.toml")[0] == 0
+    assert_identical(read_weights("runs/mine-1"), read_weights("runs/experiment-1"))
+
+
+def test_tff_engine_without_tff_says_how_to_get_it(main, monkeypatch):
+    monkeypatch.setattr(protocol, "HAS_TFF", False)
+    status, _, error = main("run", "--engine", "tff")
+    assert status == 2 and "pip install" in error and error.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["run", "broken.toml"], ["sweep", "broken.toml"]]
+)
+def test_quick_answers_import_no_tensorflow(tmp_path, arguments):
+    (tmp_path / "broken.toml").write_text("rounds = = 3")
+    command = [sys.executable, "-X", "importtime", "-m", "federated_opt", *arguments]
+    environment = {**os.environ, "PYTHONPATH": str(helpers.ROOT)}
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
+    assert "tensorflow" not in done.stderr
+    assert "usage: fedopt" in done.stdout or (done.returncode == 2 and "line 1" in done.stderr)
+
+
+def test_kill_and_resume_ends_like_an_undisturbed_run(tmp_path):
+    settings = {
+        "rounds": 40,
+        "model.name": "cnn",
+        "clients_per_round": 3,
+        "server.optimizer": "adamw",
+        "checkpoint_every": 3,
+    }
+    command = ["run", "--out", tmp_path, *(f"--set={k}={v}" for k, v in settings.items())]
+    with helpers.start_fedopt(*command) as process:
+        wait_until(has_rows(tmp_path / "metrics.csv", 8))
+        process.kill()
+    done = helpers.fedopt(*command)
+    assert done.returncode == 0 and "Resuming after round" in done.stdout
+    assert all("round" in line for line in done.stderr.strip().splitlines()), (
+        "only the progress bar"
+    )
+    assert [int(row["round"]) for row in read_csv(tmp_path / "metrics.csv")] == list(range(1, 41))
+    assert_identical(read_weights(tmp_path), fo.simulation.run(overrides=settings).weights)
+
+
+@pytest.mark.tff
+@pytest.mark.parametrize(
+    ("victim", "blow", "status"),
+    [("run", signal.SIGINT, 130), ("run", signal.SIGKILL, -9), ("worker", signal.SIGKILL, 1)],
+)
+def test_no_worker_survives(tmp_path, victim, blow, status):
+    with helpers.start_fedopt("run", "--engine", "tff", "--out", tmp_path, *LONG) as process:
+        try:
+            wait_until(has_rows(tmp_path / "metrics.csv", 2))
+            children = psutil.Process(process.pid).children(recursive=True)
+            (worker,) = (child for child in children if child.name() == "worker_binary")
+            (worker if victim == "worker" else process).send_signal(blow)
+            error = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert process.returncode == status and "Traceback" not in error
+    wait_until(lambda: not worker.is_running(), seconds=10)

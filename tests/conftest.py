@@ -1,0 +1,41 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# As `fedopt` sets them, so that runs in this process and in its children round alike.
+os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
+os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
+
+import hypothesis
+import pytest
+
+from federated_opt.core import protocol
+
+hypothesis.settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without-tff", action="store_true", help="for the stack that has no TFF")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "tff: needs TensorFlow Federated")
+    if protocol.HAS_TFF == config.getoption("--without-tff"):
+        raise pytest.UsageError("Pass --without-tff exactly when TFF is not installed.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--without-tff"):
+        items[:] = [item for item in items if not item.get_closest_marker("tff")]
+
+
+@pytest.fixture(scope="session")
+def tff():
+    """TFF, running on a worker that ends with the tests."""
+    import tensorflow_federated
+
+    from federated_opt.simulation import tff_worker
+
+    with tff_worker.execution_context(threads=2) as context:
+        tensorflow_federated.framework.set_default_context(context)
+        yield tensorflow_federated

@@ -1,0 +1,76 @@
+"""Sweeps on a real Ray instance, on loopback only."""
+
+import os
+
+import pytest
+
+import federated_opt as fo
+from tests import helpers
+from tests.sweep.grids import sweep
+
+pytestmark = pytest.mark.tff  # Ray is installed with the main stack.
+
+
+@pytest.fixture(scope="module")
+def address():
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On Linux too, this binds to 127.0.0.1.
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+    )
+    import ray
+    import ray._private.node
+
+    # Ray's API server queries cloud metadata addresses even with the dashboard off.
+    ray._private.node.Node.start_api_server = lambda self, **_: setattr(self, "_webui_url", "")
+    context = ray.init(
+        address="local",
+        num_cpus=2,
+        num_gpus=0,
+        include_dashboard=False,
+        object_store_memory=100 * 2**20,
+    )
+    yield context.address_info["gcs_address"]
+    ray.shutdown()
+
+
+def test_same_table_with_a_killed_worker_and_no_shared_files(address, grid, tmp_path, monkeypatch):
+    import ray
+
+    from federated_opt.sweep.search import Search
+
+    code = tmp_path / "mine.py"
+    code.write_text(
+        "import tensorflow as tf\n"
+        "def build(input_shape, num_outputs):\n"
+        "    layers = [tf.keras.layers.Flatten(), tf.keras.layers.Dense(num_outputs)]\n"
+        "    return tf.keras.Sequential([tf.keras.Input(input_shape), *layers])\n"
+    )
+    should_prune, killed = Search.should_prune, []
+
+    def kill_the_workers_once(search, name, observation):
+        if not killed:
+            code.unlink()  # From here on, only the copy that the driver sent is left.
+            killed.extend(
+                a["Pid"] for a in ray._private.state.actors().values() if a["State"] == "ALIVE"
+            )
+            for pid in killed:
+                os.kill(pid, 9)
+        return should_prune(search, name, observation)
+
+    monkeypatch.setattr(Search, "should_prune", kill_the_workers_once)
+    result = sweep(overrides={"model.name": f"{code}:build"}, ray=address)
+    assert killed and result.trials == grid.trials
+
+
+def test_command_connects_by_address(address, grid, tmp_path):
+    done = helpers.fedopt(
+        "sweep", grid.folder / "experiment.toml", "--ray", address, "--out", tmp_path
+    )
+    assert done.returncode == 0 and grid.leaderboard in done.stdout
+    assert (tmp_path / "trials.csv").read_text() == (grid.folder / "trials.csv").read_text()
+
+
+def test_address_that_would_start_a_cluster_is_refused():
+    with pytest.raises(fo.InputError, match="not HOST:PORT"):
+        sweep(ray="local")

@@ -1,0 +1,211 @@
+"""What a sweep tries, how it ranks, and how it resumes."""
+
+import collections
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tomli_w
+
+import federated_opt as fo
+from federated_opt.sweep import outcomes
+from tests import helpers
+from tests.helpers import ROOT, read_csv, snapshot
+from tests.simulation import problems
+from tests.sweep.grids import GRID, sweep
+
+RATES = {"low": 0.01, "high": 1.0, "log": True}
+
+
+def test_grid_table(grid):
+    rows = read_csv(grid.folder / "trials.csv")
+    assert list(rows[0])[:6] == ["trial", "status", "score", *GRID["sweep"]["space"]]
+    assert sorted((r["server.optimizer"], r["server.beta_1"], r["status"]) for r in rows) == sorted(
+        (name, beta, status)
+        for name, beta in (("sgdm", ""), ("adamw", "0.5"), ("adamw", "0.9"))
+        for status in ("completed", "diverged")
+    )
+    assert all(bool(row["reason"]) != bool(row["score"]) for row in rows)
+    assert any("server.learning_rate (0.1) is on the lower edge" in w for w in grid.warnings)
+
+
+def test_best_toml_reproduces_the_winner_and_seeds_are_averaged(grid):
+    runs = [
+        fo.simulation.run(grid.folder / "best.toml", overrides={"seed": s}).metrics for s in (0, 1)
+    ]
+    scores, winner = [run["validation_accuracy"] for run in runs], grid.winners[0]
+    assert winner["score"] == np.mean(scores) == max(t["score"] or 0 for t in grid.trials)
+    assert winner["score_std"] == pytest.approx(np.std(scores, ddof=1))
+    assert winner["test_loss"] == np.mean([run["test_loss"] for run in runs])
+
+
+def test_ranking_never_sees_the_test_set():
+    x = problems.regression_clients([200])[0][0]
+    scores = [
+        [
+            t["score"]
+            for t in sweep(
+                {"client.learning_rate": [0.01, 1]},
+                data=((x, x[:, 0] > 0), (x, sign * x[:, 0] > 0)),
+            ).trials
+        ]
+        for sign in (1, -1)
+    ]
+    assert scores[0] == scores[1]
+
+
+def test_numeric_trials_share_one_trace_and_ignore_the_trials_before_them():
+    traces = []
+
+    class Counter(tf.keras.layers.Layer):
+        def call(self, x, training=None):
+            traces.extend([1] if training else [])
+            return x
+
+    def model(input_shape, num_outputs):
+        return tf.keras.Sequential(
+            [tf.keras.Input(input_shape), Counter(), problems.noisy_model(input_shape, num_outputs)]
+        )
+
+    options = {"threads": 1, "sweep.metric": "loss", "server.optimizer": "fed_adam"}
+    space = {
+        "client.momentum": [0.5, 0],
+        "client.batch_size": [7, 20],
+        "client.epochs": [2, 1],
+        "server.tau": [0.1, 0.01],
+    }
+    last = sweep(space, options, model=model).trials[-1]
+    in_grid = len(traces)
+    alone = fo.simulation.run(
+        {**GRID, "data": {"validation_fraction": 0.2}},
+        overrides={**options, **{key: last[key] for key in space}},
+        model=model,
+    )
+    assert in_grid == len(traces) - in_grid > 0
+    assert last["score"] == alone.metrics["validation_loss"]
+
+
+def test_naming_optimizers_is_enough_and_budgets_are_equal():
+    trials = sweep(
+        {"server.optimizer": ["sgdm", "fed_yogi", "one_cycle_adamw"]}, {"sweep.trials": 5}
+    ).trials
+    assert set(collections.Counter(t["server.optimizer"] for t in trials).values()) == {2}
+    for trial in trials:
+        low, high = fo.list_optimizers()[trial["server.optimizer"]]["keywords"]["learning_rate"][
+            "search"
+        ]["server"]
+        assert low <= trial["server.learning_rate"] <= high
+        assert (trial["server.tau"] is not None) == (trial["server.optimizer"] == "fed_yogi")
+
+
+@pytest.mark.parametrize("sampler", ["random", "tpe"])
+def test_raising_trials_extends_to_the_same_table(tmp_path, sampler):
+    def run(trials, out):
+        space = {"client": {"learning_rate": RATES, "epochs": {"low": 1, "high": 3}}}
+        return sweep(space, {"sweep.sampler": sampler, "sweep.trials": trials}, out=out).trials
+
+    run(4, tmp_path)
+    with (tmp_path / "journal.log").open("a") as journal:
+        journal.write('{"op_code": 4, "work')  # What a crash in mid-write leaves.
+    assert run(11, tmp_path) == run(11, None)
+    with pytest.raises(fo.InputError, match="has run 11 trials"):
+        run(4, tmp_path)
+
+
+def test_pruning_stops_weak_trials():
+    trials = sweep(
+        {"client.learning_rate": [0.5, 0.4, 0.6, 1e-5, 0.7]}, {"sweep.prune": True}
+    ).trials
+    assert [trial["status"] for trial in trials] == ["completed"] * 3 + ["pruned", "completed"]
+
+
+def test_failing_trial_is_recorded_and_schedules_can_be_swept():
+    space = {
+        "model.name": ["lstm", "linear"],
+        "client.learning_rate": [{"schedule": "warmup", "value": 0.1, "warmup_steps": 3}],
+        "client.learning_rate.warmup_steps": [1, 100],
+    }
+    failed, _, quick, slow = sweep(space).trials
+    assert failed["status"] == "failed" and "token numbers" in failed["reason"]
+    assert quick["score"] > slow["score"]
+
+
+@pytest.mark.tff
+def test_sweep_on_the_tff_engine():
+    space, options = {"client.learning_rate": [0.1, 0.3]}, {"sweep.metric": "loss"}
+    local, on_tff = (
+        [t["score"] for t in sweep(space, options, engine=e).trials] for e in ("local", "tff")
+    )
+    assert on_tff == pytest.approx(local, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("space", "overrides", "message"),
+    [
+        ({"server.learnig_rate": [1]}, {}, "Did you mean 'learning_rate'"),
+        ({"server.optimizer": ["adamw", "adamq"]}, {}, "Unknown server optimizer 'adamq'"),
+        (
+            {"server.optimizer": ["sgdm", "lion"], "server.tau": [1]},
+            {},
+            "Unknown server keyword 'tau'",
+        ),
+        ({"round": [1]}, {}, "Did you mean 'rounds'"),
+        ({"server.momentum": [0.5, 1]}, {}, r"`momentum` must be .* found 1"),
+        ({"server.momentum": {"low": 0, "high": 1}}, {}, r"`momentum` must be"),
+        ({"server.momentum": {"low": 0, "high": 0.5, "log": True}}, {}, "`low` above 0"),
+        ({"server.momentum": []}, {}, "needs a list"),
+        ({"server.learning_rate": RATES}, {"sweep.sampler": "grid"}, "needs `points = N`"),
+        (
+            {k: list(range(1, 101)) for k in ("rounds", "seed", "client.epochs")},
+            {},
+            "1,000,000 trials",
+        ),
+        ({"rounds": [1]}, {"data.validation_fraction": 0}, "validation data"),
+        ({"rounds": [1]}, {"sweep.metric": "rmse"}, "Unknown `sweep.metric`"),
+    ],
+)
+def test_invalid_space_is_refused_before_anything_is_written(tmp_path, space, overrides, message):
+    with pytest.raises(fo.InputError, match=message):
+        sweep(space, overrides, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_another_sweep_is_refused(grid):
+    before = snapshot(grid.folder)
+    with pytest.raises(fo.InputError, match="rounds was 4 and is now 5"):
+        sweep(overrides={"rounds": 5}, out=grid.folder)
+    assert snapshot(grid.folder) == before
+
+
+def test_kill_and_ctrl_c_then_resume(tmp_path):
+    tables = {**GRID, "rounds": 40}
+    (tmp_path / "grid.toml").write_text(tomli_w.dumps(tables))
+    out = tmp_path / "out"
+    for rows, blow in ((1, signal.SIGKILL), (2, signal.SIGINT)):
+        with helpers.start_fedopt("sweep", tmp_path / "grid.toml", "--out", out) as process:
+            helpers.wait_until(helpers.has_rows(out / "trials.csv", rows))
+            process.send_signal(blow)
+            assert "Traceback" not in process.communicate()[1]
+    assert len(read_csv(out / "trials.csv")) < 6
+    assert fo.sweep.run(tables, out=out).trials == fo.sweep.run(tables).trials
+    assert (out / "journal.log").read_text().count('"outcome"') == 6
+
+
+def test_sweep_stored_in_format_1_extends(tmp_path):
+    stored = shutil.copytree(ROOT / "tests/stored/sweep-1", tmp_path / "sweep")
+    rows = read_csv(stored / "trials.csv")
+    fo.sweep.run(stored / "experiment.toml", out=stored, overrides={"sweep.trials": 4})
+    assert read_csv(stored / "trials.csv")[:-2] == rows
+    assert fo.sweep.report(stored).exists()
+
+
+@pytest.mark.parametrize(
+    ("rival", "verdict"),
+    [([0.5, 0.6, 0.7], "a clear lead"), ([0.6, 0.7, 0.8], "too close to call")],
+)
+def test_confidence_is_a_t_test(rival, verdict):
+    # Standard deviations of 0.1 over three seeds give a margin of 2.776 * 0.0816.
+    pair = [outcomes.Outcome("", {}, {}, scores=scores) for scores in ([0.8, 0.9, 1.0], rival)]
+    assert outcomes.confidence(pair, "accuracy").endswith(f"up to 0.23 (95%): {verdict}.")
