@@ -164,7 +164,7 @@ class Piecewise(Schedule):
 
 
 def one_cycle_factors(step: tf.Tensor, cycle_length: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns the factors of `OneCycle` and of `OneCycleMomentum`, for a possibly symbolic length."""
+    """Returns the factors of `OneCycle` and `OneCycleMomentum`. The length may be symbolic."""
     # A length set through a TFF process cannot be checked, and must not give NaN.
     length = tf.maximum(hparams.as_float64(cycle_length), CYCLE_LENGTH.low)
     warmup, hold, decay = length // 10, (4 * length) // 10, length // 2

@@ -65,7 +65,10 @@ def test_own_code_beside_a_file_saved_on_windows(main, tmp_path):
         "from tests.simulation.problems import linear_model, regression_clients\n"
         "def clients(): return regression_clients([9, 9])\n"
     )
-    text = '\ufeffrounds = 2\r\n[data]\r\nsource = "mine:clients"\r\n[model]\r\nname = "mine:linear_model"\r\n'
+    text = (
+        '\ufeffrounds = 2\r\n[data]\r\nsource = "mine:clients"\r\n[model]\r\nname = '
+        '"mine:linear_model"\r\n'
+    )
     (project / "mine.toml").write_bytes(text.encode())
     status, output, _ = main("run", "project/mine.toml", "--set", "server.optimizer=AdamW")
     assert status == 0 and "2 clients" in output and "test_rmse" in output

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -20,8 +21,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "tff: needs TensorFlow Federated")
-    if protocol.HAS_TFF == config.getoption("--without-tff"):
+    if config.getoption("--without-tff") == protocol.HAS_TFF:
         raise pytest.UsageError("Pass --without-tff exactly when TFF is not installed.")
+    if protocol.HAS_TFF:
+        # TFF's default context prints a traceback if it lives until the interpreter exits.
+        protocol.require_tff("The tests").test.set_no_default_context()
+        gc.collect()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import statistics
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,11 @@ from federated_opt.simulation import experiment_file, settings
 
 def run(arguments: argparse.Namespace) -> int:
     """`fedopt run`."""
-    tables = _read(arguments, "runs")
+    tables = _read(arguments)
+    if arguments.out is None:
+        stem = Path(arguments.experiment or "experiment").stem
+        folders = (Path("runs", f"{stem}-{number}") for number in itertools.count(1))
+        arguments.out = next(folder for folder in folders if not folder.exists())
     process.load_tensorflow()
     from federated_opt.simulation import runner
 
@@ -32,7 +37,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 def sweep(arguments: argparse.Namespace) -> int:
     """`fedopt sweep`."""
-    tables = _read(arguments, "sweeps")
+    tables = _read(arguments)
+    if arguments.out is None:
+        # Named after the settings, so that the same command resumes even without `--out`.
+        fixed = [item for item in experiment_file.flatten(tables) if item[0] != "sweep.trials"]
+        code = zlib.crc32(repr((fixed, arguments.engine)).encode())
+        arguments.out = Path("sweeps", f"{Path(arguments.experiment).stem}-{code:08x}")
     process.load_tensorflow()
     from federated_opt.sweep import driver
 
@@ -81,14 +91,10 @@ def _print_keywords(keywords: dict[str, dict[str, Any]], prefix: str) -> None:
         print(f"  {prefix + name:30} {default:9} {keyword.get('valid', ''):13} {search}".rstrip())
 
 
-def _read(arguments: argparse.Namespace, parent: str) -> dict[str, Any]:
-    """Returns the experiment, checked as far as is quick, and chooses a folder if none is given."""
+def _read(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the experiment, checked as far as is possible without TensorFlow."""
     tables = experiment_file.load(
         arguments.experiment, dict(map(experiment_file.parse_assignment, arguments.set))
     )
     settings.Experiment.parse({name: value for name, value in tables.items() if name != "sweep"})
-    if arguments.out is None:
-        stem = Path(arguments.experiment or "experiment").stem
-        folders = (Path(parent, f"{stem}-{number}") for number in itertools.count(1))
-        arguments.out = next(folder for folder in folders if not folder.exists())
     return tables

@@ -1,4 +1,4 @@
-"""Joins small tensors so that one call of a rule updates many. Their cost is the operation count."""
+"""Joins small tensors, whose cost is the count of operations, so one call updates many."""
 
 import collections
 import dataclasses

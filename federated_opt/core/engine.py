@@ -74,6 +74,7 @@ class RuleOptimizer(Optimizer):
             state.update(self._start(state, [tf.zeros(s.shape, s.dtype) for s in zeros], starters))
         return state
 
+    @_without_autograph
     def next(self, state: State, weights: Any, gradients: Any) -> tuple[State, Any]:
         """Takes one step, and returns the new state and weights. No argument is changed.
 

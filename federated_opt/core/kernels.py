@@ -36,7 +36,7 @@ class Maths:
     rule: Rule
     wrappers: tuple[Wrapper, ...]
 
-    def __call__(self, leaf: Leaf, scalars: Scalars) -> tuple[tf.Tensor, Slots]:
+    def on_one(self, leaf: Leaf, scalars: Scalars) -> tuple[tf.Tensor, Slots]:
         """Returns the new weight and those slots that changed."""
         slots = Namespace(**leaf.slots)
         rule_c, *wrapper_cs = [Namespace(**c) for c in scalars.coefficients]
@@ -54,8 +54,8 @@ class Maths:
     def on_stack(self, leaf: Leaf, scalars: Scalars) -> tuple[tf.Tensor, Slots]:
         """The same for tensors stacked along a new first axis."""
         if self.all_are("elementwise"):
-            return self(leaf, scalars)
-        return tf.vectorized_map(lambda one: self(one, scalars), leaf, warn=False)
+            return self.on_one(leaf, scalars)
+        return tf.vectorized_map(lambda one: self.on_one(one, scalars), leaf, warn=False)
 
     def all_are(self, trait: str) -> bool:
         """Returns whether the rule and every wrapper declare a trait."""
@@ -110,7 +110,7 @@ def _update_batches(
     results = []
     for batch in batches:
         shape, stacked = batch.leaf.weight.shape, batch.kind == "stacked"
-        update: Callable[..., Any] = maths.on_stack if stacked else maths
+        update: Callable[..., Any] = maths.on_stack if stacked else maths.on_one
         size = shape.num_elements() or 0
         is_candidate = tuple(shape) in heaviest and size > batching.SMALL
         if is_candidate and size * _passes(maths, batch, scalars) >= _WORTH_COMPILING:
@@ -126,7 +126,7 @@ def _passes(maths: Maths, batch: Batch, scalars: Scalars) -> int:
     leaf = tf.nest.map_structure(lambda t: tf.TensorSpec(t.shape[skip:], t.dtype), batch.leaf)
     key = maths, leaf.weight.shape.rank, tuple(scalars.hparams)
     if key not in _PASSES:
-        plain = tf.function(lambda *arguments: maths(*arguments), autograph=False)
+        plain = tf.function(lambda *arguments: maths.on_one(*arguments), autograph=False)
         operations = plain.get_concrete_function(leaf, scalars).graph.get_operations()
         work = [
             op for op in operations if op.outputs and op.type not in ("Placeholder", "Identity")
@@ -139,6 +139,6 @@ def _passes(maths: Maths, batch: Batch, scalars: Scalars) -> int:
 def _compiled(maths: Maths, stacked: bool, shape: tuple[int, ...]) -> Callable[..., Any]:
     # A function per shape, because TensorFlow warns about one that is traced again and again.
     def update(leaf: Leaf, scalars: Scalars) -> tuple[tf.Tensor, Slots]:
-        return (maths.on_stack if stacked else maths)(leaf, scalars)
+        return (maths.on_stack if stacked else maths.on_one)(leaf, scalars)
 
     return tf.function(update, jit_compile=True, autograph=False)

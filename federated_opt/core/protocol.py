@@ -9,7 +9,7 @@ from federated_opt.core.errors import InputError
 # Looking TFF up, instead of catching ImportError, lets a broken installation raise.
 HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
 
-if HAS_TFF and not TYPE_CHECKING:
+if not TYPE_CHECKING and HAS_TFF:
     import tensorflow_federated as tff
 
     Optimizer = tff.learning.optimizers.Optimizer

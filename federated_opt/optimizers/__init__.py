@@ -7,6 +7,7 @@ from federated_opt.optimizers import (  # noqa: F401
     adam,
     adamp,
     fedopt,
+    keras_adapter,
     lamb,
     lion,
     muon,

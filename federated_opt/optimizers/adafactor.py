@@ -22,7 +22,7 @@ class Adafactor(Rule):
         k = b * k + (1 - b) * mean(g**2 + epsilon_1, axis=-2)
         u = g / sqrt(outer(r, k) / mean(r))
         rate = min(learning_rate, 1 / sqrt(t)) if relative_step else learning_rate
-        w = w * (1 - rate * weight_decay)
+        w = w * (1 - learning_rate * weight_decay)
             - rate * max(epsilon_2, rms(w)) * u / max(1, rms(u) / clip_threshold)
 
     Tensors of higher rank are factored over their last two axes. Vectors and scalars keep their
@@ -33,10 +33,11 @@ class Adafactor(Rule):
     """
 
     name = "adafactor"
-    source = "`optax.adafactor`, with TFF's keywords"
+    source = "`optax.adafactor` and `torch.optim.Adafactor`, with TFF's keywords"
     differences = (
         "TFF's stores the full second moment and runs in neither FedAvg role. Optax factors the "
-        "two largest axes, from 128 up, and has no `relative_step`. PyTorch uses `epsilon_1` as a floor."
+        "two largest axes, from 128 up, and has no `relative_step`. PyTorch uses `epsilon_1` as "
+        "a floor."
     )
 
     learning_rate: Value = hparam(1e-2, client=(1e-3, 1e-1), server=(3e-3, 5e-1))
@@ -83,7 +84,7 @@ class Adafactor(Rule):
             )
         clipping = tf.maximum(_rms(direction) / self.clip_threshold, 1)
         step_size = c.rate * tf.maximum(_rms(weight), self.epsilon_2) / clipping
-        return (1 - c.rate * self.weight_decay) * weight - step_size * direction
+        return (1 - self.learning_rate * self.weight_decay) * weight - step_size * direction
 
 
 build_adafactor = register(Adafactor)

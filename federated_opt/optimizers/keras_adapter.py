@@ -13,7 +13,7 @@ from federated_opt.core.engine import RuleOptimizer
 
 @tf.keras.utils.register_keras_serializable(package="federated_opt")
 class KerasOptimizer(tf.keras.optimizers.Optimizer):
-    """Holds the state in Keras variables. Keras's `learning_rate` and `iterations` are part of it."""
+    """Holds the state in Keras variables, Keras's own `learning_rate` and `iterations` too."""
 
     def __init__(self, optimizer: RuleOptimizer, name: str = "federated_opt") -> None:
         hparams = optimizer.get_hparams(optimizer.initialize(()))
@@ -32,7 +32,7 @@ class KerasOptimizer(tf.keras.optimizers.Optimizer):
             return
         super().build(variables)
         # Past Keras's attribute tracking, which would count these as the optimizer's own.
-        vars(self)["_rule_weights"] = list(variables)
+        object.__setattr__(self, "_rule_weights", list(variables))
         with tf.init_scope():
             for index, slot in enumerate(tf.nest.flatten(self._split_state()[1])):
                 variable = self.add_variable(
@@ -82,11 +82,14 @@ class KerasOptimizer(tf.keras.optimizers.Optimizer):
         raise ValueError("Give the builder a `weight_decay_mask` instead.")
 
     def get_config(self) -> dict[str, Any]:
-        return {"optimizer": self._optimizer.get_config(), "name": self.name}
+        rate = float(self.learning_rate.numpy())
+        return {"optimizer": self._optimizer.get_config(), "name": self.name, "learning_rate": rate}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "KerasOptimizer":
-        return cls(registry.from_config(config["optimizer"]), config["name"])
+        optimizer = cls(registry.from_config(config["optimizer"]), config["name"])
+        optimizer.learning_rate = config["learning_rate"]
+        return optimizer
 
     def _split_state(self) -> tuple[collections.OrderedDict[str, Any], dict[str, Any]]:
         """Returns an initial state, and its slots alone."""
@@ -100,7 +103,7 @@ def as_keras(optimizer: RuleOptimizer) -> KerasOptimizer:
 
     It works in `model.fit` and `apply_gradients`, and callbacks can set its `learning_rate`. A
     model saved as `.keras` keeps its state, provided that `get_config` can describe it; import
-    `federated_opt` before loading.
+    `federated_opt.optimizers` before loading.
 
     Example:
         >>> model = tf.keras.Sequential([tf.keras.Input((4,)), tf.keras.layers.Dense(1)])

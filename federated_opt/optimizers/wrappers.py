@@ -81,13 +81,12 @@ class _AverageWeights(Wrapper):
         return slots.average_weights
 
 
-registry.WRAPPERS.update(
-    {wrapper.name: wrapper for wrapper in (_Freeze, _Proximal, _Lookahead, _AverageWeights)}
-)
+_IN_ORDER: list[type[Wrapper]] = [_Freeze, _Proximal, _Lookahead, _AverageWeights]
+registry.WRAPPERS.update({wrapper.name: wrapper for wrapper in _IN_ORDER})
 
 
 def freeze(optimizer: RuleOptimizer, mask: masks.Mask) -> RuleOptimizer:
-    """Leaves the tensors that `mask` chooses bit-identical: no step, no decay, no share in clipping.
+    """Leaves the chosen tensors bit-identical: no step, no decay, no share in clipping.
 
     Args:
         optimizer: Any optimizer of this package.

@@ -22,7 +22,7 @@ class Yogi(Rule):
 
     name = "yogi"
     source = "TFF's `build_yogi`"
-    differences = "Optax adds `epsilon` after the bias correction, and also starts `m` at 1e-6."
+    differences = "Optax adds `epsilon` after the bias correction."
     elementwise = True
 
     learning_rate: Value = hparam(client=(3e-4, 1e-1), server=(1e-3, 1.0))

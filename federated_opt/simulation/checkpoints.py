@@ -38,7 +38,7 @@ def save(path: Path, training: Training, identity: Mapping[str, Any]) -> None:
 def load(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Returns a checkpoint's record and arrays. The archive's checksums catch damage."""
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
             arrays = dict(archive)
         record = json.loads(arrays.pop("record").tobytes())
     except (

@@ -123,7 +123,7 @@ def _anchor(tables: dict[str, Any], folders: list[Path]) -> None:
 
 
 def _resolve_name(name: str, folders: list[Path]) -> str:
-    """Lower-cases a built-in name, and points `module:function` at the file beside the experiment."""
+    """Lower-cases a built-in name, and points `module:function` at a file in `folders`."""
     module, colon, function = name.rpartition(":")
     if not colon or module.lower() == "tff":
         return name.lower()

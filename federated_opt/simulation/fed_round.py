@@ -41,7 +41,7 @@ class ServerState(NamedTuple):
 
 
 class ClientData(NamedTuple):
-    """Examples, the rows of them to train on with a line per epoch, and a seed for random layers."""
+    """Examples, the rows to train on with a line per epoch, and a seed for random layers."""
 
     x: tf.Tensor
     y: tf.Tensor

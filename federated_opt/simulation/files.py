@@ -91,7 +91,8 @@ def claim(folder: Path, marker: str, outputs: Collection[str]) -> Iterator[None]
         present = [name for name in outputs if (folder / name).exists()]
         if present and not (folder / marker).exists():
             raise InputError(
-                f"{folder} holds {present[0]} but no {marker} to resume from; choose another `--out`."
+                f"{folder} holds {present[0]} but no {marker} to resume from; choose another "
+                "`--out`."
             )
         yield
     finally:

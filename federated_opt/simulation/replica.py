@@ -21,7 +21,7 @@ class Replica:
     """
 
     def __init__(self, model: Any, task: Task, probabilities: bool | None = None) -> None:
-        """Wraps `model`. `probabilities` says whether it ends in a softmax or sigmoid; `None` finds out."""
+        """`probabilities` says whether the model ends in a softmax or sigmoid; `None` finds out."""
         if not isinstance(model, tf.keras.Model):
             raise InputError(
                 f"The model function must return a Keras model, not {type(model).__name__}."

@@ -50,7 +50,7 @@ def find_rule(name: Any, role: str) -> type[Rule]:
 
 def keywords(rule: type[Rule], role: str) -> list[str]:
     """Returns every key that a role's table may hold beside this rule."""
-    own = (settings.Client if role == "client" else settings.Server).own_keys()
+    own = getattr(settings.Experiment(), role).own_keys()
     return ["optimizer", *inspect.signature(rule).parameters, *registry.WRAPPERS, *own]
 
 

@@ -5,7 +5,9 @@ on every network interface, without authentication.
 """
 
 import contextlib
+import socket
 import subprocess
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,11 @@ import tensorflow_federated as tff
 
 # The shell ends the worker when its input closes, which it does however Python dies.
 _GUARD = '"$@" </dev/null & read -r _; kill -9 $!; wait'
-_MESSAGE_LIMITS = [(f"grpc.max_{way}_message_length", 2_000_000_000) for way in ("send", "receive")]
+_CHANNEL_OPTIONS = [
+    ("grpc.max_send_message_length", 2_000_000_000),
+    ("grpc.max_receive_message_length", 2_000_000_000),
+    ("grpc.enable_http_proxy", 0),
+]
 _START_SECONDS = 120
 
 
@@ -36,20 +42,15 @@ def execution_context(threads: int) -> Iterator[Any]:
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C must not reach the shell before it has done its job.
         ),
-        grpc.insecure_channel(
-            f"127.0.0.1:{port}",
-            [
-                *_MESSAGE_LIMITS,
-                ("grpc.initial_reconnect_backoff_ms", 100),
-                ("grpc.enable_http_proxy", 0),
-            ],
-        ) as channel,
+        grpc.insecure_channel(f"127.0.0.1:{port}", _CHANNEL_OPTIONS) as channel,
     ):
-        _await(channel, _START_SECONDS, "did not start")
+        _await(port, _START_SECONDS, "did not start")
+        # TFF would start a thread to watch the channel, which can raise when the channel closes.
+        channel.subscribe = lambda *args, **kwargs: None
 
         def executor(cardinalities: dict[Any, int]) -> Any:
             # TFF comes back here after a lost connection, and would retry for ever.
-            _await(channel, 5, "has stopped; it may have run out of memory")
+            _await(port, 1, "has stopped; it may have run out of memory")
             remote = tff.framework.RemoteExecutor(tff.framework.RemoteExecutorGrpcStub(channel))
             remote.set_cardinalities({tff.CLIENTS: 0, **cardinalities})
             return remote
@@ -60,8 +61,11 @@ def execution_context(threads: int) -> Iterator[Any]:
         )
 
 
-def _await(channel: grpc.Channel, seconds: float, failure: str) -> None:
-    try:
-        grpc.channel_ready_future(channel).result(seconds)
-    except grpc.FutureTimeoutError as error:
-        raise ConnectionError(f"TFF's worker {failure}.") from error
+def _await(port: int, seconds: float, failure: str) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.05)
+    raise ConnectionError(f"TFF's worker {failure}")

@@ -40,7 +40,8 @@ def prepare(
         protocol.require_tff("The tff engine")
         if experiment.client.keep_state:
             raise InputError(
-                "TFF's clients are stateless, so the tff engine cannot offer `client.keep_state`; use the local engine."
+                "TFF's clients are stateless, so the tff engine cannot offer "
+                "`client.keep_state`; use the local engine."
             )
     if not experiment.model.name.startswith("<"):
         models.check_name(experiment.model.name)
@@ -173,8 +174,10 @@ class Training:
             clients = min(self.data.num_clients, cohort * self.experiment.rounds)
             if size * clients > examples.MAX_BYTES:
                 raise InputError(
-                    f"`client.keep_state` would hold {size * clients / 2**30:,.0f} GiB for {clients:,} clients, "
-                    f"and the limit is {examples.MAX_BYTES / 2**30:g} GiB. Use fewer clients or a smaller model."
+                    f"`client.keep_state` would hold {size * clients / 2**30:,.0f} GiB for "
+                    f"{clients:,} clients, "
+                    f"and the limit is {examples.MAX_BYTES / 2**30:g} GiB. Use fewer clients or "
+                    "a smaller model."
                 )
 
     def _evaluation_weights(self, server: ServerState) -> tuple[tf.Tensor, ...]:
@@ -218,5 +221,5 @@ class Training:
             del limits["train_loss"]
         for name, limit in limits.items():
             if name in row and not (math.isfinite(row[name]) and row[name] <= limit):
-                return f"{name} is {row[name]:.3g}, past the limit of {limit:.3g} (`divergence_factor`)"
+                return f"{name} is {row[name]:.3g}, over {limit:.3g} (see `divergence_factor`)"
         return None

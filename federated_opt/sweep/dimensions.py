@@ -79,7 +79,8 @@ class Interval:
     points: int | None = None
 
     def grid(self) -> list[Any]:
-        values = (np.geomspace if self.log else np.linspace)(self.low, self.high, self.points or 0)
+        space: Any = np.geomspace if self.log else np.linspace
+        values = space(self.low, self.high, self.points or 0)
         return list(dict.fromkeys(round(v) if self.integer else float(f"{v:.6g}") for v in values))
 
     def extremes(self) -> list[Any]:

@@ -187,7 +187,8 @@ def _open_folder(
             changes.append(f"it has run {done} trials, and `sweep.trials` is now lower")
         if changes:
             raise InputError(
-                f"{folder} holds another sweep: {'; '.join(changes[:3])}. Undo that to resume, or choose another `--out`."
+                f"{folder} holds another sweep: {'; '.join(changes[:3])}. Undo that to resume, "
+                "or choose another `--out`."
             )
         plan = plan.with_spaces([arm["space"] for arm in stored["spaces"]])
     record = {
@@ -209,7 +210,8 @@ def _open_folder(
 def _describe(plan: Plan, split: FederatedData, search: Search) -> None:
     print(f"Data: {split.description()}")
     print(
-        f"Search: {plan.settings.sampler}, {search.total} trials, {plan.settings.seeds} seed(s) each"
+        f"Search: {plan.settings.sampler}, {search.total} trials, {plan.settings.seeds} seed(s) "
+        "each"
     )
     for arm in plan.arms:
         names = " + ".join(arm.fixed.values())

@@ -86,7 +86,8 @@ def _read_runs(folders: Sequence[Path]) -> Findings:
     warnings = []
     if len(groups) > 1 and not metric.startswith("validation"):
         warnings.append(
-            f"These runs have no validation data, so they are ranked on {metric}, which flatters the winner."
+            f"These runs have no validation data, so they are ranked on {metric}, which flatters "
+            "the winner."
         )
     if any(name.startswith("data.") for name in differing):
         warnings.append(

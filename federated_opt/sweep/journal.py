@@ -30,7 +30,8 @@ def open_storage(folder: Path) -> optuna.storages.JournalStorage:
         return optuna.storages.JournalStorage(JournalFileBackend(str(folder / FILE), _FolderLock()))  # type: ignore[arg-type]
     except (json.JSONDecodeError, KeyError, ValueError) as error:
         raise InputError(
-            f"{folder / FILE} is damaged. Restore it from a copy, or start again with another `--out`."
+            f"{folder / FILE} is damaged. Restore it from a copy, or start again with another "
+            "`--out`."
         ) from error
 
 

@@ -11,7 +11,7 @@ from federated_opt.sweep.outcomes import Outcome
 def rows(
     finished: Sequence[Outcome], metric: str, most: int, all_tests: bool = False
 ) -> list[dict[str, str]]:
-    """Returns the `most` best outcomes and every optimizer's best. Only winners show test figures."""
+    """Returns the `most` best outcomes, and each optimizer's best with its test figure."""
     winners = {winner.name for winner in outcomes.winners(finished, metric)}
     return [
         {
@@ -38,7 +38,7 @@ def tally(finished: Sequence[Outcome]) -> str:
 def edge_warnings(
     finished: Sequence[Outcome], metric: str, spaces: Sequence[Mapping[str, Any]]
 ) -> list[str]:
-    """Returns a sentence for each value of an optimizer's best trial that is at the end of its range.
+    """Returns a sentence for each winning value that is at the end of its range.
 
     Args:
         finished: The trials.
@@ -51,7 +51,8 @@ def edge_warnings(
         for name, entry in arm["space"].items():
             if side := dimensions.parse(name, entry).edge(value := winner.point[name]):
                 sentences.append(
-                    f"For {winner.optimizers}, the best {name} ({dimensions.show(value)}) is on the "
+                    f"For {winner.optimizers}, the best {name} ({dimensions.show(value)}) is on "
+                    "the "
                     f"{side} edge of its range; widen the range."
                 )
     return sentences

@@ -108,7 +108,7 @@ def mean_and_spread(values: Sequence[float]) -> str:
 
 
 def confidence(outcomes: Sequence[Outcome], metric: str) -> str:
-    """Says how sure the lead of the best is, over the best other optimizer or else the runner-up."""
+    """Says how sure the best one's lead is, over the next optimizer or else the runner-up."""
     from scipy import stats  # Slow to import, and needed once.
 
     rivals = winners(outcomes, metric)

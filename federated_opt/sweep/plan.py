@@ -18,10 +18,22 @@ _TRIALS = 20
 _VALIDATION_FRACTION = 0.2
 _GRID_POINTS = 5  # For a declared range.
 _WHOLE_NUMBERS = {
-    "seed", "rounds", "clients_per_round", "eval_every", "clients", "shards_per_client", "test_seed",
-    "sequence_length", "batch_size", "epochs", "cycle_length", "sync_period", "warmup_steps",
-    "decay_steps", "ns_steps",
-}  # fmt: skip
+    "seed",
+    "rounds",
+    "clients_per_round",
+    "eval_every",
+    "clients",
+    "shards_per_client",
+    "test_seed",
+    "sequence_length",
+    "batch_size",
+    "epochs",
+    "cycle_length",
+    "sync_period",
+    "warmup_steps",
+    "decay_steps",
+    "ns_steps",
+}
 
 Point = dict[str, Any]
 
@@ -86,7 +98,7 @@ class Plan:
         return [trial for row in itertools.zip_longest(*columns) for trial in row if trial]
 
     def with_spaces(self, stored: list[Mapping[str, Any]]) -> "Plan":
-        """Returns the plan with the spaces that a folder recorded, since declared ranges can change."""
+        """Returns the plan with a folder's recorded spaces, since declared ranges can change."""
         spaces = [
             {name: dimensions.parse(name, entry) for name, entry in s.items()} for s in stored
         ]
@@ -106,7 +118,8 @@ def make(tables: Mapping[str, Any]) -> Plan:
     experiment = settings.Experiment.parse(base)
     if experiment.tensorboard or experiment.checkpoint_every:
         log.warning(
-            "Trials write no run folders, so `tensorboard` and `checkpoint_every` only reach best.toml."
+            "Trials write no run folders, so `tensorboard` and `checkpoint_every` only reach "
+            "best.toml."
         )
     base.setdefault("data", {}).setdefault("validation_fraction", _VALIDATION_FRACTION)
 

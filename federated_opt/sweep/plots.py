@@ -54,7 +54,7 @@ def learning_curves(shown: Sequence[Outcome], metric: str, labels: Sequence[str]
                 linewidth=0,
             )
     axes.set(xlabel="round", ylabel=metric.replace("_", " "))
-    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.locator_params("x", integer=True)
     axes.grid(alpha=0.25)
     figure.legend(
         lines, [_short(label, 44) for label in labels[: len(lines)]], loc="outside right upper"
@@ -162,7 +162,7 @@ def label_distribution(distribution: Mapping[str, Any]) -> Figure:
     axes = figure.subplots()
     palette = matplotlib.colormaps["tab10" if len(labels) <= 10 else "tab20"]
     bottoms = counts.cumsum(axis=1) - counts
-    bars = [
+    bars: list[Any] = [
         axes.bar(places, counts[:, i], 0.85, bottoms[:, i], color=palette(i))
         for i in range(len(labels))
     ]

@@ -1,4 +1,4 @@
-"""Runs trials on an existing Ray cluster. Data and user code travel through Ray, not a shared disk."""
+"""Runs trials on an existing Ray cluster. Data and user code travel through Ray."""
 
 import contextlib
 import importlib.util
@@ -81,10 +81,16 @@ def run(
             raise InputError(
                 f"A trial needs {cores} cores, and the Ray cluster has fewer; lower `threads`."
             )
-        payload = ray.put({
-            "loaded": workspace.loaded, "varying": workspace.varying, "model": workspace.given_model,
-            "sources": user_code.SOURCES, "seeds": seeds, "metric": metric,
-        })  # fmt: skip
+        payload = ray.put(
+            {
+                "loaded": workspace.loaded,
+                "varying": workspace.varying,
+                "model": workspace.given_model,
+                "sources": user_code.SOURCES,
+                "seeds": seeds,
+                "metric": metric,
+            }
+        )
         actor_class = ray.remote(num_cpus=cores)(TrialWorker)
         environment = {name: os.environ.get(name) for name in _SHARED_VARIABLES}
         # Each call in flight, with its actor, its trial if it has one, and the deaths so far.
@@ -108,7 +114,8 @@ def run(
                     continue
                 if trial is None:
                     raise ConnectionError(
-                        f"Ray's workers do not start; is federated-opt installed on every node? {error}"
+                        "Ray's workers do not start; is federated-opt installed on every node? "
+                        f"{error}"
                     ) from error
                 answer, actor = trial, None
                 trial.status, trial.reason = "failed", f"its worker died {_ATTEMPTS} times"

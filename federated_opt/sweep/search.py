@@ -104,7 +104,7 @@ class Search:
         )
 
     def _param(self, number: int, key: str) -> str:
-        """Each pair of optimizers has parameters of its own: a good rate for one says little of another."""
+        """Each arm has its own parameters: a good rate for one says little about another."""
         return "/".join([*self._schedule[number][0].fixed.values(), key])
 
     def _sampler(self, number: int) -> optuna.samplers.BaseSampler:

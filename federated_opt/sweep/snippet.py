@@ -11,7 +11,8 @@ def for_tff(experiment: Mapping[str, Any]) -> str:
     """Returns code that builds TFF's FedAvg for the user's `model_fn`, and notes what it lacks."""
     client, server = experiment["client"], experiment["server"]
     notes = [
-        f"Tuned with {experiment['clients_per_round']} clients a round, {experiment['rounds']} rounds, "
+        f"Tuned with {experiment['clients_per_round']} clients a round, {experiment['rounds']} "
+        "rounds, "
         f"batches of {client['batch_size']} and {client['epochs']} local epoch(s)."
     ]
     if client["keep_state"]:

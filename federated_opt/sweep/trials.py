@@ -25,7 +25,7 @@ class TrialRunner:
         self._workspace, self._seeds, self._metric = workspace, seeds, metric
 
     def start(self, trial: Outcome) -> Observation | Outcome:
-        """Starts a trial that has its name, point and experiment, and runs it to the first pause."""
+        """Runs a trial, given its name, point and experiment, up to the first pause."""
         self._outcome = Outcome(trial.name, trial.point, trial.experiment)
         self._steps = self._train(self._outcome)
         return self.advance(prune=False)
@@ -59,7 +59,10 @@ class TrialRunner:
                 row = training.step()
                 if training.progress.divergence:
                     outcome.status = "diverged"
-                    outcome.reason = f"round {row['round']}, seed {experiment.seed}: {training.progress.divergence}"
+                    outcome.reason = (
+                        f"round {row['round']}, seed {experiment.seed}: "
+                        f"{training.progress.divergence}"
+                    )
                     return
                 if self._metric in row:
                     outcome.curves[-1].append([row["round"], row[self._metric]])

@@ -1,5 +1,6 @@
 """Times one optimizer step inside a graph loop, against TFF's own optimizers."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -15,7 +16,7 @@ Shapes = list[tuple[int, ...]]
 
 def dense(*widths: int) -> Shapes:
     """Returns the shapes of a stack of dense layers."""
-    return [s for a, b in zip(widths, widths[1:], strict=False) for s in ((a, b), (b,))]
+    return [s for a, b in itertools.pairwise(widths) for s in ((a, b), (b,))]
 
 
 # Each with the number of steps that one timing takes.

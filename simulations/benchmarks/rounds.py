@@ -59,7 +59,7 @@ class Contender(contextlib.AbstractContextManager):
 
 def install_pfl() -> str:
     """Returns the Python of an environment that holds only pfl and PyTorch."""
-    folder = HERE.parent.parent / "build" / "pfl"
+    folder = HERE.parent.parent / ".tools" / "pfl"
     python = str(folder / "bin" / "python")
     if not (folder / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
@@ -71,7 +71,7 @@ def install_pfl() -> str:
 
 
 def measure(pythons: dict[str, str], *workload: str) -> dict[str, float]:
-    """Returns each contender's median seconds a round. The first round, which traces, is left out."""
+    """Returns each contender's median seconds a round, after a first round that traces."""
     with contextlib.ExitStack() as stack:
         contenders = {
             n: stack.enter_context(Contender(p, n, *workload)) for n, p in pythons.items()
@@ -86,14 +86,15 @@ def main() -> None:
     """Prints a table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--pfl-python", help="a Python that has pfl; default: install one in build/"
+        "--pfl-python", help="a Python that has pfl; default: install one in .tools/"
     )
     parser.add_argument("--models", nargs="+", default=["linear", "mlp", "lenet"])
     arguments = parser.parse_args()
     pythons = dict.fromkeys(("stock", "local", "tff"), sys.executable)
     pythons["pfl"] = arguments.pfl_python or install_pfl()
     print(
-        "| Variant | Model | Stock TFF | pfl | `tff` | `local` | `tff` over stock | `local` over stock | `local` over pfl |"
+        "| Variant | Model | Stock TFF | pfl | `tff` | `local` | `tff` over stock | `local` "
+        "over stock | `local` over pfl |"
     )
     print("|---" * 9 + "|")
     for variant, options in VARIANTS.items():

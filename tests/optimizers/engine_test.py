@@ -17,6 +17,10 @@ KERAS = tf.keras.optimizers.schedules
 ONE = tf.constant(1.0)
 
 
+def branching_rate(step):
+    return 0.4 if step < 1 else 0.1
+
+
 def rates_used(optimizer, count=4, hparams=None, graph=False):
     state = optimizer.set_hparams(optimizer.initialize(specs(ONE)), hparams or {})
     step, rates = tf.function(optimizer.next) if graph else optimizer.next, []
@@ -53,7 +57,7 @@ def test_ready_made_schedules(ours, theirs):
     [
         (schedules.Exponential(0.4, 0.5), 0.4, [0.4, 0.2, 0.1]),
         (KERAS.ExponentialDecay(0.4, 1, 0.5), 0.4, [0.4, 0.2, 0.1]),
-        (lambda step: 0.4 if step < 1 else 0.1, 0.4, [0.4, 0.1, 0.1]),
+        (branching_rate, 0.4, [0.4, 0.1, 0.1]),
         (lambda step: 0.1 * step, 1.0, [0.0, 0.1, 0.2]),
         (lambda: 0.3, 0.3, [0.3] * 3),
     ],

@@ -154,7 +154,7 @@ def test_client_data(tff, prepare):
         def create_tf_dataset_for_client(self, name):
             return prepare(tf.data.Dataset.from_tensor_slices((X[rows[name]], Y[rows[name]])))
 
-    clients = Clients(dict.fromkeys(rows, X))
+    clients = Clients(dict.fromkeys(rows, (X, Y)))
     data = split((clients, clients))
     assert data.client_names == ["a", "b"] and len(data.held_out["test"]) == 50
     assert (data.encoded.x[data.rows_of(1)] == X[30:50]).all()

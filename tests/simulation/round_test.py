@@ -216,7 +216,7 @@ def test_client_that_sits_out_keeps_its_state_and_proximal_restarts_each_round()
 
 @pytest.mark.tff
 def test_tff_engine_says_it_cannot_keep_state():
-    with pytest.raises(fo.InputError, match="cannot offer `client.keep_state`"):
+    with pytest.raises(fo.InputError, match=r"cannot offer `client.keep_state`"):
         run(regression_clients([2]), {"client.keep_state": True}, engine="tff")
 
 

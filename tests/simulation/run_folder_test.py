@@ -118,7 +118,7 @@ def test_folder_in_use_or_with_foreign_files_is_refused(folder, tmp_path):
     with run_folder.claim(folder), pytest.raises(fo.InputError, match="Another process"):
         run(folder)
     (tmp_path / "experiment.toml").write_text("# mine")
-    with pytest.raises(fo.InputError, match="holds experiment.toml"):
+    with pytest.raises(fo.InputError, match=r"holds experiment.toml"):
         run(tmp_path)
 
 
@@ -128,7 +128,7 @@ def test_folder_in_use_or_with_foreign_files_is_refused(folder, tmp_path):
 def test_damaged_checkpoint(folder, damage):
     path = folder / "checkpoint.npz"
     path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(fo.InputError, match="checkpoint.npz is damaged"):
+    with pytest.raises(fo.InputError, match=r"checkpoint.npz is damaged"):
         run(folder)
 
 

@@ -53,7 +53,8 @@ def from_mapping(named: Mapping[str, Any], task: str | None) -> Examples:
     for name, other in (("y", "x"), ("client", "x"), ("y_test", "x_test")):
         if name in arrays and arrays[name].shape[:1] != arrays[other].shape[:1]:
             raise InputError(
-                f"`{name}` has shape {arrays[name].shape} but `{other}` has {len(arrays[other])} rows."
+                f"`{name}` has shape {arrays[name].shape} but `{other}` has {len(arrays[other])} "
+                "rows."
             )
     suffixes = ("", "_test") if has_test else ("",)
     x = as_inputs(_join("x", [arrays["x" + suffix] for suffix in suffixes]))

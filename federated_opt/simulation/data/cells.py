@@ -78,7 +78,8 @@ class Column:
             return None
         if odd:
             raise InputError(
-                f"{self._cell(odd[0])} is not a number like the rest. Mend the cell, list the value "
+                f"{self._cell(odd[0])} is not a number like the rest. Mend the cell, list the "
+                "value "
                 "in `data.missing`, or list the column in `data.categorical` or `data.drop`."
             )
         if ambiguous:

@@ -17,8 +17,18 @@ def _load_csv(data: settings.Data) -> Examples:
 
 # The keys that a loader may read. All others of `[data]` belong to the split.
 SOURCE_KEYS = (
-    "path", "task", "label", "client", "drop", "categorical", "missing", "threshold", "decimal", "encoding", "sequence_length",
-)  # fmt: skip
+    "path",
+    "task",
+    "label",
+    "client",
+    "drop",
+    "categorical",
+    "missing",
+    "threshold",
+    "decimal",
+    "encoding",
+    "sequence_length",
+)
 _BUILT_IN = {
     "digits": (images.load_digits, []),
     "fashion_mnist": (images.load_fashion_mnist, ["path"]),
@@ -53,7 +63,8 @@ def _refuse_others(data: settings.Data, keys: Collection[str]) -> None:
     for key in SOURCE_KEYS:
         if key not in keys and getattr(data, key) is not None:
             raise InputError(
-                f"`data.{key}` does not apply to the source {data.source!r}; remove it, or set `data.source`."
+                f"`data.{key}` does not apply to the source {data.source!r}; remove it, or set "
+                "`data.source`."
             )
 
 

@@ -65,7 +65,8 @@ def split(source: Examples, data: settings.Data, seed: int) -> FederatedData:
     """Splits for one seed, by resolved settings. The test set follows `data.test_seed` alone."""
     if len(source.client_names) > settings.MAX_CLIENTS:
         raise InputError(
-            f"The data has {len(source.client_names):,} clients, and the limit is {settings.MAX_CLIENTS:,}."
+            f"The data has {len(source.client_names):,} clients, and the limit is "
+            f"{settings.MAX_CLIENTS:,}."
         )
     rows, test = np.split(np.arange(len(source.labels)), [len(source.labels) - source.test_size])
     owners = np.zeros(len(rows), np.int64) if source.clients is None else source.clients
@@ -85,7 +86,8 @@ def split(source: Examples, data: settings.Data, seed: int) -> FederatedData:
     finite = is_finite(encoded, slice(None))
     if not finite.all():
         examples.log.warning(
-            "%d examples hold NaN or infinity. Evaluation skips them, and their clients will be dropped.",
+            "%d examples hold NaN or infinity. Evaluation skips them, and their clients will be "
+            "dropped.",
             np.count_nonzero(~finite),
         )
     held_out = {"validation": validation[finite[validation]], "test": test[finite[test]]}
@@ -121,7 +123,8 @@ def _hold_out(
         held[partitions.spare_rows(owners, rng)[: max(1, round(fraction * len(owners)))]] = True
     if not held.any():
         raise InputError(
-            f"There are too few {unit} to hold any out. Add data, use fewer clients or change `data.holdout`."
+            f"There are too few {unit} to hold any out. Add data, use fewer clients or change "
+            "`data.holdout`."
         )
     return held
 
@@ -131,7 +134,8 @@ def _partition(
 ) -> np.ndarray:
     if data.clients > len(rows):
         raise InputError(
-            f"`data.clients` is {data.clients:,}, but there are only {len(rows):,} training examples; lower it."
+            f"`data.clients` is {data.clients:,}, but there are only {len(rows):,} training "
+            "examples; lower it."
         )
     if data.partition == "iid":
         return partitions.iid(len(rows), data.clients, rng)

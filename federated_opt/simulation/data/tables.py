@@ -119,7 +119,7 @@ def _complete_rows(
 def _decimal_mark(
     frame: pd.DataFrame, columns: dict[str, cells.Column], separator: str
 ) -> str | None:
-    """Returns the decimal mark that the file's numbers prove, or else the one its separator implies."""
+    """Returns the decimal mark that the numbers prove, or else the one the separator implies."""
     marks = set().union(*(column.decimal_marks() for column in columns.values()))
     if any((frame[name] % 1 > 0).any() for name in frame.select_dtypes("float")):
         marks.add(".")

@@ -1,0 +1,34 @@
+# Each target sets up what it needs, from only Python 3.11 and pip.
+PYTHON ?= python3.11
+UV := .tools/uv/bin/uv
+BIN := .venv/bin
+export UV_PYTHON_DOWNLOADS := never
+
+.PHONY: setup run test lint benchmark pins
+
+setup: .venv/.ready
+
+run: setup
+	$(BIN)/fedopt run --engine tff
+
+test: setup
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: setup
+	$(BIN)/python simulations/benchmarks/rounds.py
+
+pins: $(UV)
+	$(UV) export -q --no-dev --extra tff --no-hashes --no-annotate --no-header --no-emit-project -o pins.txt
+
+.venv/.ready: pyproject.toml | $(UV)
+	$(UV) sync -q --python $(PYTHON) --compile-bytecode
+	touch $@
+
+$(UV):
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/pip install -q uv
