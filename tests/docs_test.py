@@ -85,7 +85,8 @@ def test_experiment_file_learns(path):
     "path", sorted((ROOT / "simulations/sweeps").glob("*.toml")), ids=lambda p: p.stem
 )
 def test_sweep_file_runs(path):
-    assert fo.sweep.run(path, overrides={"rounds": 1, "sweep.seeds": 1}).best
+    result = fo.sweep.run(path, overrides={"rounds": 1, "sweep.seeds": 1})
+    assert result.best and all(trial["status"] != "failed" for trial in result.trials)
 
 
 @pytest.mark.tff

@@ -43,7 +43,9 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--engine", choices=("local", "tff"), help="default: local")
         command.add_argument(
-            "--out", metavar="DIR", help="the folder to write or resume; default: in runs/ or sweeps/"
+            "--out",
+            metavar="DIR",
+            help="the folder to write or resume; default: in runs/ or sweeps/",
         )
     sweep.add_argument("--ray", metavar="ADDRESS", help="run the trials on this Ray cluster")
     report = add("report", "Write an HTML report on a sweep, or on several runs.")

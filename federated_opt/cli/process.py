@@ -1,8 +1,10 @@
 """Sets up the command's own process. The library never does this to its user's."""
 
+import ctypes
 import importlib
 import logging
 import os
+import platform
 import sys
 import tempfile
 
@@ -13,7 +15,11 @@ _DEFAULTS = {
     "TF_ENABLE_ONEDNN_OPTS": "1",
     # Clients run side by side, which beats splitting each small operation between cores.
     "TF_NUM_INTRAOP_THREADS": "1",
+    "TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD": "true",
 }
+# glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. Every step frees and allocates the same large
+# tensors, which by default go back to the system and return as page faults.
+_MALLOC_OPTIONS = {-1: 128 * 2**20, -3: 32 * 2**20}
 
 
 def show_notes() -> None:
@@ -38,6 +44,9 @@ def load_tensorflow() -> None:
         return
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size)
     # Some messages come from C++ before any log level applies, so the descriptor is redirected.
     with tempfile.TemporaryFile() as messages:
         original = os.dup(2)

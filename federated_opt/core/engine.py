@@ -275,9 +275,9 @@ def begin_round(optimizer: RuleOptimizer, state: State, weights: Sequence[tf.Ten
     return collections.OrderedDict(state, **optimizer._start(state, weights, parts))
 
 
-def skipped(optimizer: RuleOptimizer) -> list[str]:
-    """Returns the hyperparameters whose arithmetic is off, as the optimizer was built."""
-    return [name for name in optimizer._skippable() if optimizer._curves[name].level == 0]
+def skippable(optimizer: Optimizer) -> list[str]:
+    """Returns the hyperparameters whose arithmetic is left out while they are zero."""
+    return optimizer._skippable() if isinstance(optimizer, RuleOptimizer) else []
 
 
 def parts_of(optimizer: RuleOptimizer) -> tuple[Rule, tuple[Wrapper, ...]]:

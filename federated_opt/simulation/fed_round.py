@@ -80,14 +80,11 @@ class ClientWork:
         optimizer: The client optimizer.
         schedule_by_round: Whether its schedules count rounds instead of local steps.
         reports_norm: Whether the server needs the squared norm of each update.
-        always_zero: Hyperparameters whose arithmetic can be left out of the graph. Testing them
-            at every step would cost a small model a fifth of its time.
     """
 
     optimizer: Optimizer
     schedule_by_round: bool = False
     reports_norm: bool = False
-    always_zero: tuple[str, ...] = ()
 
     def initial_state(self, replica: Replica, broadcast: Broadcast) -> Any:
         """Returns a new optimizer state with the round's hyperparameters."""
@@ -134,35 +131,47 @@ class ClientWork:
         order, size = tf.reshape(data.order, [-1]), tf.shape(data.order)[1]
         total = tf.size(order)
 
-        def step(start: tf.Tensor, state: Any, loss_sum: tf.Tensor) -> tuple[Any, ...]:
-            # An epoch's last batch is short, never padded or filled from the next epoch.
-            count = tf.minimum(broadcast.batch_size, size - start % size)
-            rows = tf.slice(order, [start], [count])
+        @tf.function(autograph=False)
+        def loss_and_gradients(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, Any]:
             with tf.GradientTape() as tape:
-                loss = replica.training_loss(tf.gather(data.x, rows), tf.gather(data.y, rows))
+                loss = replica.training_loss(x, y)
             _warn_of_unseeded_ops()
-            gradients = tape.gradient(loss, variables)
-            if self.always_zero:
-                state = self.optimizer.set_hparams(state, dict.fromkeys(self.always_zero, 0.0))
-            if self.schedule_by_round and isinstance(self.optimizer, engine.RuleOptimizer):
-                state, weights = engine.next_at(
-                    self.optimizer, state, variables, gradients, broadcast.rounds_done
-                )
-            else:
-                state, weights = self.optimizer.next(state, variables, gradients)
-            for variable, weight in zip(variables, weights, strict=True):
-                variable.assign(variable.constraint(weight) if variable.constraint else weight)
-            return (
-                start + count,
-                state,
-                loss_sum + tf.cast(loss, tf.float64) * tf.cast(count, tf.float64),
-            )
+            return tf.cast(loss, tf.float64), tape.gradient(loss, variables)
 
-        initial = tf.constant(0), state, tf.zeros((), tf.float64)
-        _, state, loss_sum = tf.while_loop(
-            lambda start, *_: start < total, step, initial, parallel_iterations=1
-        )
-        return state, loss_sum / tf.cast(total, tf.float64)
+        def steps(zeros: Sequence[str]) -> tuple[Any, tf.Tensor]:
+            def step(start: tf.Tensor, state: Any, loss_sum: tf.Tensor) -> tuple[Any, ...]:
+                # An epoch's last batch is short, never padded or filled from the next epoch.
+                count = tf.minimum(broadcast.batch_size, size - start % size)
+                rows = tf.slice(order, [start], [count])
+                loss, gradients = loss_and_gradients(
+                    tf.gather(data.x, rows), tf.gather(data.y, rows)
+                )
+                state = self.optimizer.set_hparams(state, dict.fromkeys(zeros, 0.0))
+                state, weights = self._next(state, variables, gradients, broadcast.rounds_done)
+                for variable, weight in zip(variables, weights, strict=True):
+                    variable.assign(variable.constraint(weight) if variable.constraint else weight)
+                return start + count, state, loss_sum + loss * tf.cast(count, tf.float64)
+
+            initial = tf.constant(0), state, tf.zeros((), tf.float64)
+            _, final_state, loss_sum = tf.while_loop(
+                lambda start, *_: start < total, step, initial, parallel_iterations=1
+            )
+            return final_state, loss_sum / tf.cast(total, tf.float64)
+
+        # Testing at every step whether momentum and the like are off would cost a small model a
+        # fifth of its time. So it is tested once, and a second loop has them as constant zeros.
+        optional = engine.skippable(self.optimizer)
+        if not optional:
+            return steps([])
+        all_off = tf.reduce_all([tf.equal(state[name], 0) for name in optional])
+        return tf.cond(all_off, lambda: steps(optional), lambda: steps([]))
+
+    def _next(
+        self, state: Any, variables: Any, gradients: Any, rounds_done: tf.Tensor
+    ) -> tuple[Any, Any]:
+        if self.schedule_by_round and isinstance(self.optimizer, engine.RuleOptimizer):
+            return engine.next_at(self.optimizer, state, variables, gradients, rounds_done)
+        return self.optimizer.next(state, variables, gradients)
 
 
 def zero_totals(replica: Replica, weights: Sequence[tf.Tensor]) -> Totals:

@@ -133,7 +133,18 @@ def trace_server(
         return fed_round.server_update(optimizer, replicas.first, state, fed_round.add(*lanes))
 
     totals = specs_of(fed_round.zero_totals(replicas.first, state.broadcast.weights))
-    return trace(step, specs_of(state), [totals] * len(replicas.all))
+    traced = trace(step, specs_of(_with_hparams(state, ())), [totals] * len(replicas.all))
+
+    def run(state: ServerState, lanes: list[Totals]) -> Any:
+        # The clients' hyperparameters go around the graph, so it serves any client optimizer.
+        new_state, metrics = traced(_with_hparams(state, ()), lanes)
+        return _with_hparams(new_state, state.broadcast.hparams), metrics
+
+    return run
+
+
+def _with_hparams(state: ServerState, hparams: Any) -> ServerState:
+    return state._replace(broadcast=state.broadcast._replace(hparams=hparams))
 
 
 def balance(cohort: Sequence[Assignment], lanes: int, batch_size: int) -> list[list[Assignment]]:

@@ -1,7 +1,6 @@
 """One run in progress: it takes rounds, evaluates, and notices when training has blown up."""
 
 import dataclasses
-import math
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,11 +13,9 @@ from federated_opt.core.errors import InputError
 from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation import cohorts, fedexp, models, roles, settings
 from federated_opt.simulation.data import examples, splitting
+from federated_opt.simulation.divergence import Watch
 from federated_opt.simulation.fed_round import Broadcast, ClientWork, ServerState
 from federated_opt.simulation.workspace import Workspace
-
-_LOST_ROUNDS = 3  # In a row with every client dropped, after which a run counts as diverged.
-_BASELINE_EXAMPLES = 512
 
 Row = dict[str, Any]
 
@@ -87,19 +84,19 @@ class Training:
         self.replicas = workspace.replicas(self.experiment, self.data)
         self._workspace, self._server = workspace, optimizers["server"]
         self._test_while_training = test_while_training
-        client = optimizers["client"]
-        skipped = engine.skipped(client) if isinstance(client, engine.RuleOptimizer) else []
         self._work = ClientWork(
-            client,
+            optimizers["client"],
             schedule_by_round=experiment.client.schedule_by == "round",
             reports_norm=fedexp.is_fedexp(self._server),
-            always_zero=tuple(n for n in skipped if f"client.{n}" not in workspace.varying),
         )
         self.progress = Progress(self._initial_state(), {})
         self.history: list[Row] = []
         self._run_round: Any = None
         self._check_memory()
-        self._loss_limits = self._find_loss_limits()
+        untrained = self.progress.server.broadcast.weights
+        self._watch = Watch(
+            self.experiment, self.data, lambda rows: self._evaluate(untrained, rows)["loss"]
+        )
 
     @property
     def finished(self) -> bool:
@@ -131,7 +128,9 @@ class Training:
             "dropped_clients": int(metrics.dropped_clients),
         }
         divergence = (
-            self._blow_up(row) if metrics.weights_are_finite else "the weights are not finite"
+            self._watch.reason(self.history, row)
+            if metrics.weights_are_finite
+            else "the weights are not finite"
         )
         is_last = row["round"] == experiment.rounds or divergence is not None
         if is_last or row["round"] % experiment.eval_every == 0:
@@ -142,7 +141,7 @@ class Training:
             for name in names:
                 scores = self._evaluate(weights, self.data.held_out[name])
                 row.update({f"{name}_{key}": value for key, value in scores.items()})
-            divergence = divergence or self._blow_up(row)
+            divergence = divergence or self._watch.reason(self.history, row)
         self.history.append(row)
         self.progress = Progress(server, client_states, row["round"], divergence)
         return row
@@ -191,35 +190,3 @@ class Training:
     def _evaluate(self, weights: tuple[tf.Tensor, ...], rows: np.ndarray) -> dict[str, float]:
         _, x, y = self._inputs
         return self.replicas.evaluate(weights, x, y, rows, self.data.encoded.target_scale)
-
-    def _find_loss_limits(self) -> dict[str, float]:
-        """Returns the losses that count as blown up: a multiple of the untrained model's."""
-        limits = {}
-        for name, rows in {"train": self.data.client_rows, **self.data.held_out}.items():
-            sample = rows[:: max(1, len(rows) // _BASELINE_EXAMPLES)]
-            sample = sample[splitting.is_finite(self.data.encoded, sample)]
-            untrained = (
-                self._evaluate(self.progress.server.broadcast.weights, sample)["loss"]
-                if len(sample)
-                else 1.0
-            )
-            limits[f"{name}_loss"] = self.experiment.divergence_factor * max(1.0, untrained)
-        return limits
-
-    def _blow_up(self, row: Row) -> str | None:
-        """Returns why the run counts as diverged after this round, if it does."""
-        cohort = self.experiment.clients_per_round
-        limits = dict(self._loss_limits)
-        if row["dropped_clients"] == cohort:
-            # One unlucky cohort of bad clients is no divergence.
-            patience = (
-                1 if cohort == self.data.num_clients else min(_LOST_ROUNDS, self.experiment.rounds)
-            )
-            recent = [*self.history[-_LOST_ROUNDS:], row][-patience:]
-            if len(recent) == patience and all(r["dropped_clients"] == cohort for r in recent):
-                return "every client's update is NaN or infinite"
-            del limits["train_loss"]
-        for name, limit in limits.items():
-            if name in row and not (math.isfinite(row[name]) and row[name] <= limit):
-                return f"{name} is {row[name]:.3g}, over {limit:.3g} (see `divergence_factor`)"
-        return None

@@ -47,7 +47,6 @@ class Workspace(contextlib.ExitStack):
     Attributes:
         loaded: The examples loaded so far, by `source_key`.
         cores: The threads to use where an experiment does not say.
-        varying: The dotted keys that differ between the runs, which no graph may assume.
     """
 
     def __init__(self, data: Any = None, model: Callable[..., Any] | None = None) -> None:
@@ -55,7 +54,6 @@ class Workspace(contextlib.ExitStack):
         super().__init__()
         self.given_data, self.given_model = data, model
         self.cores = available_cores()
-        self.varying: set[str] = set()
         self.loaded: dict[str, Examples] = {}
         self._caches: dict[str, collections.OrderedDict] = collections.defaultdict(
             collections.OrderedDict

@@ -83,7 +83,6 @@ def run(
     if ray is not None:
         ray_pool.check_address(ray)
     with Workspace(data, model) as workspace:
-        workspace.varying = set(plan.keys)
         workspace.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         split, fingerprint = _load_data(plan, workspace)

@@ -61,9 +61,11 @@ def edge_warnings(
 def text(finished: Sequence[Outcome], metric: str, warnings: Sequence[str]) -> str:
     """Returns the summary with which `fedopt sweep` ends."""
     lines = [f"Trials: {tally(finished)}."]
+    for failed in [outcome for outcome in finished if outcome.status == "failed"][:1]:
+        lines.append(f"Trial {failed.name} failed: {failed.reason}")
     table = [list(row.values()) for row in rows(finished, metric, most=10)]
     if not table:
-        return "\n".join([*lines, f"No trial completed. The first: {finished[0].reason}"])
+        return "\n".join([*lines, "No trial completed; trials.csv gives the reasons."])
     table.insert(0, ["rank", "trial", "optimizers", metric, "test", "settings"])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

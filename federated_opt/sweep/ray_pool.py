@@ -36,11 +36,7 @@ class TrialWorker:
 
         user_code.SOURCES.update(payload["sources"])
         workspace = Workspace(model=payload["model"])
-        workspace.loaded, workspace.varying, workspace.cores = (
-            payload["loaded"],
-            payload["varying"],
-            1,
-        )
+        workspace.loaded, workspace.cores = payload["loaded"], 1
         self._runner = TrialRunner(workspace, payload["seeds"], payload["metric"])
 
     def start(self, trial: Outcome) -> Any:
@@ -84,7 +80,6 @@ def run(
         payload = ray.put(
             {
                 "loaded": workspace.loaded,
-                "varying": workspace.varying,
                 "model": workspace.given_model,
                 "sources": user_code.SOURCES,
                 "seeds": seeds,

@@ -146,8 +146,10 @@ def run_pfl(model: str, optimizer: str, clients: Clients, after_round: Callable[
 
 
 def tune_like_the_command() -> None:
-    """Sets the two variables that `fedopt` sets for itself."""
-    os.environ.update(TF_ENABLE_ONEDNN_OPTS="1", TF_NUM_INTRAOP_THREADS="1")
+    """Sets this process up as `fedopt` does its own."""
+    from federated_opt.cli import process
+
+    process.load_tensorflow()
 
 
 def run_ours(

@@ -19,12 +19,12 @@ import psutil
 
 import federated_opt as fo
 
-contenders.tune_like_the_command()
-
 
 def fresh(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a function in a new process."""
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with concurrent.futures.ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), contenders.tune_like_the_command
+    ) as pool:
         return pool.submit(function, *arguments).result()
 
 

@@ -63,6 +63,7 @@ VARIANTS = {
     "header spelling": CLEAN.replace("site", " SITE ").replace("outcome", "Outcome "),
     "spaces": CLEAN.replace(",", " , "),
     "cell case": CLEAN.replace("south,130,700,red,sick", "South,130,700,RED,Sick"),
+    "full stop and wide letters": CLEAN.replace("130,700,red,sick", "130,700,\uff52ed,sick."),
     "missing words": CLEAN.replace(",,900", ",?,900").replace(",,well", ",NA,well"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "footer": CLEAN + "\nSource: the clinic\n",
@@ -117,6 +118,11 @@ def test_options_settle_what_is_ambiguous(load):
         11,
     )
     assert load(CLEAN, label="dose", threshold=1100).encoded.y.tolist() == [1, 0, 1, 0, 0, 1]
+
+
+def test_spellings_of_negative_numbers(load):
+    text = "site,a,outcome\ns,5-,0\ns,(5),1\ns,\u22125,0\ns,$ -5,1\n"
+    assert load(text).encoded.preprocessing["features"] == [{"column": "a", "mean": -5, "scale": 1}]
 
 
 def test_scaling_sees_training_rows_only(load):

@@ -172,6 +172,15 @@ def test_blow_up_stops_the_run(overrides):
     assert result.status == "diverged" and result.rounds <= 4 and result.reason
 
 
+def test_collapse_is_divergence_but_standing_still_is_not():
+    def run_at(rate):
+        tables = {"rounds": 30, "data": {"clients": 30, "alpha": 0.3}}
+        return fo.simulation.run(tables, overrides={"server.learning_rate": rate})
+
+    assert run_at(30).status == "diverged"
+    assert run_at(1e-6).status == "completed"
+
+
 def test_kept_state_equals_central_training():
     (x, y), central = regression_clients([6])[0], problems.linear_model()
     fo.simulation.train_client(

@@ -87,6 +87,16 @@ def test_numeric_trials_share_one_trace_and_ignore_the_trials_before_them():
     assert last["score"] == alone.metrics["validation_loss"]
 
 
+def test_every_pair_of_optimizers_scores_as_it_does_alone():
+    space = {f"{role}.optimizer": ["sgdm", "adamw"] for role in ("client", "server")}
+    trials = sweep({**space, "rounds": [2]}, {"sweep.metric": "loss"}).trials
+    for trial in trials:
+        point = {key: trial[key] for key in (*space, "rounds")}
+        alone = fo.simulation.run(GRID, overrides={**point, "data.validation_fraction": 0.2})
+        assert trial["score"] == alone.metrics["validation_loss"]
+    assert len(trials) == 4
+
+
 def test_naming_optimizers_is_enough_and_budgets_are_equal():
     trials = sweep(
         {"server.optimizer": ["sgdm", "fed_yogi", "one_cycle_adamw"]}, {"sweep.trials": 5}

@@ -1,6 +1,7 @@
 """Decides whether a column of text holds numbers or categories, and never guesses silently."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
@@ -37,7 +38,7 @@ class Column:
             *(str(m).strip().casefold() for m in missing),
             *(_MISSING if usual_missing else ()),
         }
-        texts = [" ".join(str(text).split()) for text in distinct]
+        texts = [" ".join(unicodedata.normalize("NFKC", str(text)).split()) for text in distinct]
         self._texts = [None if text.casefold() in absent else text for text in texts]
 
     def is_present(self) -> np.ndarray:
@@ -92,9 +93,12 @@ class Column:
     def categories(self) -> tuple[np.ndarray, list[str]]:
         """Returns each row's category, -1 where missing, and the names in order of appearance.
 
-        Letter case is ignored, except in single letters, where it is likely to be the meaning.
+        A final full stop is ignored, and so is letter case, except in single letters.
         """
-        keys = [text if text is None or len(text) == 1 else text.casefold() for text in self._texts]
+        keys = [
+            text if text is None or len(text) == 1 else text.casefold().removesuffix(".")
+            for text in self._texts
+        ]
         names: dict[str | None, str] = {}
         for key, text in zip(keys, self._texts, strict=True):
             if text is not None:
@@ -125,4 +129,4 @@ class Column:
 def _bare(text: str) -> str:
     """Strips currency signs and digit grouping by spaces, and normalizes a minus sign."""
     text = _DECORATION.sub("", text).replace("\u2212", "-")
-    return f"-{text[1:-1]}" if text[:1] == "(" and text[-1:] == ")" else text
+    return re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", text)  # As accounts write them: (5) and 5-

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -89,7 +90,7 @@ def read(data: settings.Data) -> CsvTable:
 
 
 def _fold(name: str) -> str:
-    return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()
+    return re.sub(r"[\s_\-\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def _find_header(path: Path, text: str, label: str | None) -> tuple[str, int, int, list[str]]:

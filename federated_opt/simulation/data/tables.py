@@ -94,6 +94,8 @@ def load_csv(data: settings.Data) -> Examples:
         examples.log.warning(
             "Left out columns that are empty or look like IDs: %s.", listing(unused)
         )
+    if guessed := [f"{k} ({len(v[1])})" for k, v in categories.items() if k not in categorical]:
+        examples.log.warning("Read as categories: %s.", listing(guessed))
     _check_size(len(frame), numbers, categories)
     return Examples(labels, classes, _Encoder(numbers, categories, labels), clients, client_names)
 

@@ -1,0 +1,72 @@
+"""Decides when a run has blown up, so that it never passes for one that is merely flat."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from federated_opt.simulation import settings
+from federated_opt.simulation.data import splitting
+from federated_opt.simulation.data.examples import FederatedData
+
+_LOST_ROUNDS = 3  # In a row with every client dropped. One unlucky cohort is no divergence.
+_SAMPLE = 512  # Examples on which the untrained loss is measured.
+# A collapse: a spike to this many times the untrained loss, and no recovery in a run this long.
+_SPIKE, _ROUNDS_TO_RECOVER, _CHANCE_MARGIN = 2, 10, 0.02
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+class Watch:
+    """Judges a run by its metrics, against those of the untrained model."""
+
+    def __init__(
+        self,
+        experiment: settings.Experiment,
+        data: FederatedData,
+        untrained_loss: Callable[[np.ndarray], float],
+    ) -> None:
+        self._experiment, self._data = experiment, data
+        self._baselines = {}
+        for name, rows in {"train": data.client_rows, **data.held_out}.items():
+            sample = rows[:: max(1, len(rows) // _SAMPLE)]
+            sample = sample[splitting.is_finite(data.encoded, sample)]
+            self._baselines[f"{name}_loss"] = max(1.0, untrained_loss(sample) if len(sample) else 0)
+
+    def reason(self, earlier: Rows, row: Mapping[str, Any]) -> str | None:
+        """Returns why the run counts as diverged after the round of `row`, if it does."""
+        experiment, baselines = self._experiment, dict(self._baselines)
+        cohort = experiment.clients_per_round
+        if row["dropped_clients"] == cohort:
+            everyone = cohort == self._data.num_clients
+            patience = 1 if everyone else min(_LOST_ROUNDS, experiment.rounds)
+            recent = [*earlier[-_LOST_ROUNDS:], row][-patience:]
+            if len(recent) == patience and all(r["dropped_clients"] == cohort for r in recent):
+                return "every client's update is NaN or infinite"
+            del baselines["train_loss"]
+        for name, baseline in baselines.items():
+            limit = experiment.divergence_factor * baseline
+            if name in row and not (math.isfinite(row[name]) and row[name] <= limit):
+                return f"{name} is {row[name]:.3g}, over {limit:.3g} (see `divergence_factor`)"
+        is_due = row["round"] == experiment.rounds >= _ROUNDS_TO_RECOVER
+        return (
+            self._collapse(earlier, row)
+            if is_due and math.isfinite(experiment.divergence_factor)
+            else None
+        )
+
+    def _collapse(self, earlier: Rows, row: Mapping[str, Any]) -> str | None:
+        """A step that kills a network's units leaves a finite loss, and accuracy at chance."""
+        name = next(iter(self._data.held_out), None)  # Validation data where there is any.
+        peak = np.nanmax([0, *(r["train_loss"] for r in earlier)])
+        if f"{name}_accuracy" not in row or peak < _SPIKE * self._baselines["train_loss"]:
+            return None
+        labels = self._data.encoded.y[self._data.held_out[str(name)]]
+        counts = np.bincount(labels[labels >= 0])
+        if (
+            row[f"{name}_accuracy"]
+            > counts.max() / counts.sum() * (1 - _CHANCE_MARGIN) + _CHANCE_MARGIN
+        ):
+            return None
+        return f"train_loss rose to {peak:.3g}, and accuracy has ended at chance level"
