@@ -37,6 +37,7 @@ def main(capsys, tmp_path, monkeypatch):
         ("client.learning_rate=-1", "In [client]: `learning_rate` must be"),
         ("client.learning_rate={schedule='cosin'}", "Did you mean 'cosine'"),
         ("client.optimizer=fedexp", "server only"),
+        ("client.freeze.mask=[true]", "1 entries but there are 6"),
         ("rounds=many", "must be a whole number"),
         ("model=mlp", "is a table"),
         ("model.name=absent:build", "Cannot load absent:build"),

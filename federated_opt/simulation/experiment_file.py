@@ -1,6 +1,5 @@
 """Reads experiment files, and applies `--set`. Loads no TensorFlow."""
 
-import copy
 import os
 import sys
 from collections.abc import Collection, Iterator, Mapping
@@ -30,7 +29,7 @@ def load(source: ExperimentSource, overrides: Mapping[str, Any] | None = None) -
     tables: dict[str, Any] = {}
     folder = Path.cwd()
     if isinstance(source, Mapping):
-        tables = _plain_tables(source)
+        tables = _plain(source)
     elif source is not None:
         tables, folder = read_toml(Path(source)), Path(source).absolute().parent
     _anchor(tables, [folder])
@@ -77,7 +76,7 @@ def set_key(tables: dict[str, Any], name: str, value: Any) -> None:
         table = table.setdefault(parent, {})
         if not isinstance(table, dict):
             raise InputError(f"Cannot set `{name}`: `{'.'.join(parents[:depth])}` is not a table.")
-    table[last] = copy.deepcopy(value)
+    table[last] = _plain(value)
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -101,13 +100,20 @@ def changes(
     ]
 
 
-def _plain_tables(tables: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: _plain_tables(v) if isinstance(v, Mapping) else v for k, v in tables.items()}
+def _plain(value: Any) -> Any:
+    """Copies what was given in Python into the types that TOML would give."""
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value  # NumPy's arrays and numbers.
 
 
 def _anchor(tables: dict[str, Any], folders: list[Path]) -> None:
     def resolve(name: str, value: Any) -> Any:
-        if name == "data.path" and isinstance(value, str | os.PathLike):
+        if name == "data.path" and isinstance(value, str):
             paths = [folder / Path(value).expanduser() for folder in folders]
             return os.path.abspath(next((path for path in paths if path.exists()), paths[0]))
         if name in _NAME_KEYS and isinstance(value, str):

@@ -3,7 +3,6 @@
 import concurrent.futures
 import functools
 import math
-import os
 import random
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -18,11 +17,6 @@ from federated_opt.simulation.replica import Replica
 
 _T = TypeVar("_T")
 _EVALUATION_BATCH = 256
-
-
-def available_cores() -> int:
-    """Returns the number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def specs_of(structure: Any) -> Any:

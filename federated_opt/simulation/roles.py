@@ -73,7 +73,10 @@ def build(
         optimizer = registry.build_from(rule, {**defaults, **config})
     except InputError as error:
         raise InputError(f"In [{role}]: {error}") from error
-    return optimizer, {**describe(optimizer), "optimizer": config["optimizer"]}
+    resolved = describe(optimizer)
+    if resolved["optimizer"] == rule.name:
+        resolved["optimizer"] = config["optimizer"]  # It may be `module:builder`.
+    return optimizer, resolved
 
 
 def levels(optimizer: Optimizer) -> Any:

@@ -99,14 +99,16 @@ def run(
         training = Training(parsed, workspace, optimizers)
         for note in splitting.unused_keys(parsed.data, training.experiment.data):
             examples.log.warning(note)
-        record = None
-        if folder is not None:
-            workspace.enter_context(run_folder.claim(folder))
-            record = workspace.enter_context(run_folder.RunFolder(folder, training))
         if progress:
             print(f"Data: {training.data.description()}", flush=True)
-            if training.progress.rounds:
-                print(f"Resuming after round {training.progress.rounds}.", flush=True)
+        record = None
+        if folder is not None:
+            if not (folder / run_folder.CHECKPOINT).exists():
+                training.trace()  # Settings that cannot run must not claim the folder.
+            workspace.enter_context(run_folder.claim(folder))
+            record = workspace.enter_context(run_folder.RunFolder(folder, training))
+        if progress and training.progress.rounds:
+            print(f"Resuming after round {training.progress.rounds}.", flush=True)
         _train(training, record, on_round, progress)
 
         reason, weights = training.progress.divergence, training.weights()

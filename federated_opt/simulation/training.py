@@ -15,7 +15,7 @@ from federated_opt.simulation import cohorts, fedexp, models, roles, settings
 from federated_opt.simulation.data import examples, splitting
 from federated_opt.simulation.divergence import Watch
 from federated_opt.simulation.fed_round import Broadcast, ClientWork, ServerState
-from federated_opt.simulation.workspace import Workspace
+from federated_opt.simulation.workspace import RunRound, Workspace
 
 Row = dict[str, Any]
 
@@ -91,7 +91,7 @@ class Training:
         )
         self.progress = Progress(self._initial_state(), {})
         self.history: list[Row] = []
-        self._run_round: Any = None
+        self._run_round: RunRound | None = None
         self._check_memory()
         untrained = self.progress.server.broadcast.weights
         self._watch = Watch(
@@ -108,16 +108,21 @@ class Training:
         """Returns the optimizer state of a client that has not trained yet."""
         return self._work.initial_state(self.replicas.first, self.progress.server.broadcast)
 
+    def trace(self) -> RunRound:
+        """Builds the round's graphs, once. A model that does not suit its optimizer fails here."""
+        if self._run_round is None:
+            self._run_round = self._workspace.engine(
+                self.experiment, self.replicas, self._work, self._server, self.progress.server
+            )
+        return self._run_round
+
     def step(self) -> Row:
         """Runs one round, evaluates if it is due, and returns the round's row."""
         before, experiment = self.progress, self.experiment
-        if self._run_round is None:
-            self._run_round = self._workspace.engine(
-                experiment, self.replicas, self._work, self._server, before.server
-            )
+        run_round = self.trace()
         start = time.perf_counter()
         cohort = cohorts.draw(self.data, experiment, before.rounds)
-        server, metrics, changed = self._run_round(
+        server, metrics, changed = run_round(
             before.server, self._inputs, cohort, before.client_states
         )
         client_states = {**before.client_states, **changed}

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import joblib
 import tensorflow as tf
 
 from federated_opt.core.protocol import Optimizer
@@ -14,7 +15,7 @@ from federated_opt.simulation.cohorts import Assignment
 from federated_opt.simulation.data import sources, splitting
 from federated_opt.simulation.data.examples import Encoded, Examples, FederatedData
 from federated_opt.simulation.fed_round import ClientWork, RoundMetrics, ServerState
-from federated_opt.simulation.replicas import Replicas, available_cores
+from federated_opt.simulation.replicas import Replicas
 
 _T = TypeVar("_T")
 # How many of each kind are kept. Past that the least recently used goes, so memory stays flat.
@@ -53,7 +54,7 @@ class Workspace(contextlib.ExitStack):
         """Takes data and a model function that stand in for those an experiment names."""
         super().__init__()
         self.given_data, self.given_model = data, model
-        self.cores = available_cores()
+        self.cores = joblib.cpu_count()  # Respects affinity and container quotas.
         self.loaded: dict[str, Examples] = {}
         self._caches: dict[str, collections.OrderedDict] = collections.defaultdict(
             collections.OrderedDict

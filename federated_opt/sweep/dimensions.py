@@ -116,17 +116,10 @@ def entries(space: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def parse(name: str, entry: Any, integer: bool = False) -> Dimension:
     """Checks one entry of the space. `integer` says that its key takes whole numbers only."""
-    if isinstance(entry, list | tuple) and entry:
-        values = [v.item() if isinstance(v, np.generic) else v for v in entry]
-        try:
-            distinct = set(map(as_param, values))
-        except TypeError as error:
-            raise InputError(
-                f"The values of `{name}` must be plain numbers, text or tables."
-            ) from error
-        if len(distinct) < len(values):
+    if isinstance(entry, list) and entry:
+        if len(set(map(as_param, entry))) < len(entry):
             raise InputError(f"The space lists a value of `{name}` twice; remove one.")
-        return Choice(values)
+        return Choice(entry)
     if not isinstance(entry, Mapping):
         raise InputError(
             f"In the space, `{name}` needs a list of values or a range such as "

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -114,6 +115,10 @@ def make(tables: Mapping[str, Any]) -> Plan:
     base = copy.deepcopy({name: value for name, value in tables.items() if name != "sweep"})
     if not isinstance(tables.get("sweep", {}), Mapping):
         raise InputError("`sweep` is a table: write [sweep] and its keys below it.")
+    try:
+        json.dumps(tables)
+    except TypeError as error:
+        raise InputError(f"A sweep stores its settings, so they must be plain values: {error}.") from error
     sweep = Sweep.parse(tables.get("sweep", {}))
     experiment = settings.Experiment.parse(base)
     if experiment.tensorboard or experiment.checkpoint_every:
@@ -196,14 +201,16 @@ def _declared(
 ) -> dict[str, Dimension]:
     """Returns the declared ranges of the keys that the user left open.
 
-    The rate of an optimizer under comparison is searched even if it is set, because no one rate
-    suits them all. A grid searches rates only.
+    A sampler searches the rate of an optimizer under comparison even if it is set, because no one
+    rate suits them all. A grid searches open rates only.
     """
     space: dict[str, Dimension] = {}
     for name, declared in rule.declarations().items():
         is_rate = name == "learning_rate"
-        is_open = name not in table or (is_rate and is_compared)
+        is_open = name not in table or (is_rate and is_compared and not is_grid)
         if role in declared.search and is_open and (is_rate or not is_grid):
+            if name in table:
+                log.warning("`%s.%s` is searched over each optimizer's own range.", role, name)
             low, high = declared.search[role]
             is_log = low > 0 and math.isinf(declared.valid.high)
             part = (

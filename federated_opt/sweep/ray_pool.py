@@ -116,7 +116,9 @@ def run(
                 trial.status, trial.reason = "failed", f"its worker died {_ATTEMPTS} times"
             if isinstance(answer, Outcome):
                 search.finish(answer)
-                trial, deaths = None, 0
+                trial = None
+            if trial is None:
+                deaths = 0
             if actor is None:
                 launch(None, 0)
             elif trial is not None and answer is not None:

@@ -10,7 +10,7 @@ import tensorflow as tf
 import tomli_w
 
 import federated_opt as fo
-from federated_opt.sweep import outcomes
+from federated_opt.sweep import outcomes, plan
 from tests import helpers
 from tests.helpers import ROOT, read_csv, snapshot
 from tests.simulation import problems
@@ -122,6 +122,22 @@ def test_raising_trials_extends_to_the_same_table(tmp_path, sampler):
     assert run(11, tmp_path) == run(11, None)
     with pytest.raises(fo.InputError, match="has run 11 trials"):
         run(4, tmp_path)
+
+
+@pytest.mark.parametrize("role", ["client", "server"])
+def test_every_rule_has_defaults_and_valid_ranges_in_each_role(role):
+    names = [*fo.list_optimizers(), *(["fedexp"] if role == "server" else [])]
+    arms = plan.make({"sweep": {"space": {f"{role}.optimizer": names}}}).arms
+    assert [arm.fixed[f"{role}.optimizer"] for arm in arms] == names
+    assert all(any(key.startswith(role) for key in arm.space) for arm in arms)
+    assert plan.make({"sweep": {"space": {f"{role}.optimizer": names, "rounds": [1]}}}).arms
+
+
+def test_wrapper_can_be_swept_with_numpy_values_and_resumed(tmp_path):
+    space, options = {"client.proximal.mu": np.array([0, 10])}, {"sweep.metric": "loss"}
+    free, pulled = sweep(space, options, out=tmp_path).trials
+    assert free["score"] < pulled["score"]
+    assert sweep(space, options, out=tmp_path).trials == [free, pulled]
 
 
 def test_pruning_stops_weak_trials():

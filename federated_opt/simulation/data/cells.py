@@ -66,8 +66,8 @@ class Column:
         for index, text in enumerate(self._texts):
             if text is None or text.casefold() in _MISSING_NUMBER:
                 continue
-            bare, mark = _bare(text), decimal or "."
-            if not _NUMBER[mark].fullmatch(bare):
+            bare, mark = text, decimal or "."
+            if not (_NUMBER[mark].fullmatch(bare) or _NUMBER[mark].fullmatch(bare := _bare(text))):
                 odd.append(index)
                 continue
             if decimal is None and _NUMBER[","].fullmatch(bare) and re.search("[.,]", bare):

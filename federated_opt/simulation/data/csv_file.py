@@ -54,8 +54,9 @@ def read(data: settings.Data) -> CsvTable:
         raise InputError(f"`data.label` and `data.client` are both {label!r}; they must differ.")
 
     # With commas between cells, pandas cannot mistake a decimal mark, and is much quicker.
-    infer = separator == "," and data.decimal != "," and not (data.missing or data.categorical)
-    as_text = [names.index(name) for name in (label, client) if name is not None]
+    infer = separator == "," and data.decimal != ","
+    categorical = [find_column("data.categorical", name, names) for name in data.categorical or ()]
+    as_text = [names.index(name) for name in (label, client, *categorical) if name is not None]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)
@@ -68,7 +69,7 @@ def read(data: settings.Data) -> CsvTable:
                 index_col=False,
                 dtype=dict.fromkeys(as_text, object) if infer else object,
                 keep_default_na=False,
-                na_values=[""],
+                na_values=["", *map(str, data.missing or ())],
                 skip_blank_lines=False,
                 skipinitialspace=True,
                 float_precision="round_trip",
