@@ -11,17 +11,9 @@ import tensorflow as tf
 
 from federated_opt.core import engine
 from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation import fedexp
-from federated_opt.simulation.data.examples import log
+from federated_opt.simulation import client_loop, fedexp
+from federated_opt.simulation.client_loop import ClientData
 from federated_opt.simulation.replica import Replica
-
-_UNSEEDED_OPS = {
-    "RandomUniform",
-    "RandomUniformInt",
-    "RandomStandardNormal",
-    "TruncatedNormal",
-    "RandomShuffle",
-}
 
 
 class Broadcast(NamedTuple):
@@ -38,15 +30,6 @@ class ServerState(NamedTuple):
 
     broadcast: Broadcast
     optimizer: Any
-
-
-class ClientData(NamedTuple):
-    """Examples, the rows to train on with a line per epoch, and a seed for random layers."""
-
-    x: tf.Tensor
-    y: tf.Tensor
-    order: tf.Tensor
-    seed: tf.Tensor
 
 
 class Totals(NamedTuple):
@@ -106,7 +89,10 @@ class ClientWork:
             )
         else:
             state = kept_state
-        state, loss = self._train(replica, broadcast, data, state)
+        clock = broadcast.rounds_done if self.schedule_by_round else None
+        state, loss = client_loop.train(
+            replica, self.optimizer, state, data, broadcast.batch_size, clock
+        )
 
         trained = replica.read()
         update = {i: broadcast.weights[i] - trained[i] for i in replica.averaged}
@@ -122,56 +108,6 @@ class ClientWork:
 
         counts = tf.stack([examples, weighted(loss), weighted(norm), dropped])
         return Totals(tuple(map(weighted, update.values())), counts), state
-
-    def _train(
-        self, replica: Replica, broadcast: Broadcast, data: ClientData, state: Any
-    ) -> tuple[Any, tf.Tensor]:
-        """Runs the local steps, and returns the optimizer state and the mean loss per example."""
-        variables = replica.trainable_variables()
-        order, size = tf.reshape(data.order, [-1]), tf.shape(data.order)[1]
-        total = tf.size(order)
-
-        @tf.function(autograph=False)
-        def loss_and_gradients(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, Any]:
-            with tf.GradientTape() as tape:
-                loss = replica.training_loss(x, y)
-            _warn_of_unseeded_ops()
-            return tf.cast(loss, tf.float64), tape.gradient(loss, variables)
-
-        def steps(zeros: Sequence[str]) -> tuple[Any, tf.Tensor]:
-            def step(start: tf.Tensor, state: Any, loss_sum: tf.Tensor) -> tuple[Any, ...]:
-                # An epoch's last batch is short, never padded or filled from the next epoch.
-                count = tf.minimum(broadcast.batch_size, size - start % size)
-                rows = tf.slice(order, [start], [count])
-                loss, gradients = loss_and_gradients(
-                    tf.gather(data.x, rows), tf.gather(data.y, rows)
-                )
-                state = self.optimizer.set_hparams(state, dict.fromkeys(zeros, 0.0))
-                state, weights = self._next(state, variables, gradients, broadcast.rounds_done)
-                for variable, weight in zip(variables, weights, strict=True):
-                    variable.assign(variable.constraint(weight) if variable.constraint else weight)
-                return start + count, state, loss_sum + loss * tf.cast(count, tf.float64)
-
-            initial = tf.constant(0), state, tf.zeros((), tf.float64)
-            _, final_state, loss_sum = tf.while_loop(
-                lambda start, *_: start < total, step, initial, parallel_iterations=1
-            )
-            return final_state, loss_sum / tf.cast(total, tf.float64)
-
-        # Testing at every step whether momentum and the like are off would cost a small model a
-        # fifth of its time. So it is tested once, and a second loop has them as constant zeros.
-        optional = engine.skippable(self.optimizer)
-        if not optional:
-            return steps([])
-        all_off = tf.reduce_all([tf.equal(state[name], 0) for name in optional])
-        return tf.cond(all_off, lambda: steps(optional), lambda: steps([]))
-
-    def _next(
-        self, state: Any, variables: Any, gradients: Any, rounds_done: tf.Tensor
-    ) -> tuple[Any, Any]:
-        if self.schedule_by_round and isinstance(self.optimizer, engine.RuleOptimizer):
-            return engine.next_at(self.optimizer, state, variables, gradients, rounds_done)
-        return self.optimizer.next(state, variables, gradients)
 
 
 def zero_totals(replica: Replica, weights: Sequence[tf.Tensor]) -> Totals:
@@ -223,11 +159,3 @@ def all_finite(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     """Returns whether no element is NaN or infinite, either of which would show in a sum."""
     sums = [tf.reduce_sum(t if t.dtype == tf.float64 else tf.cast(t, tf.float32)) for t in tensors]
     return tf.math.is_finite(tf.add_n([tf.cast(total, tf.float64) for total in sums]))
-
-
-def _warn_of_unseeded_ops() -> None:
-    if any(op.type in _UNSEEDED_OPS for op in tf.compat.v1.get_default_graph().get_operations()):
-        log.warning(
-            "The model calls `tf.random` itself, so this run will not repeat exactly. Keras's "
-            "random layers, such as Dropout, do."
-        )

@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation import fed_round
+from federated_opt.simulation.client_loop import ClientData
 from federated_opt.simulation.cohorts import Assignment
 from federated_opt.simulation.fed_round import (
     Broadcast,
-    ClientData,
     ClientWork,
     ServerState,
     Totals,

@@ -9,8 +9,9 @@ import tensorflow as tf
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation import cohorts, roles, seeds, settings
+from federated_opt.simulation.client_loop import ClientData
 from federated_opt.simulation.data import arrays
-from federated_opt.simulation.fed_round import Broadcast, ClientData, ClientWork
+from federated_opt.simulation.fed_round import Broadcast, ClientWork
 from federated_opt.simulation.models import Task
 from federated_opt.simulation.replica import Replica
 

@@ -61,18 +61,23 @@ class Replica:
         """Returns the variables at the positions `trainable`."""
         return tuple(self._variables[index] for index in self.trainable)
 
-    def training_loss(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        """Returns the batch's mean loss, with the model's own regularization."""
-        losses = self._losses(self._predict(x, training=True), y)
-        if self.task.is_sequence:
-            loss = tf.math.divide_no_nan(
-                tf.reduce_sum(losses), tf.reduce_sum(tf.cast(y >= 0, losses.dtype))
-            )
-        else:
-            loss = tf.reduce_mean(losses)
-        for penalty in self.model.losses:
-            loss += tf.cast(tf.reduce_sum(penalty), loss.dtype)
-        return loss
+    def loss_and_gradients(
+        self, x: tf.Tensor, y: tf.Tensor, count: tf.Tensor
+    ) -> tuple[tf.Tensor, Any]:
+        """Returns `count` times the mean loss of that many examples, and the mean's gradients.
+
+        The loss includes the model's own regularization.
+        """
+        with tf.GradientTape() as tape:
+            losses = self._losses(self._predict(x, training=True), y)
+            penalties = [tf.cast(tf.reduce_sum(p), losses.dtype) for p in self.model.losses]
+        terms = tf.reduce_sum(tf.cast(y >= 0, tf.int32)) if self.task.is_sequence else tf.size(y)
+        share = tf.math.divide_no_nan(tf.ones((), losses.dtype), tf.cast(terms, losses.dtype))
+        # Seeding the gradient with each term's share takes far fewer operations than a mean does.
+        seeds = [tf.fill(tf.shape(y), share), *map(tf.ones_like, penalties)]
+        gradients = tape.gradient([losses, *penalties], self.trainable_variables(), seeds)
+        loss = sum(penalties, tf.reduce_sum(losses) * share)
+        return tf.cast(loss, tf.float64) * tf.cast(count, tf.float64), gradients
 
     def evaluation_sums(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         """Returns the number of labels, their loss, and their hits or absolute errors."""

@@ -9,9 +9,10 @@ import tensorflow_federated as tff
 
 from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation import fed_round
+from federated_opt.simulation.client_loop import ClientData
 from federated_opt.simulation.cohorts import Assignment
 from federated_opt.simulation.data.examples import Encoded
-from federated_opt.simulation.fed_round import Broadcast, ClientData, ClientWork, ServerState
+from federated_opt.simulation.fed_round import Broadcast, ClientWork, ServerState
 from federated_opt.simulation.replicas import Replicas, specs_of
 
 

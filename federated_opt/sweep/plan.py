@@ -118,7 +118,9 @@ def make(tables: Mapping[str, Any]) -> Plan:
     try:
         json.dumps(tables)
     except TypeError as error:
-        raise InputError(f"A sweep stores its settings, so they must be plain values: {error}.") from error
+        raise InputError(
+            f"A sweep stores its settings, so they must be plain values: {error}."
+        ) from error
     sweep = Sweep.parse(tables.get("sweep", {}))
     experiment = settings.Experiment.parse(base)
     if experiment.tensorboard or experiment.checkpoint_every:

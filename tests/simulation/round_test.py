@@ -235,6 +235,17 @@ def test_servers_average_is_what_is_evaluated_and_returned():
     assert_close(result.weights[0][:, 0], 0.75 * START + 0.25 * local_sgd(START, client, 0.05, 2))
 
 
+def test_regularizer_adds_to_the_loss_and_the_gradient():
+    def model():
+        layer = layers.Dense(1, use_bias=False, kernel_initializer="ones", kernel_regularizer="l2")
+        return tf.keras.Sequential([tf.keras.Input((3,)), layer])
+
+    x, y = client = regression_clients([2])[0]
+    result = run([client], model=model)  # Keras's default is 0.01 * sum(w**2).
+    assert_close(result.history[0]["train_loss"], np.mean((x @ START - y) ** 2) + 0.03)
+    assert_close(result.weights[0][:, 0], local_sgd(START, client, 0.05, 2) - 0.05 * 0.02)
+
+
 def test_train_client():
     x, y = client = regression_clients([5])[0]
     result = fo.simulation.train_client(
