@@ -30,9 +30,8 @@ def save(path: Path, training: Training, identity: Mapping[str, Any]) -> None:
     }
     stored = _stored(progress)
     named = zip(structures.labels("state", stored), tf.nest.flatten(stored), strict=True)
-    arrays = {name: portable(tensor.numpy()) for name, tensor in named}
-    with files.replacing(path) as file:
-        np.savez(file, record=np.frombuffer(json.dumps(record).encode(), np.uint8), **arrays)
+    encoded = np.frombuffer(json.dumps(record).encode(), np.uint8)
+    files.write_npz(path, {"record": encoded, **{name: tensor.numpy() for name, tensor in named}})
 
 
 def load(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -74,12 +73,6 @@ def restore(
     broadcast = fresh.broadcast._replace(weights=stored["weights"], rounds_done=tf.constant(rounds))
     server = fresh._replace(broadcast=broadcast, optimizer=stored["server"])
     training.progress = Progress(server, stored["clients"], rounds, record["divergence"])
-
-
-def portable(array: Any) -> np.ndarray:
-    """Widens bfloat16, which an NPZ file cannot hold."""
-    array = np.asarray(array)
-    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
 def _stored(progress: Progress) -> dict[str, Any]:

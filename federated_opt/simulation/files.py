@@ -6,11 +6,13 @@ import io
 import json
 import math
 import os
+import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import filelock
+import numpy as np
 
 from federated_opt.core.errors import InputError
 
@@ -33,6 +35,17 @@ def write_text(path: Path, text: str) -> None:
     """Replaces a text file."""
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Replaces an NPZ file. After a full disk, `np.savez` prints a traceback at exit."""
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, value in arrays.items():
+            array = np.asarray(value)
+            if array.dtype.name == "bfloat16":  # NumPy's format lacks it.
+                array = array.astype(np.float32)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
 
 
 def write_json(path: Path, value: Any) -> None:

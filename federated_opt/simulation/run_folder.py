@@ -77,11 +77,8 @@ class RunFolder(contextlib.ExitStack):
     def finish(self, weights: list[np.ndarray], result: dict[str, Any]) -> None:
         """Writes the weights and then `result.json`, whose presence says the run is over."""
         digits = max(3, len(str(len(weights))))
-        named: dict[str, Any] = {
-            f"weight_{i:0{digits}}": checkpoints.portable(w) for i, w in enumerate(weights)
-        }
-        with files.replacing(self._folder / "weights.npz") as file:
-            np.savez(file, **named)
+        named = {f"weight_{index:0{digits}}": weight for index, weight in enumerate(weights)}
+        files.write_npz(self._folder / "weights.npz", named)
         record = {"format_version": checkpoints.FORMAT_VERSION, **result, "versions": versions()}
         files.write_json(self._folder / "result.json", record)
 
