@@ -25,7 +25,7 @@ def stock_loop(path: str) -> None:
     arrays = dict(np.load(path))
     x, y = arrays["x"], arrays["y"]
     shares = zip(np.split(x[HELD_OUT:], CLIENTS), np.split(y[HELD_OUT:], CLIENTS), strict=True)
-    datasets, model = contenders.stock_datasets(list(shares)), contenders.keras_model("mlp")
+    datasets = contenders.stock_datasets(list(shares))
     for client_rate, server_rate in itertools.product(CLIENT_RATES, SERVER_RATES):
         optimizer = tff.learning.optimizers.build_sgdm(client_rate)
         process = contenders.stock_process("mlp", optimizer, server_rate)
@@ -33,6 +33,7 @@ def stock_loop(path: str) -> None:
         for _ in range(ROUNDS):
             cohort = rng.choice(CLIENTS, COHORT, replace=False)
             state = process.next(state, [datasets[index] for index in cohort]).state
+        model = contenders.keras_model("mlp")  # One built before the process would not run.
         process.get_model_weights(state).assign_weights_to(model)
         print(np.mean(np.argmax(model(x[:HELD_OUT]), axis=1) == y[:HELD_OUT]))
 
