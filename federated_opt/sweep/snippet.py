@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-_CLIENT_KEYS = ("batch_size", "epochs", "shuffle", "keep_state", "schedule_by")
+from federated_opt.simulation import settings
+
 _WRAPPERS = ("freeze", "proximal", "lookahead", "average_weights")
 
 
@@ -48,7 +49,8 @@ def _optimizer(variable: str, table: Mapping[str, Any]) -> list[str]:
     if not own.isidentifier():
         return [f"{variable} = ...  # The optimizer that you gave in Python."]
     builder = own if ":" in name else f"fo.build_{name}"
-    keywords = {k: v for k, v in table.items() if k not in ("optimizer", *_CLIENT_KEYS, *_WRAPPERS)}
+    not_keywords = ("optimizer", *settings.Client.own_keys(), *_WRAPPERS)
+    keywords = {k: v for k, v in table.items() if k not in not_keywords}
     lines = [
         f"{variable} = {builder}(",
         *(f"    {_argument(k, v)}," for k, v in keywords.items()),
