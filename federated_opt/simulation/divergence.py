@@ -15,7 +15,8 @@ _SAMPLE = 512  # Examples on which the untrained loss is measured.
 # A collapse: a spike to this many times the untrained loss, and no recovery in a run this long.
 _SPIKE, _ROUNDS_TO_RECOVER, _CHANCE_MARGIN = 2, 10, 0.02
 
-Rows = Sequence[Mapping[str, Any]]
+Row = Mapping[str, Any]
+Rows = Sequence[Row]
 
 
 class Watch:
@@ -34,29 +35,37 @@ class Watch:
             sample = sample[splitting.is_finite(data.encoded, sample)]
             self._baselines[f"{name}_loss"] = max(1.0, untrained_loss(sample) if len(sample) else 0)
 
-    def reason(self, earlier: Rows, row: Mapping[str, Any]) -> str | None:
-        """Returns why the run counts as diverged after the round of `row`, if it does."""
-        experiment, baselines = self._experiment, dict(self._baselines)
-        cohort = experiment.clients_per_round
-        if row["dropped_clients"] == cohort:
-            everyone = cohort == self._data.num_clients
-            patience = 1 if everyone else min(_LOST_ROUNDS, experiment.rounds)
-            recent = [*earlier[-_LOST_ROUNDS:], row][-patience:]
-            if len(recent) == patience and all(r["dropped_clients"] == cohort for r in recent):
-                return "every client's update is NaN or infinite"
-            del baselines["train_loss"]
-        for name, baseline in baselines.items():
-            limit = experiment.divergence_factor * baseline
-            if name in row and not (math.isfinite(row[name]) and row[name] <= limit):
-                return f"{name} is {row[name]:.3g}, over {limit:.3g} (see `divergence_factor`)"
-        is_due = row["round"] == experiment.rounds >= _ROUNDS_TO_RECOVER
-        return (
-            self._collapse(earlier, row)
-            if is_due and math.isfinite(experiment.divergence_factor)
-            else None
-        )
+    def in_training(self, earlier: Rows, row: Row, weights_are_finite: bool) -> str | None:
+        """Returns why the training in the round of `row` counts as diverged, if it does."""
+        if not weights_are_finite:
+            return "the weights are not finite"
+        cohort = self._experiment.clients_per_round
+        if row["dropped_clients"] < cohort:
+            return self._over_limit("train_loss", row)
+        everyone = cohort == self._data.num_clients
+        patience = 1 if everyone else min(_LOST_ROUNDS, self._experiment.rounds)
+        recent = [*earlier[-_LOST_ROUNDS:], row][-patience:]
+        if len(recent) == patience and all(r["dropped_clients"] == cohort for r in recent):
+            return "every client's update is NaN or infinite"
+        return None
 
-    def _collapse(self, earlier: Rows, row: Mapping[str, Any]) -> str | None:
+    def in_evaluation(self, earlier: Rows, row: Row) -> str | None:
+        """Returns why the evaluation in `row` counts as diverged, if it does."""
+        for name in self._data.held_out:
+            if f"{name}_loss" in row and (reason := self._over_limit(f"{name}_loss", row)):
+                return reason
+        experiment = self._experiment
+        is_due = row["round"] == experiment.rounds >= _ROUNDS_TO_RECOVER
+        is_watched = math.isfinite(experiment.divergence_factor)
+        return self._collapse(earlier, row) if is_due and is_watched else None
+
+    def _over_limit(self, name: str, row: Row) -> str | None:
+        limit = self._experiment.divergence_factor * self._baselines[name]
+        if math.isfinite(row[name]) and row[name] <= limit:
+            return None
+        return f"{name} is {row[name]:.3g}, over {limit:.3g} (see `divergence_factor`)"
+
+    def _collapse(self, earlier: Rows, row: Row) -> str | None:
         """A step that kills a network's units leaves a finite loss, and accuracy at chance."""
         name = next(iter(self._data.held_out), None)  # Validation data where there is any.
         peak = np.nanmax([0, *(r["train_loss"] for r in earlier)])

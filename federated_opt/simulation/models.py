@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError, unknown_name
-from federated_opt.simulation import user_code
+from federated_opt.simulation import settings, user_code
 from federated_opt.simulation.data import examples
+from federated_opt.simulation.fused_lstm import FusedLSTM
 
 layers = tf.keras.layers
 
@@ -87,7 +88,11 @@ def _cnn(task: Task) -> list[Any]:
     ]
 
 
-def _lstm(task: Task) -> list[Any]:
+def _mlp(task: Task, units: int = 200) -> list[Any]:
+    return _dense(task, units, units)
+
+
+def _lstm(task: Task, units: int = 128) -> list[Any]:
     if not 0 < task.num_tokens <= 1_000_000:
         raise InputError(
             "lstm needs rows of token numbers below a million, such as the shakespeare source "
@@ -95,33 +100,35 @@ def _lstm(task: Task) -> list[Any]:
         )
     return [
         layers.Embedding(max(task.num_tokens, task.num_outputs), 16),
-        layers.LSTM(128, return_sequences=task.is_sequence),
+        FusedLSTM(units, task.is_sequence),
         layers.Dense(task.num_outputs),
     ]
 
 
-_BUILT_IN: dict[str, Callable[[Task], list[Any]]] = {
+_BUILT_IN: dict[str, Callable[..., list[Any]]] = {
     "linear": _dense,
-    "mlp": lambda task: _dense(task, 200, 200),
+    "mlp": _mlp,
     "lenet": _lenet,
     "cnn": _cnn,
     "lstm": _lstm,
 }
 
 
-def check_name(name: str) -> None:
+def check(model: settings.Model) -> None:
     """Refuses a misspelt model, before any data is loaded."""
-    if ":" in name:
-        user_code.load(name)
-    elif name not in _BUILT_IN:
-        raise InputError(unknown_name("`model.name`", name, [*_BUILT_IN, "module:function"]))
+    if ":" in model.name:
+        user_code.load(model.name)
+    elif model.name not in _BUILT_IN and not model.name.startswith("<"):
+        raise InputError(unknown_name("`model.name`", model.name, [*_BUILT_IN, "module:function"]))
+    if model.units is not None and model.name not in ("mlp", "lstm"):
+        raise InputError(f"`model.units` is for mlp and lstm, not {model.name}; remove it.")
 
 
-def factory(model: str | Callable[..., Any], task: Task) -> Callable[[], Any]:
+def factory(model: settings.Model | Callable[..., Any], task: Task) -> Callable[[], Any]:
     """Returns a function that makes a new Keras model each time it is called."""
-    if isinstance(model, str) and ":" not in model:
+    if isinstance(model, settings.Model) and ":" not in model.name:
         return functools.partial(_build, model, task)
-    function = user_code.load(model) if isinstance(model, str) else model
+    function = user_code.load(model.name) if isinstance(model, settings.Model) else model
     if isinstance(function, tf.keras.Model) or not callable(function):
         raise InputError(
             "Give a function that returns a new Keras model: every thread needs its own."
@@ -138,11 +145,12 @@ def factory(model: str | Callable[..., Any], task: Task) -> Callable[[], Any]:
     return functools.partial(function, *list(offered.values())[: len(required)])
 
 
-def _build(name: str, task: Task) -> Any:
-    if task.is_sequence and name != "lstm":
+def _build(model: settings.Model, task: Task) -> Any:
+    if task.is_sequence and model.name != "lstm":
         raise InputError(
-            f'This data has a label at every position; use model.name = "lstm", not {name!r}.'
+            f'This data has a label at every position; use model.name = "lstm", not {model.name!r}.'
         )
     is_image = task.input_dtype == "uint8" and len(task.input_shape) > 1
     scaling = [layers.Rescaling(1 / 255)] if is_image else []
-    return tf.keras.Sequential([tf.keras.Input(task.input_shape), *scaling, *_BUILT_IN[name](task)])
+    stack = _BUILT_IN[model.name](task, *([model.units] if model.units else []))
+    return tf.keras.Sequential([tf.keras.Input(task.input_shape), *scaling, *stack])

@@ -99,6 +99,7 @@ class Data(Table):
     partition: str | None = key(None, choices=("iid", "dirichlet", "shards"))
     clients: int | None = key(None, 1, MAX_CLIENTS)
     alpha: float | None = key(None, 1e-6, 1e9)
+    capped: bool | None = None
     shards_per_client: int | None = key(None, 1, 10_000)
     test_fraction: float | None = key(None, 0, 0.99)
     validation_fraction: float | None = key(None, 0, 0.99)
@@ -122,6 +123,7 @@ class Model(Table):
     prefix = "model."
 
     name: str = "mlp"
+    units: int | None = key(None, 1, 4096)
 
 
 @dataclasses.dataclass(frozen=True)

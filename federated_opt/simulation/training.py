@@ -40,8 +40,7 @@ def prepare(
                 "TFF's clients are stateless, so the tff engine cannot offer "
                 "`client.keep_state`; use the local engine."
             )
-    if not experiment.model.name.startswith("<"):
-        models.check_name(experiment.model.name)
+    models.check(experiment.model)
     optimizers = dict(given or {})
     for role in roles.ROLES:
         if role in optimizers:
@@ -132,21 +131,15 @@ class Training:
             "round_seconds": time.perf_counter() - start,
             "dropped_clients": int(metrics.dropped_clients),
         }
-        divergence = (
-            self._watch.reason(self.history, row)
-            if metrics.weights_are_finite
-            else "the weights are not finite"
-        )
+        divergence = self._watch.in_training(self.history, row, bool(metrics.weights_are_finite))
         is_last = row["round"] == experiment.rounds or divergence is not None
         if is_last or row["round"] % experiment.eval_every == 0:
-            names = [
-                n for n in self.data.held_out if n != "test" or is_last or self._test_while_training
-            ]
             weights = self._evaluation_weights(server)
-            for name in names:
-                scores = self._evaluate(weights, self.data.held_out[name])
-                row.update({f"{name}_{key}": value for key, value in scores.items()})
-            divergence = divergence or self._watch.reason(self.history, row)
+            for name, rows in self.data.held_out.items():
+                if name != "test" or is_last or self._test_while_training:
+                    scores = self._evaluate(weights, rows)
+                    row.update({f"{name}_{key}": value for key, value in scores.items()})
+            divergence = divergence or self._watch.in_evaluation(self.history, row)
         self.history.append(row)
         self.progress = Progress(server, client_states, row["round"], divergence)
         return row
@@ -179,9 +172,8 @@ class Training:
             if size * clients > examples.MAX_BYTES:
                 raise InputError(
                     f"`client.keep_state` would hold {size * clients / 2**30:,.0f} GiB for "
-                    f"{clients:,} clients, "
-                    f"and the limit is {examples.MAX_BYTES / 2**30:g} GiB. Use fewer clients or "
-                    "a smaller model."
+                    f"{clients:,} clients, and the limit is {examples.MAX_BYTES / 2**30:g} GiB. "
+                    "Use fewer clients or a smaller model."
                 )
 
     def _evaluation_weights(self, server: ServerState) -> tuple[tf.Tensor, ...]:

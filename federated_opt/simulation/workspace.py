@@ -61,6 +61,16 @@ class Workspace(contextlib.ExitStack):
         )
         self._tff_context: Any = None
 
+    def lane(self, cores: int) -> "Workspace":
+        """Returns a workspace with the same data and its own replicas, to train beside this one.
+
+        Only training may overlap: loading, splitting and tracing must take turns.
+        """
+        lane = Workspace(self.given_data, self.given_model)
+        lane.cores, lane.loaded = cores, self.loaded
+        lane._caches.update({kind: self._caches[kind] for kind in ("split", "tensors")})
+        return self.enter_context(lane)
+
     def examples(self, data: settings.Data) -> Examples:
         """Loads the source, once."""
         if (key := source_key(data)) not in self.loaded:
@@ -89,8 +99,8 @@ class Workspace(contextlib.ExitStack):
         """Returns the model's replicas: one per thread, and no more than the cohort can use."""
         task = models.Task.of(data.encoded.x, data.encoded.y, data.classes)
         threads = min(experiment.threads or self.cores, experiment.clients_per_round)
-        model = self.given_model or experiment.model.name
-        key = experiment.model.name, task, threads
+        model = self.given_model or experiment.model
+        key = experiment.model, task, threads
         return self._cached(
             "replicas", key, lambda: Replicas(models.factory(model, task), task, threads)
         )

@@ -23,7 +23,9 @@ def split(given=None, seed=0, **keys):
 
 
 @hypothesis.given(
-    strategies.sampled_from([{}, {"alpha": 1e-6}, {"alpha": 0.3}, {"shards_per_client": 1}]),
+    strategies.sampled_from(
+        [{}, {"alpha": 1e-6}, {"alpha": 0.3}, {"capped": True}, {"shards_per_client": 1}]
+    ),
     strategies.integers(1, 130),
     strategies.integers(0, 99),
 )
@@ -46,6 +48,16 @@ def test_partitions_are_as_skewed_as_asked():
 
     assert top_share(alpha=0.05) > 0.6 > top_share(alpha=0.5) > 0.25 > top_share(alpha=100)
     assert top_share(partition="shards") > 0.45 and top_share(partition="iid") < 0.2
+
+
+@hypothesis.given(strategies.sampled_from([1e-6, 0.5]), strategies.integers(0, 99))
+def test_capped_client_gets_no_class_once_it_holds_an_equal_share(alpha, seed):
+    data = split(
+        (X, np.arange(200) % 20), seed, clients=4, alpha=alpha, capped=True, test_fraction=0
+    )
+    for client in range(4):
+        labels = data.encoded.y[data.rows_of(client)]
+        assert np.count_nonzero(labels < labels.max()) < 200 / 4
 
 
 def test_whole_clients_are_held_out():

@@ -51,7 +51,7 @@ def test_both_engines_and_tffs_fed_avg_agree(tff):
     x, y = plan.data.encoded.x, plan.data.encoded.y
     process = tff.learning.algorithms.build_weighted_fed_avg(
         lambda: tff.learning.models.from_keras_model(
-            models.factory("mlp", plan.replicas.task)(),
+            models.factory(settings.Model("mlp"), plan.replicas.task)(),
             tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
             plan.replicas.task.specs(),
         ),

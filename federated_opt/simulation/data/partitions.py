@@ -11,19 +11,25 @@ def iid(count: int, clients: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def dirichlet(
-    labels: np.ndarray, clients: int, alpha: float, rng: np.random.Generator
+    labels: np.ndarray, clients: int, alpha: float, rng: np.random.Generator, capped: bool = False
 ) -> np.ndarray:
-    """Splits each class in proportions drawn from a Dirichlet distribution, so sizes differ too."""
-    owners = np.empty(len(labels), np.int64)
+    """Splits each class in proportions drawn from a Dirichlet distribution, so sizes differ too.
+
+    If `capped`, a client that already holds an equal share of the data gets no further class.
+    """
+    owners, sizes = np.empty(len(labels), np.int64), np.zeros(clients, np.int64)
     for label in np.unique(labels):
         rows = rng.permutation(np.flatnonzero(labels == label))
         # Gamma(alpha) in logarithms: for a tiny alpha the variates themselves are all zero.
         logs = np.log(rng.gamma(alpha + 1, size=clients)) - rng.exponential(size=clients) / alpha
+        if capped:
+            logs[sizes * clients >= len(labels)] = -np.inf
         edges = np.cumsum(np.exp(logs - logs.max()))
         positions = (np.arange(len(rows)) + rng.random()) / len(rows) * edges[-1]
         owners[rows] = np.minimum(np.searchsorted(edges, positions), clients - 1)
+        sizes += np.bincount(owners[rows], minlength=clients)
     # A client that drew nothing takes one example from a client that can spare it.
-    empty = np.flatnonzero(np.bincount(owners, minlength=clients) == 0)
+    empty = np.flatnonzero(sizes == 0)
     owners[spare_rows(owners, rng)[: len(empty)]] = empty
     return owners
 

@@ -12,13 +12,14 @@ from federated_opt.simulation.data.examples import Examples, FederatedData
 
 _PARTITION_DEFAULTS: dict[str, dict[str, Any]] = {
     "iid": {},
-    "dirichlet": {"alpha": 0.5},
+    "dirichlet": {"alpha": 0.5, "capped": None},
     "shards": {"shards_per_client": 2},
 }
 KEYS = (
     "partition",
     "clients",
     "alpha",
+    "capped",
     "shards_per_client",
     "test_fraction",
     "test_seed",
@@ -31,7 +32,8 @@ def resolve(data: settings.Data, source: Examples) -> settings.Data:
     """Fills in the keys of the split that apply to this source, and clears the others."""
     defaults: dict[str, Any] = {"validation_fraction": 0.0, "holdout": "rows"}
     if source.clients is None:
-        implied = "dirichlet" if data.alpha else "shards" if data.shards_per_client else "iid"
+        is_dirichlet = data.alpha or data.capped
+        implied = "dirichlet" if is_dirichlet else "shards" if data.shards_per_client else "iid"
         partition = data.partition or implied
         defaults.update(partition=partition, clients=10, **_PARTITION_DEFAULTS[partition])
         if data.holdout == "clients":
@@ -142,5 +144,5 @@ def _partition(
     labels = source.labels[rows].reshape(len(rows), -1)
     labels = examples.quantile_bins(labels, 10) if source.classes is None else labels[:, 0]
     if data.partition == "dirichlet":
-        return partitions.dirichlet(labels, data.clients, data.alpha, rng)
+        return partitions.dirichlet(labels, data.clients, data.alpha, rng, bool(data.capped))
     return partitions.shards(labels, data.clients, data.shards_per_client, rng)
