@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(f"Completed {result.rounds} rounds, at {seconds * 1000:,.0f} ms a round.")
     for name, value in result.metrics.items():
-        print(f"  {name}: {value:.4f}")
+        print(f"  {name}: {value:.4f}{_earlier_best(result.history, name)}")
     if dropped := sum(row["dropped_clients"] for row in result.history):
         print(f"  {dropped} client updates were not finite, and were dropped.")
     print(f"Saved in {result.folder}")
@@ -38,9 +38,11 @@ def run(arguments: argparse.Namespace) -> int:
 def sweep(arguments: argparse.Namespace) -> int:
     """`fedopt sweep`."""
     tables = _read(arguments)
+    from federated_opt.sweep.dimensions import FREE_KEYS
+
     if arguments.out is None:
         # Named after the settings, so that the same command resumes even without `--out`.
-        fixed = [item for item in experiment_file.flatten(tables) if item[0] != "sweep.trials"]
+        fixed = [item for item in experiment_file.flatten(tables) if item[0] not in FREE_KEYS]
         code = zlib.crc32(repr((fixed, arguments.engine)).encode())
         arguments.out = Path("sweeps", f"{Path(arguments.experiment).stem}-{code:08x}")
     process.load_tensorflow()
@@ -79,6 +81,14 @@ def optimizers(arguments: argparse.Namespace) -> int:
         _print_keywords(catalog.keywords(wrapper), f"{name}.")
     print("A rule with weight decay takes weight_decay_mask.")
     return 0
+
+
+def _earlier_best(history: list[dict[str, Any]], name: str) -> str:
+    """Names the round with the best accuracy, which papers often report, unless it is the last."""
+    if not name.endswith("accuracy"):
+        return ""
+    best = max((row for row in reversed(history) if name in row), key=lambda row: row[name])
+    return "" if best is history[-1] else f" (at best {best[name]:.4f}, in round {best['round']})"
 
 
 def _print_keywords(keywords: dict[str, dict[str, Any]], prefix: str) -> None:

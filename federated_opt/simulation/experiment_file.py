@@ -18,6 +18,8 @@ ExperimentSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 
 _MAX_BYTES = 1_000_000
 _NAME_KEYS = ("data.source", "model.name", "client.optimizer", "server.optimizer")
+# Below these tables, the keys are an experiment's own dotted keys.
+_DEPTH_OF_DOTTED_KEYS = {"sweep.space": 2, "sweep.candidates": 3}
 
 
 def load(source: ExperimentSource, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -69,8 +71,8 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 def set_key(tables: dict[str, Any], name: str, value: Any) -> None:
     """Sets a dotted key in place."""
     *parents, last = name.split(".")
-    if parents[:2] == ["sweep", "space"]:
-        parents, last = parents[:2], name.removeprefix("sweep.space.").replace('"', "")
+    if depth := _DEPTH_OF_DOTTED_KEYS.get(".".join(parents[:2])):
+        parents, last = parents[:depth], ".".join([*parents[depth:], last]).replace('"', "")
     table = tables
     for depth, parent in enumerate(parents, 1):
         table = table.setdefault(parent, {})
@@ -120,12 +122,18 @@ def _anchor(tables: dict[str, Any], folders: list[Path]) -> None:
             return _resolve_name(value.strip(), folders)
         return value
 
-    for name, value in list(flatten(tables)):
-        if name.startswith("sweep.space.") and isinstance(value, list):
-            swept = name.removeprefix("sweep.space.")
-            value[:] = [resolve(swept, item) for item in value]
-        elif name == "data.path" or name in _NAME_KEYS:
-            set_key(tables, name, resolve(name, value))
+    def walk(table: dict[str, Any], path: list[str]) -> None:
+        depth = _DEPTH_OF_DOTTED_KEYS.get(".".join(path[:2]), 0)
+        for last, value in table.items():
+            name = ".".join([*path[depth:], str(last)])
+            if isinstance(value, dict):
+                walk(value, [*path, str(last)])
+            elif isinstance(value, list):
+                value[:] = [resolve(name, item) for item in value]
+            else:
+                table[last] = resolve(name, value)
+
+    walk(tables, [])
 
 
 def _resolve_name(name: str, folders: list[Path]) -> str:

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import zipfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -110,6 +110,15 @@ def claim(folder: Path, marker: str, outputs: Collection[str]) -> Iterator[None]
         yield
     finally:
         lock.release()
+
+
+def refuse_changes(folder: Path, kind: str, changes: Sequence[str]) -> None:
+    """Refuses to resume a run or a sweep, if anything that decides its results has changed."""
+    if changes:
+        raise InputError(
+            f"{folder} holds another {kind}: {'; '.join(changes[:3])}. Undo that to resume, or "
+            "choose another `--out`."
+        )
 
 
 def check_format(path: Path, version: Any, newest: int) -> None:

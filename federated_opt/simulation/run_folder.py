@@ -12,7 +12,6 @@ import tensorflow as tf
 import tomli_w
 
 import federated_opt
-from federated_opt.core.errors import InputError
 from federated_opt.simulation import checkpoints, experiment_file, files, settings
 from federated_opt.simulation.training import Row, Training
 
@@ -83,7 +82,7 @@ class RunFolder(contextlib.ExitStack):
         files.write_json(self._folder / "result.json", record)
 
     def _resume(self) -> None:
-        path, advice = self._folder / CHECKPOINT, "Undo that to resume, or choose another `--out`."
+        path = self._folder / CHECKPOINT
         record, arrays = checkpoints.load(path)
         changes = experiment_file.changes(
             record["experiment"], self._identity["experiment"], settings.FREE_KEYS
@@ -95,10 +94,7 @@ class RunFolder(contextlib.ExitStack):
         ]
         if (done := len(record["history"])) > self._training.experiment.rounds:
             changes.append(f"it has run {done} rounds, and `rounds` is now lower")
-        if changes:
-            raise InputError(
-                f"{self._folder} holds another run: {'; '.join(changes[:3])}. {advice}"
-            )
+        files.refuse_changes(self._folder, "run", changes)
         checkpoints.restore(path, self._training, record, arrays)
 
     def _cells(self, row: Row) -> list[Any]:

@@ -24,9 +24,16 @@ class Sweep(Table):
     sampler: str | None = key(None, choices=("grid", "random", "tpe"))
     trials: int | None = key(None, 1, MAX_TRIALS)
     seeds: int = key(1, 1, 100)
+    confirm_seeds: int | None = key(None, 1, 100)
     prune: bool = False
     metric: str | None = key(None, choices=("accuracy", "loss", "rmse", "mae"))
+    target: float | None = key(None, 0)
     space: dict = dataclasses.field(default_factory=dict)
+    candidates: dict | None = None
+
+
+# Keys that may change when a sweep is resumed: no finished trial depends on them.
+FREE_KEYS = ("sweep.trials", "sweep.confirm_seeds", "sweep.target")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,13 +16,23 @@ from federated_opt.simulation import experiment_file, files, run_folder, runner,
 from federated_opt.simulation.data import examples, splitting
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.workspace import Workspace
-from federated_opt.sweep import journal, leaderboard, outcomes, ray_pool, sweep_folder
+from federated_opt.sweep import (
+    confirmation,
+    dimensions,
+    journal,
+    leaderboard,
+    local_pool,
+    outcomes,
+    ray_pool,
+    sweep_folder,
+    trials,
+)
 from federated_opt.sweep import plan as plans
 from federated_opt.sweep.plan import Plan
 from federated_opt.sweep.search import Search
-from federated_opt.sweep.trials import Observation, TrialRunner
+from federated_opt.sweep.standings import Standings
 
-_FREE_KEYS = ("sweep.trials", *(key for key in settings.FREE_KEYS if key != "rounds"))
+_FREE_KEYS = (*dimensions.FREE_KEYS, *(key for key in settings.FREE_KEYS if key != "rounds"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +44,7 @@ class SweepResult:
         trials: The rows of `trials.csv`.
         winners: The rows of `leaderboard.csv`: each optimizer's best trial, with test figures.
         best: The winning experiment, which `simulation.run` accepts; `None` if no trial completed.
-        warnings: Best values that lie on the edge of their range.
+        warnings: Best values that lie on the edge of their range, and winners that did not hold.
         leaderboard: The ranking as text.
         folder: The sweep folder, if there is one.
     """
@@ -96,55 +106,54 @@ def run(
         search = Search(plan, folder, metric)
         if progress:
             _describe(plan, split, search)
-        with runner.progress_bar(search.total, len(search.finished), "trial", progress) as bar:
+        repeats = confirmation.read(folder, plan.settings.confirm_seeds)
 
-            def publish() -> None:
-                sweep_folder.write_results(folder, search.finished, plan.keys, metric)
-                for best in outcomes.ranked(search.finished, metric)[:1]:
-                    bar.set_postfix_str(
-                        f"best {best.score:.4g}: trial {best.name}, {best.optimizers}",
-                        refresh=False,
-                    )
-                bar.update(len(search.finished) - bar.n)
+        def publish() -> Standings:
+            standings = Standings(search.finished, metric, plan.settings.target, dict(repeats))
+            sweep_folder.write_results(folder, standings, plan.keys)
+            return standings
 
-            search.on_finish = publish
-            publish()
-            if ray is None:
-                _run_here(search, TrialRunner(workspace, plan.settings.seeds, metric))
-            elif not search.is_done:
-                ray_pool.run(
-                    ray,
-                    search,
-                    workspace,
-                    plan.settings.seeds,
-                    metric,
-                    int(plan.base.get("threads", 1)),
-                )
+        def work_through(queue: trials.TrialQueue, unit: str) -> None:
+            with runner.progress_bar(
+                queue.total, queue.total - queue.remaining, unit, progress
+            ) as bar:
 
-    finished = search.finished
-    warnings = leaderboard.edge_warnings(finished, metric, record["spaces"])
+                def show() -> None:
+                    if best := publish().best:
+                        note = f"best {best.score:.4g}: trial {best.name}, {best.optimizers}"
+                        bar.set_postfix_str(note, refresh=False)
+                    bar.update(queue.total - queue.remaining - bar.n)
+
+                queue.on_finish = show
+                show()
+                if ray is None:
+                    local_pool.run(queue, workspace, metric, plan.can_run_side_by_side)
+                elif queue.remaining:
+                    ray_pool.run(ray, queue, workspace, metric, int(plan.base.get("threads", 1)))
+
+        work_through(search, "trial")
+        if seeds := plan.settings.confirm_seeds:
+            winners = outcomes.winners(search.finished, metric)
+            second_stage = confirmation.Confirmation(folder, winners, search.seeds, seeds)
+            repeats = second_stage.repeats
+            work_through(second_stage, "winner")
+        standings = publish()
+
+    warnings = leaderboard.warnings(standings, record["spaces"])
     return SweepResult(
         metric,
-        trials=sweep_folder.trial_rows(finished, plan.keys),
-        winners=sweep_folder.winner_rows(finished, plan.keys, metric),
-        best=next((best.experiment for best in outcomes.ranked(finished, metric)), None),
+        trials=sweep_folder.trial_rows(standings.trials, plan.keys),
+        winners=sweep_folder.winner_rows(standings, plan.keys),
+        best=standings.winners[standings.best.name].experiment if standings.best else None,
         warnings=warnings,
-        leaderboard=leaderboard.text(finished, metric, warnings),
+        leaderboard=leaderboard.text(standings, warnings),
         folder=None if out is None else folder,
     )
 
 
-def _run_here(search: Search, trials: TrialRunner) -> None:
-    while trial := search.ask():
-        answer = trials.start(trial)
-        while isinstance(answer, Observation):
-            answer = trials.advance(search.should_prune(trial.name, answer))
-        search.finish(answer)
-
-
 def _load_data(plan: Plan, workspace: Workspace) -> tuple[FederatedData, str]:
     """Loads every source. Returns the first trial's split, and a hash of all data and user code."""
-    probes = [settings.Experiment.parse(probe) for probe in plan.arms[0].probes()]
+    probes = [settings.Experiment.parse(probe) for arm in plan.arms for probe in arm.probes()]
     first = probes[0]
     split = workspace.split(first.data, first.seed)
     for note in splitting.unused_keys(
@@ -165,6 +174,8 @@ def _metric(plan: Plan, split: FederatedData) -> str:
     check_names(
         "`sweep.metric` for this task", [name := plan.settings.metric or available[0]], available
     )
+    if name == "accuracy" and (plan.settings.target or 0) > 1:
+        raise InputError("`sweep.target` is an accuracy, so it is from 0 to 1: write 80% as 0.8.")
     return f"validation_{name}"
 
 
@@ -184,11 +195,7 @@ def _open_folder(
         done = max((int(trial.name) + 1 for trial in journal.read_outcomes(folder)), default=0)
         if done > (plan.settings.trials or done):
             changes.append(f"it has run {done} trials, and `sweep.trials` is now lower")
-        if changes:
-            raise InputError(
-                f"{folder} holds another sweep: {'; '.join(changes[:3])}. Undo that to resume, "
-                "or choose another `--out`."
-            )
+        files.refuse_changes(folder, "sweep", changes)
         plan = plan.with_spaces([arm["space"] for arm in stored["spaces"]])
     record = {
         "format_version": sweep_folder.FORMAT_VERSION,
@@ -208,16 +215,9 @@ def _open_folder(
 
 def _describe(plan: Plan, split: FederatedData, search: Search) -> None:
     print(f"Data: {split.description()}")
-    print(
-        f"Search: {plan.settings.sampler}, {search.total} trials, {plan.settings.seeds} seed(s) "
-        "each"
-    )
+    print(f"Search: {plan.settings.sampler}, {search.total} trials, {search.seeds} seed(s) each")
     for arm in plan.arms:
-        names = " + ".join(arm.fixed.values())
-        print(
-            f"  {names}{': ' if names else ''}"
-            + "; ".join(f"{k} {d}" for k, d in arm.space.items()),
-            flush=True,
-        )
+        title = " + ".join(arm.names) + (": " if arm.names else "")
+        print(f"  {title}" + "; ".join(f"{k} {d}" for k, d in arm.space.items()), flush=True)
     if search.finished:
         print(f"Resuming after {len(search.finished)} trials.", flush=True)

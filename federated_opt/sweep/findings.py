@@ -9,8 +9,9 @@ from typing import Any
 
 from federated_opt.core.errors import InputError
 from federated_opt.simulation import experiment_file, files, settings
-from federated_opt.sweep import journal, leaderboard, sweep_folder
+from federated_opt.sweep import confirmation, journal, leaderboard, sweep_folder
 from federated_opt.sweep.outcomes import Outcome
+from federated_opt.sweep.standings import Standings
 
 _RANKING_METRICS = (
     "validation_accuracy",
@@ -23,12 +24,11 @@ _RANKING_METRICS = (
 
 @dataclasses.dataclass(frozen=True)
 class Findings:
-    """Outcomes, the metric that ranks them, and the content of `data.json`."""
+    """Ranked outcomes, and the content of `data.json`."""
 
     title: str
     is_sweep: bool
-    outcomes: list[Outcome]
-    metric: str
+    standings: Standings
     warnings: list[str]
     data: dict[str, Any]
 
@@ -45,15 +45,12 @@ def _read_sweep(folder: Path) -> Findings:
     record, finished = sweep_folder.read_record(folder), journal.read_outcomes(folder)
     if not finished:
         raise InputError(f"No trial in {folder} has finished yet.")
-    warnings = leaderboard.edge_warnings(finished, record["metric"], record["spaces"])
-    return Findings(
-        folder.resolve().name,
-        True,
-        finished,
-        record["metric"],
-        warnings,
-        files.read_json(folder / "data.json"),
-    )
+    sweep = record["experiment"]["sweep"]
+    repeats = confirmation.read(folder, sweep.get("confirm_seeds"))
+    standings = Standings(finished, record["metric"], sweep.get("target"), repeats)
+    warnings = leaderboard.warnings(standings, record["spaces"])
+    data = files.read_json(folder / "data.json")
+    return Findings(folder.resolve().name, True, standings, warnings, data)
 
 
 def _read_runs(folders: Sequence[Path]) -> Findings:
@@ -71,7 +68,8 @@ def _read_runs(folders: Sequence[Path]) -> Findings:
     unique = len({folder.name for folder in runs}) == len(runs)
 
     groups: dict[str, Outcome] = {}
-    for folder, (experiment, result, rows) in runs.items():
+    # In the order of their seeds, so that the scores of two outcomes pair up.
+    for folder, (experiment, result, rows) in sorted(runs.items(), key=lambda r: r[1][0]["seed"]):
         point = {name: flat[folder][name] for name in differing if name in flat[folder]}
         fresh = Outcome(folder.name if unique else str(folder), point, experiment)
         outcome = groups.setdefault(json.dumps(flat[folder], sort_keys=True), fresh)
@@ -94,14 +92,8 @@ def _read_runs(folders: Sequence[Path]) -> Findings:
             "These runs differ in their data settings; the first run's clients are shown."
         )
     title = next(iter(runs)).name if len(runs) == 1 else f"{len(runs)} runs"
-    return Findings(
-        title,
-        False,
-        list(groups.values()),
-        metric,
-        warnings,
-        files.read_json(folders[0] / "data.json"),
-    )
+    data = files.read_json(folders[0] / "data.json")
+    return Findings(title, False, Standings(list(groups.values()), metric), warnings, data)
 
 
 def _read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any], list[dict[str, str]]]:

@@ -6,27 +6,67 @@ from typing import Any
 
 from federated_opt.sweep import dimensions, outcomes
 from federated_opt.sweep.outcomes import Outcome
+from federated_opt.sweep.standings import Standings
 
 
-def rows(
-    finished: Sequence[Outcome], metric: str, most: int, all_tests: bool = False
-) -> list[dict[str, str]]:
-    """Returns the `most` best outcomes, and each optimizer's best with its test figure."""
-    winners = {winner.name for winner in outcomes.winners(finished, metric)}
-    return [
-        {
-            "rank": str(rank),
-            "name": outcome.name,
-            "optimizers": outcome.optimizers,
-            "score": outcomes.mean_and_spread(outcome.scores),
-            "test": outcomes.mean_and_spread(
-                outcome.test_scores(metric) if all_tests or outcome.name in winners else []
-            ),
-            "settings": outcome.settings_text(),
-        }
-        for rank, outcome in enumerate(outcomes.ranked(finished, metric), 1)
-        if rank <= most or outcome.name in winners
-    ]
+def trial_table(standings: Standings, most: int, is_sweep: bool = True) -> list[dict[str, str]]:
+    """Returns the `most` best outcomes. Of a sweep's trials, only a sole winner shows its test."""
+    metric = standings.metric
+    tested = () if has_finalist_table(standings) else standings.winners
+    rows = []
+    for rank, outcome in enumerate(outcomes.ranked(standings.trials, metric), 1):
+        if rank <= most or (not is_sweep and outcome.name in standings.winners):
+            shows_test = not is_sweep or outcome.name in tested
+            row = {"rank": str(rank), **figures(outcome, metric, is_sweep, shows_test)}
+            rows.append({**row, "settings": outcome.settings_text()})
+    return _without_empty_columns(rows)
+
+
+def has_finalist_table(standings: Standings) -> bool:
+    """Returns whether a sweep's winners have more to show than the table of trials does."""
+    is_judged = standings.is_confirmed or standings.target is not None
+    return len(standings.winners) > (0 if is_judged else 1)
+
+
+def finalist_table(standings: Standings) -> list[dict[str, str]]:
+    """Returns each optimizer's best trial, against the best of all and against the target."""
+    rows = []
+    for finalist in standings.finalists if has_finalist_table(standings) else ():
+        row = figures(finalist, standings.metric)
+        verdicts = {True: "behind", False: "tied", None: ""}
+        is_best = finalist is standings.best
+        row["verdict"] = "best" if is_best else verdicts[standings.is_clearly_behind(finalist)]
+        if standings.target is not None:
+            rounds = standings.rounds_to_target(finalist)
+            row[f"rounds to {standings.target:g}"] = str(rounds or "never")
+            for role in standings.roles_with_swept_rate:
+                ends = dict.fromkeys(standings.good_rates(finalist, role) or ["none"])
+                row[f"good {role} rates"] = " to ".join(map(dimensions.show, ends))
+        rows.append({**row, "settings": finalist.settings_text()})
+    return _without_empty_columns(rows)
+
+
+def finalist_title(standings: Standings) -> str:
+    """Says what the finalists' figures are."""
+    return "Each optimizer's best trial" + (", on fresh seeds" if standings.is_confirmed else "")
+
+
+def figures(
+    outcome: Outcome, metric: str, is_sweep: bool = True, shows_test: bool = True
+) -> dict[str, str]:
+    """Returns the columns that both tables have."""
+    completed = outcome.score is not None
+    tests = outcome.test_scores(metric) if completed and shows_test else []
+    return {
+        "trial" if is_sweep else "run": outcome.name,
+        "optimizers": outcome.optimizers,
+        metric: outcomes.mean_and_spread(outcome.scores) if completed else outcome.status,
+        "test": outcomes.mean_and_spread(tests),
+    }
+
+
+def _without_empty_columns(rows: list[dict[str, str]]) -> list[dict[str, str]]:
+    return [{k: v for k, v in row.items() if any(other[k] for other in rows)} for row in rows]
 
 
 def tally(finished: Sequence[Outcome]) -> str:
@@ -35,39 +75,44 @@ def tally(finished: Sequence[Outcome]) -> str:
     return ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
 
 
-def edge_warnings(
-    finished: Sequence[Outcome], metric: str, spaces: Sequence[Mapping[str, Any]]
-) -> list[str]:
-    """Returns a sentence for each winning value that is at the end of its range.
+def warnings(standings: Standings, spaces: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Returns a sentence for each winner that did not hold, or that is at the end of a range.
 
     Args:
-        finished: The trials.
-        metric: What ranks them.
-        spaces: For each arm, its optimizer names under "fixed" and its entries under "space".
+        standings: The sweep's results.
+        spaces: For each arm, its `fixed` values and its `space`.
     """
-    sentences = []
-    for winner in outcomes.winners(finished, metric):
+    sentences = [
+        f"For {repeat.optimizers}, the best trial {repeat.status} on a fresh seed: {repeat.reason}."
+        for repeat in standings.finalists
+        if repeat.score is None
+    ]
+    for winner in standings.winners.values():
         arm = next(arm for arm in spaces if arm["fixed"].items() <= winner.point.items())
         for name, entry in arm["space"].items():
             if side := dimensions.parse(name, entry).edge(value := winner.point[name]):
                 sentences.append(
                     f"For {winner.optimizers}, the best {name} ({dimensions.show(value)}) is on "
-                    "the "
-                    f"{side} edge of its range; widen the range."
+                    f"the {side} edge of its range; widen the range."
                 )
     return sentences
 
 
-def text(finished: Sequence[Outcome], metric: str, warnings: Sequence[str]) -> str:
+def text(standings: Standings, warnings: Sequence[str]) -> str:
     """Returns the summary with which `fedopt sweep` ends."""
-    lines = [f"Trials: {tally(finished)}."]
-    for failed in [outcome for outcome in finished if outcome.status == "failed"][:1]:
+    lines = [f"Trials: {tally(standings.trials)}."]
+    for failed in [trial for trial in standings.trials if trial.status == "failed"][:1]:
         lines.append(f"Trial {failed.name} failed: {failed.reason}")
-    table = [list(row.values()) for row in rows(finished, metric, most=10)]
-    if not table:
+    if standings.best is None:
         return "\n".join([*lines, "No trial completed; trials.csv gives the reasons."])
-    table.insert(0, ["rank", "trial", "optimizers", metric, "test", "settings"])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    lines.append(f"Best: trial {table[1][1]}. {outcomes.confidence(finished, metric)}")
+    lines += _aligned(trial_table(standings, most=10))
+    if finalists := finalist_table(standings):
+        lines += ["", f"{finalist_title(standings)}:", *_aligned(finalists)]
+    lines.append(f"Best: trial {standings.best.name}. {standings.confidence()}")
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in warnings)])
+
+
+def _aligned(rows: Sequence[Mapping[str, str]]) -> list[str]:
+    table = [list(rows[0]), *(list(row.values()) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

@@ -8,6 +8,8 @@ from typing import Any
 
 from federated_opt.sweep.dimensions import show
 
+CANDIDATE = "candidate"  # The entry of a point that names its candidate.
+
 
 @dataclasses.dataclass
 class Outcome:
@@ -45,7 +47,9 @@ class Outcome:
 
     @property
     def optimizers(self) -> str:
-        """Names the pair of optimizers."""
+        """Names the candidate or, without candidates, the pair of optimizers."""
+        if CANDIDATE in self.point:
+            return self.point[CANDIDATE]
         client, server = (
             self.setting(role, "optimizer") or "sgdm" for role in ("client", "server")
         )
@@ -68,7 +72,9 @@ class Outcome:
     def settings_text(self) -> str:
         """Lists the swept values, without the optimizers' names."""
         return ", ".join(
-            f"{k} = {show(v)}" for k, v in self.point.items() if not k.endswith(".optimizer")
+            f"{key} = {show(value)}"
+            for key, value in self.point.items()
+            if key != CANDIDATE and not key.endswith(".optimizer")
         )
 
 
@@ -107,10 +113,25 @@ def mean_and_spread(values: Sequence[float]) -> str:
     return f"{mean:{digits}}" + ("" if deviation is None else f" +/- {deviation:{digits}}")
 
 
+def chance_margin(one: Outcome, other: Outcome) -> float | None:
+    """Returns the largest difference that a t-test at 95% puts down to the seeds.
+
+    A seed gives both the same data and cohorts, so the test is paired wherever it can be.
+    """
+    counts = len(one.scores), len(other.scores)
+    if min(counts) < 2:
+        return None
+    from scipy import special  # Slow to import, and needed with several seeds only.
+
+    samples = [one.scores, other.scores]
+    if counts[0] == counts[1]:
+        samples = [[a - b for a, b in zip(*samples, strict=True)]]
+    noise = math.hypot(*((spread(sample) or 0) / math.sqrt(len(sample)) for sample in samples))
+    return noise * float(special.stdtrit(sum(len(sample) - 1 for sample in samples), 0.975))
+
+
 def confidence(outcomes: Sequence[Outcome], metric: str) -> str:
     """Says how sure the best one's lead is, over the next optimizer or else the runner-up."""
-    from scipy import stats  # Slow to import, and needed once.
-
     rivals = winners(outcomes, metric)
     rivals = rivals if len(rivals) > 1 else ranked(outcomes, metric)
     if len(rivals) < 2:
@@ -119,9 +140,7 @@ def confidence(outcomes: Sequence[Outcome], metric: str) -> str:
     rival = second.optimizers if second.optimizers != best.optimizers else "the runner-up"
     lead = abs(statistics.fmean(best.scores) - statistics.fmean(second.scores))
     start = f"It leads {rival} by {lead:.4g}"
-    if min(len(best.scores), len(second.scores)) < 2:
+    if (margin := chance_margin(best, second)) is None:
         return f"{start}. One seed cannot tell that from chance: use 3 or more."
-    noise = math.hypot(*((o.spread or 0) / math.sqrt(len(o.scores)) for o in (best, second)))
-    margin = noise * stats.t.ppf(0.975, len(best.scores) + len(second.scores) - 2)
     verdict = "a clear lead" if lead > margin else "too close to call"
     return f"{start}, and chance between seeds explains up to {margin:.2g} (95%): {verdict}."

@@ -5,74 +5,19 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from federated_opt.core.errors import InputError, check_names
-from federated_opt.core.rule import Rule
-from federated_opt.simulation import experiment_file, roles, settings, training
+from federated_opt.core.errors import InputError
+from federated_opt.simulation import settings, training
 from federated_opt.simulation.data.examples import log
+from federated_opt.sweep import arms as arms_of_sweep
 from federated_opt.sweep import dimensions
-from federated_opt.sweep.dimensions import Choice, Dimension, Interval, Sweep
+from federated_opt.sweep.arms import Arm, Point
+from federated_opt.sweep.dimensions import Choice, Interval, Sweep
 
 _TRIALS = 20
 _VALIDATION_FRACTION = 0.2
-_GRID_POINTS = 5  # For a declared range.
-_WHOLE_NUMBERS = {
-    "seed",
-    "rounds",
-    "clients_per_round",
-    "eval_every",
-    "clients",
-    "shards_per_client",
-    "test_seed",
-    "sequence_length",
-    "batch_size",
-    "epochs",
-    "cycle_length",
-    "sync_period",
-    "warmup_steps",
-    "decay_steps",
-    "ns_steps",
-}
-
-Point = dict[str, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Arm:
-    """One pair of client and server optimizer, with the keys that apply to it.
-
-    Attributes:
-        base: The experiment's tables, without the keywords that these optimizers lack.
-        fixed: The swept optimizer names.
-        space: The other swept keys.
-    """
-
-    base: dict[str, Any]
-    fixed: Point
-    space: dict[str, Dimension]
-
-    def tables(self, point: Point) -> dict[str, Any]:
-        """Returns the experiment at a point."""
-        tables = copy.deepcopy(self.base)
-        # Outer keys first, so that a swept schedule cannot overwrite a swept part of it.
-        for name in sorted(point, key=lambda name: name.count(".")):
-            experiment_file.set_key(tables, name, point[name])
-        return tables
-
-    def grid(self) -> Iterator[Point]:
-        """Yields every combination."""
-        for values in itertools.product(*(dimension.grid() for dimension in self.space.values())):
-            yield dict(zip(self.space, values, strict=True))
-
-    def probes(self) -> Iterator[dict[str, Any]]:
-        """Yields experiments that together use every listed value and the ends of every range."""
-        first = {name: dimension.extremes()[0] for name, dimension in self.space.items()}
-        yield self.tables(first)
-        for name, dimension in self.space.items():
-            for value in dimension.extremes()[1:]:
-                yield self.tables({**first, name: value})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +32,13 @@ class Plan:
     def keys(self) -> list[str]:
         """The swept keys, in the order of the table's columns."""
         return list(dict.fromkeys(name for arm in self.arms for name in (*arm.fixed, *arm.space)))
+
+    @property
+    def can_run_side_by_side(self) -> bool:
+        """Whether no trial learns from another, starts TFF's worker, or has its `threads` set."""
+        is_adaptive = self.settings.sampler == "tpe" or self.settings.prune
+        is_plain = self.base.get("engine", "local") == "local" and "threads" not in self.base
+        return is_plain and not is_adaptive and not {"engine", "threads"} & set(self.keys)
 
     def schedule(self) -> list[tuple[Arm, Point]]:
         """Returns each trial's arm and, for a grid, its point. Arms take turns."""
@@ -130,37 +82,11 @@ def make(tables: Mapping[str, Any]) -> Plan:
         )
     base.setdefault("data", {}).setdefault("validation_fraction", _VALIDATION_FRACTION)
 
-    given = {
-        name: dimensions.parse(name, entry, name.rpartition(".")[2] in _WHOLE_NUMBERS)
-        for name, entry in dimensions.entries(sweep.space)
-    }
-    named = {
-        role: given.pop(f"{role}.optimizer") for role in roles.ROLES if f"{role}.optimizer" in given
-    }
-    if any(isinstance(names, Interval) for names in named.values()):
-        raise InputError("Optimizers are swept as a list of names.")
-    all_lists = bool(given) and all(isinstance(d, Choice) or d.points for d in given.values())
+    rivals, shared = arms_of_sweep.read_rivals(sweep)
+    given = [*shared.values(), *(d for rival in rivals for d in rival.space.values())]
+    all_lists = bool(given) and all(isinstance(d, Choice) or d.points for d in given)
     sampler = sweep.sampler or ("grid" if all_lists and sweep.trials is None else "tpe")
-    rules = {
-        role: [
-            (name, roles.find_rule(name, role))
-            for name in (
-                named[role].extremes()
-                if role in named
-                else [getattr(experiment, role).config["optimizer"]]
-            )
-        ]
-        for role in roles.ROLES
-    }
-    for role, candidates in rules.items():
-        valid = dict.fromkeys(k for _, rule in candidates for k in roles.keywords(rule, role))
-        swept = [name.split(".")[1] for name in given if name.startswith(f"{role}.")]
-        check_names(f"{role} keyword", [*base.get(role, {}), *swept], valid)
-
-    arms = [
-        _arm(base, given, dict(zip(roles.ROLES, pair, strict=True)), list(named), sampler)
-        for pair in itertools.product(*rules.values())
-    ]
+    arms = arms_of_sweep.make(base, rivals, shared, sampler == "grid")
     trials = _count_trials(arms, sweep, sampler)
     for arm in arms:
         for probe in arm.probes():
@@ -172,73 +98,27 @@ def make(tables: Mapping[str, Any]) -> Plan:
     return Plan(base, dataclasses.replace(sweep, sampler=sampler, trials=trials), arms)
 
 
-def _arm(
-    base: dict[str, Any],
-    given: Mapping[str, Dimension],
-    pair: Mapping[str, tuple[str, type[Rule]]],
-    named: list[str],
-    sampler: str,
-) -> Arm:
-    base, space = copy.deepcopy(base), dict(given)
-    for role, (name, rule) in pair.items():
-        valid = roles.keywords(rule, role)
-        if "weight_decay" not in valid:
-            valid.remove("weight_decay_mask")
-        table = {k: v for k, v in base.get(role, {}).items() if k in valid or role not in named}
-        base[role] = {**table, "optimizer": name}
-        space = {
-            k: d
-            for k, d in space.items()
-            if not k.startswith(f"{role}.") or k.split(".")[1] in valid
-        }
-        if not given:
-            space.update(
-                _declared(rule, role, base[role], role in named or not named, sampler == "grid")
-            )
-    return Arm(base, {f"{role}.optimizer": pair[role][0] for role in named}, space)
-
-
-def _declared(
-    rule: type[Rule], role: str, table: Mapping[str, Any], is_compared: bool, is_grid: bool
-) -> dict[str, Dimension]:
-    """Returns the declared ranges of the keys that the user left open.
-
-    A sampler searches the rate of an optimizer under comparison even if it is set, because no one
-    rate suits them all. A grid searches open rates only.
-    """
-    space: dict[str, Dimension] = {}
-    for name, declared in rule.declarations().items():
-        is_rate = name == "learning_rate"
-        is_open = name not in table or (is_rate and is_compared and not is_grid)
-        if role in declared.search and is_open and (is_rate or not is_grid):
-            if name in table:
-                log.warning("`%s.%s` is searched over each optimizer's own range.", role, name)
-            low, high = declared.search[role]
-            is_log = low > 0 and math.isinf(declared.valid.high)
-            part = (
-                ".value" if isinstance(table.get(name), Mapping) and "value" in table[name] else ""
-            )
-            space[f"{role}.{name}{part}"] = Interval(
-                low, high, is_log, declared.valid.integer, _GRID_POINTS if is_grid else None
-            )
-    return space
-
-
 def _count_trials(arms: list[Arm], sweep: Sweep, sampler: str) -> int | None:
-    ranges = {k: d for arm in arms for k, d in arm.space.items() if isinstance(d, Interval)}
-    for name, interval in ranges.items():
+    ranges = [(k, d) for arm in arms for k, d in arm.space.items() if isinstance(d, Interval)]
+    for name, interval in ranges:
         if (sampler == "grid") != (interval.points is not None):
             fix = "needs `points = N`" if sampler == "grid" else "takes no `points`"
             raise InputError(f"With the {sampler} sampler, the range of `{name}` {fix}.")
     if sampler == "grid":
-        size = sum(math.prod(len(d.grid()) for d in arm.space.values()) for arm in arms)
-        if size > dimensions.MAX_TRIALS:
+        sizes = [math.prod(len(d.grid()) for d in arm.space.values()) for arm in arms]
+        if (size := sum(sizes)) > dimensions.MAX_TRIALS:
             raise InputError(
                 f"The grid has {size:,} trials, and the limit is {dimensions.MAX_TRIALS:,}. List "
                 'fewer values, or set sweep.sampler = "tpe".'
             )
         if sweep.trials is not None:
             log.warning("`sweep.trials` is not used: the grid has %d trials.", size)
+        if len(set(sizes)) > 1:
+            log.warning(
+                "The budgets are not equal: optimizers get from %d to %d trials.",
+                min(sizes),
+                max(sizes),
+            )
         return None
     trials = math.ceil((sweep.trials or _TRIALS) / len(arms)) * len(arms)
     if sweep.trials not in (None, trials):

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from federated_opt.sweep import outcomes
 from federated_opt.sweep.outcomes import Outcome
+from federated_opt.sweep.standings import Standings
 
 _STYLE = {
     "text.parse_math": False,  # Users' names stay text.
@@ -34,7 +35,9 @@ def render(draw: Callable[..., Figure], *arguments: Any) -> bytes:
     return image.getvalue()
 
 
-def learning_curves(shown: Sequence[Outcome], metric: str, labels: Sequence[str]) -> Figure:
+def learning_curves(
+    standings: Standings, shown: Sequence[Outcome], labels: Sequence[str]
+) -> Figure:
     """The mean over seeds by round, in a band of one standard deviation."""
     figure = Figure((_WIDTH, 4.2), layout="constrained")
     axes = figure.subplots()
@@ -53,13 +56,51 @@ def learning_curves(shown: Sequence[Outcome], metric: str, labels: Sequence[str]
                 alpha=0.18,
                 linewidth=0,
             )
-    axes.set(xlabel="round", ylabel=metric.replace("_", " "))
+    axes.set_xlabel("round")
     axes.locator_params("x", integer=True)
-    axes.grid(alpha=0.25)
-    figure.legend(
-        lines, [_short(label, 44) for label in labels[: len(lines)]], loc="outside right upper"
-    )
+    _annotate(figure, standings, lines, labels)
     return figure
+
+
+def rate_sensitivity(standings: Standings) -> Figure:
+    """Each optimizer's best score at each rate, with a panel per role whose rate was swept."""
+    roles, metric = standings.roles_with_swept_rate, standings.metric
+    names = [finalist.optimizers for finalist in standings.finalists[:_MOST_CURVES]]
+    scores = [trial.score for trial in standings.trials if trial.score is not None]
+    rising = outcomes.higher_is_better(metric)
+    # Hopeless rates would otherwise flatten the differences between the good ones.
+    kept = [float(np.percentile(scores, 20 if rising else 80))]
+    kept += [winner.score or 0 for winner in standings.winners.values()]
+    low, high = min(kept), max(kept)
+    figure = Figure((_WIDTH, 4.2), layout="constrained")
+    panels = figure.subplots(1, len(roles), sharey=True, squeeze=False)[0]
+    for axes, role in zip(panels, roles, strict=True):
+        lines = []
+        for name in names:
+            best = {}
+            for trial in reversed(outcomes.ranked(standings.trials, metric)):
+                if trial.optimizers == name:
+                    best[trial.setting(role, "learning_rate") or 0] = trial.score
+            lines += axes.plot(*zip(*sorted(best.items()), strict=True), marker="o", markersize=4)
+        axes.set(xscale="log", xlabel=f"{role} rate")
+    if high > low:
+        panels[0].set_ylim(low - 0.06 * (high - low), high + 0.06 * (high - low))
+    _annotate(figure, standings, lines, names)
+    return figure
+
+
+def _annotate(
+    figure: Figure, standings: Standings, lines: list[Any], labels: Sequence[str]
+) -> None:
+    """Adds the metric's name, a grid, the target and the legend."""
+    figure.axes[0].set_ylabel(standings.metric.replace("_", " "))
+    legend = [(line, _short(label, 44)) for line, label in zip(lines, labels, strict=False)]
+    for axes in figure.axes:
+        axes.grid(alpha=0.25)
+        if standings.target is not None:
+            target = axes.axhline(standings.target, color="black", linestyle=":", linewidth=1)
+            legend[len(lines) :] = [(target, "target")]
+    figure.legend(*zip(*legend, strict=True), loc="outside right upper")
 
 
 def heat_maps(finished: Sequence[Outcome], metric: str) -> Figure:

@@ -14,7 +14,7 @@ from federated_opt.sweep.outcomes import Outcome
 
 if TYPE_CHECKING:
     from federated_opt.simulation.workspace import Workspace
-    from federated_opt.sweep.search import Search
+    from federated_opt.sweep.trials import TrialQueue
 
 _ATTEMPTS = 3
 # These decide rounding, so workers copy the driver's, and results do not depend on where they ran.
@@ -65,14 +65,10 @@ def check_address(address: str) -> None:
         ) from error
 
 
-def run(
-    address: str, search: "Search", workspace: "Workspace", seeds: int, metric: str, cores: int
-) -> None:
-    """Runs the search's trials, one per `cores` cores of the cluster at a time."""
+def run(address: str, queue: "TrialQueue", workspace: "Workspace", metric: str, cores: int) -> None:
+    """Runs the queue's trials, one per `cores` cores of the cluster at a time."""
     with _connected(address) as ray:
-        count = min(
-            int(ray.cluster_resources().get("CPU", 0)) // cores, search.total - len(search.finished)
-        )
+        count = min(int(ray.cluster_resources().get("CPU", 0)) // cores, queue.remaining)
         if count < 1:
             raise InputError(
                 f"A trial needs {cores} cores, and the Ray cluster has fewer; lower `threads`."
@@ -82,7 +78,7 @@ def run(
                 "loaded": workspace.loaded,
                 "model": workspace.given_model,
                 "sources": user_code.SOURCES,
-                "seeds": seeds,
+                "seeds": queue.seeds,
                 "metric": metric,
             }
         )
@@ -97,7 +93,7 @@ def run(
 
         for _ in range(count):
             launch(None, 0)
-        while not search.is_done:
+        while queue.remaining:
             (call,), _ = ray.wait(list(calls))
             actor, trial, deaths = calls.pop(call)
             try:
@@ -115,19 +111,16 @@ def run(
                 answer, actor = trial, None
                 trial.status, trial.reason = "failed", f"its worker died {_ATTEMPTS} times"
             if isinstance(answer, Outcome):
-                search.finish(answer)
+                queue.finish(answer)
                 trial = None
             if trial is None:
                 deaths = 0
             if actor is None:
                 launch(None, 0)
             elif trial is not None and answer is not None:
-                calls[actor.advance.remote(search.should_prune(trial.name, answer))] = (
-                    actor,
-                    trial,
-                    deaths,
-                )
-            elif trial := trial or search.ask():
+                prune = queue.should_prune(trial.name, answer)
+                calls[actor.advance.remote(prune)] = actor, trial, deaths
+            elif trial := trial or queue.ask():
                 calls[actor.start.remote(trial)] = actor, trial, deaths
             else:
                 ray.kill(actor)  # Frees its cores for a retry.

@@ -53,19 +53,19 @@ def report(
         with files.replacing(target.with_name(f"{target.stem}-{name}.png")) as file:
             file.write(png)
         images[name] = base64.b64encode(png).decode()
-    finished, metric = found.outcomes, found.metric
-    best = next(iter(outcomes.ranked(finished, metric)), None)
+    standings, best = found.standings, found.standings.best
     page = _TEMPLATES.get_template("report.html.jinja").render(
         found=found,
-        metric=metric.replace("_", " "),
-        tally=leaderboard.tally(finished),
+        metric=standings.metric,
+        tally=leaderboard.tally(standings.trials),
         best=best,
+        best_figures=best and leaderboard.figures(best, standings.metric),
         snippet=best and snippet.for_tff(best.experiment),
-        confidence=outcomes.confidence(finished, metric),
-        rows=leaderboard.rows(finished, metric, _MOST_ROWS, all_tests=not found.is_sweep),
-        problems=[outcome for outcome in finished if outcome.status != "completed"][
-            :_MOST_PROBLEMS
-        ],
+        confidence=standings.confidence(),
+        rows=leaderboard.trial_table(standings, _MOST_ROWS, found.is_sweep),
+        finalists=leaderboard.finalist_table(standings) if found.is_sweep else [],
+        finalist_title=leaderboard.finalist_title(standings),
+        problems=[trial for trial in standings.trials if trial.score is None][:_MOST_PROBLEMS],
         images=images,
     )
     files.write_text(target, page)
@@ -73,17 +73,20 @@ def report(
 
 
 def _draw(found: findings.Findings) -> dict[str, bytes]:
-    finished, metric = found.outcomes, found.metric
-    shown = outcomes.winners(finished, metric)
+    standings = found.standings
+    finished, metric = standings.trials, standings.metric
+    shown = outcomes.ranked(standings.finalists, metric)
     labels = [outcome.optimizers for outcome in shown]
-    if len(shown) == 1 or not found.is_sweep:
+    if len(standings.winners) == 1 or not found.is_sweep:
         shown = outcomes.ranked(finished, metric)[: 6 if found.is_sweep else None]
         labels = [f"trial {o.name}" if found.is_sweep else o.name for o in shown]
     images = {}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The page lists the names as text.
         if shown:
-            images["curves"] = plots.render(plots.learning_curves, shown, metric, labels)
+            images["curves"] = plots.render(plots.learning_curves, standings, shown, labels)
+        if standings.winners and standings.roles_with_swept_rate:
+            images["sensitivity"] = plots.render(plots.rate_sensitivity, standings)
         if sum(outcome.status != "failed" for outcome in finished) > 1:
             images["rates"] = plots.render(plots.heat_maps, finished, metric)
         images["labels"] = plots.render(plots.label_distribution, found.data["label_distribution"])

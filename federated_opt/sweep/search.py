@@ -20,11 +20,12 @@ _RANDOM_TRIALS_PER_ARM = 4  # Before TPE starts to model.
 
 
 class Search:
-    """A study in a locked folder. Trials that a crash left open are handed out first."""
+    """The `TrialQueue` of a study in a locked folder. Trials that a crash left open come first."""
 
     def __init__(self, plan: Plan, folder: Path, metric: str) -> None:
         journal.drop_torn_line(folder)
         self._plan, self._schedule = plan, plan.schedule()
+        self.seeds, self.total = plan.settings.seeds, len(self._schedule)
         self._storage = journal.open_storage(folder)
         self._study = optuna.create_study(
             storage=self._storage,
@@ -44,15 +45,10 @@ class Search:
         self.on_finish: Callable[[], object] = lambda: None
 
     @property
-    def total(self) -> int:
-        return len(self._schedule)
-
-    @property
-    def is_done(self) -> bool:
-        return len(self.finished) >= self.total
+    def remaining(self) -> int:
+        return max(0, self.total - len(self.finished))
 
     def ask(self) -> Outcome | None:
-        """Returns the next trial to run, as an outcome with no results yet, or `None`."""
         if self._interrupted:
             number = self._interrupted.popleft()
             study_id = self._storage.get_study_id_from_name(journal.STUDY)
@@ -79,7 +75,6 @@ class Search:
         return Outcome(str(number), {**arm.fixed, **point}, arm.tables(point))
 
     def should_prune(self, name: str, observation: Observation) -> bool:
-        """Reports a trial's progress, and returns whether to stop it."""
         if not self._plan.settings.prune:
             return False
         trial = self._running[name]
@@ -92,7 +87,6 @@ class Search:
         return False  # A repeated trial got past this point before.
 
     def finish(self, outcome: Outcome) -> None:
-        """Records a trial's end."""
         self._running.pop(outcome.name).set_user_attr(journal.OUTCOME, dataclasses.asdict(outcome))
         self._tell(outcome)
         self.finished = sorted([*self.finished, outcome], key=lambda done: int(done.name))
@@ -105,7 +99,7 @@ class Search:
 
     def _param(self, number: int, key: str) -> str:
         """Each arm has its own parameters: a good rate for one says little about another."""
-        return "/".join([*self._schedule[number][0].fixed.values(), key])
+        return "/".join([*self._schedule[number][0].names, key])
 
     def _sampler(self, number: int) -> optuna.samplers.BaseSampler:
         # Seeded by the trial's number, so that a resumed sweep draws what an undisturbed one would.

@@ -5,7 +5,8 @@ from typing import Any
 
 from federated_opt.simulation import settings
 
-_WRAPPERS = ("freeze", "proximal", "lookahead", "average_weights")
+# The names in `registry.WRAPPERS`, which cannot be loaded without TensorFlow.
+WRAPPERS = ("freeze", "proximal", "lookahead", "average_weights")
 
 
 def for_tff(experiment: Mapping[str, Any]) -> str:
@@ -13,8 +14,7 @@ def for_tff(experiment: Mapping[str, Any]) -> str:
     client, server = experiment["client"], experiment["server"]
     notes = [
         f"Tuned with {experiment['clients_per_round']} clients a round, {experiment['rounds']} "
-        "rounds, "
-        f"batches of {client['batch_size']} and {client['epochs']} local epoch(s)."
+        f"rounds, batches of {client['batch_size']} and {client['epochs']} local epoch(s)."
     ]
     if client["keep_state"]:
         notes.append("Clients kept their optimizer state, which TFF's FedAvg cannot do.")
@@ -49,7 +49,7 @@ def _optimizer(variable: str, table: Mapping[str, Any]) -> list[str]:
     if not own.isidentifier():
         return [f"{variable} = ...  # The optimizer that you gave in Python."]
     builder = own if ":" in name else f"fo.build_{name}"
-    not_keywords = ("optimizer", *settings.Client.own_keys(), *_WRAPPERS)
+    not_keywords = ("optimizer", *settings.Client.own_keys(), *WRAPPERS)
     keywords = {k: v for k, v in table.items() if k not in not_keywords}
     lines = [
         f"{variable} = {builder}(",
@@ -57,7 +57,7 @@ def _optimizer(variable: str, table: Mapping[str, Any]) -> list[str]:
         ")",
     ]
     return lines + [
-        f"{variable} = fo.{w}({variable}, {_arguments(table[w])})" for w in _WRAPPERS if w in table
+        f"{variable} = fo.{w}({variable}, {_arguments(table[w])})" for w in WRAPPERS if w in table
     ]
 
 

@@ -11,8 +11,9 @@ import tomli_w
 
 from federated_opt.core.errors import InputError
 from federated_opt.simulation import files
-from federated_opt.sweep import dimensions, journal, outcomes
+from federated_opt.sweep import confirmation, dimensions, journal, outcomes
 from federated_opt.sweep.outcomes import Outcome
+from federated_opt.sweep.standings import Standings
 
 FORMAT_VERSION = 1
 RECORD = "sweep.json"
@@ -23,6 +24,7 @@ _OUTPUTS = (
     "experiment.toml",
     "data.json",
     journal.FILE,
+    confirmation.FILE,
 )
 
 
@@ -55,28 +57,35 @@ def trial_rows(finished: Sequence[Outcome], keys: Sequence[str]) -> list[dict[st
     ]
 
 
-def winner_rows(
-    finished: Sequence[Outcome], keys: Sequence[str], metric: str
-) -> list[dict[str, Any]]:
+def winner_rows(standings: Standings, keys: Sequence[str]) -> list[dict[str, Any]]:
     """Returns the rows of `leaderboard.csv`: each optimizer's best trial, with its test figures."""
-    winners = outcomes.winners(finished, metric)
-    rows = trial_rows(winners, keys)
-    for row, winner in zip(rows, winners, strict=True):
-        del row["status"], row["reason"]
+    rows = trial_rows(standings.finalists, keys)
+    for row, finalist in zip(rows, standings.finalists, strict=True):
+        winner = standings.winners[finalist.name]
         for name in winner.tests[0]:
-            values = [test[name] for test in winner.tests]
-            row.update({name: statistics.fmean(values), f"{name}_std": outcomes.spread(values)})
+            values = [test[name] for test in finalist.tests if finalist.score is not None]
+            row[name] = statistics.fmean(values) if values else None
+            row[f"{name}_std"] = outcomes.spread(values)
+        row["clearly_behind"] = standings.is_clearly_behind(finalist)
+        if standings.target is not None:
+            row["rounds_to_target"] = standings.rounds_to_target(finalist)
+            for role in standings.roles_with_swept_rate:
+                low, high = standings.good_rates(finalist, role) or (None, None)
+                row.update({f"good_{role}_rate_low": low, f"good_{role}_rate_high": high})
+        if standings.is_confirmed:
+            row.update(search_score=winner.score, reason=row.pop("reason"))
+        else:
+            del row["status"], row["reason"]
     return rows
 
 
-def write_results(
-    folder: Path, finished: Sequence[Outcome], keys: Sequence[str], metric: str
-) -> None:
-    """Writes the tables and `best.toml`, all of which derive from the journal."""
-    _write_table(folder / "trials.csv", trial_rows(finished, keys))
-    _write_table(folder / "leaderboard.csv", winner_rows(finished, keys, metric))
-    for best in outcomes.ranked(finished, metric)[:1]:
-        note = f"# Trial {best.name}. With this seed, {metric} is {best.scores[0]!r}.\n"
+def write_results(folder: Path, standings: Standings, keys: Sequence[str]) -> None:
+    """Writes the tables and `best.toml`, all of which derive from the journal and the repeats."""
+    _write_table(folder / "trials.csv", trial_rows(standings.trials, keys))
+    _write_table(folder / "leaderboard.csv", winner_rows(standings, keys))
+    if standings.best is not None:
+        best = standings.winners[standings.best.name]
+        note = f"# Trial {best.name}. With this seed, {standings.metric} is {best.scores[0]!r}.\n"
         files.write_text(folder / "best.toml", note + tomli_w.dumps(best.experiment))
 
 

@@ -1,14 +1,18 @@
 """Trains one trial, on this machine or on a worker."""
 
 import dataclasses
-from collections.abc import Generator
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Generator
+from typing import NamedTuple, Protocol
 
 from federated_opt.simulation import settings
 from federated_opt.simulation.runner import evaluation_in
 from federated_opt.simulation.training import Training
 from federated_opt.simulation.workspace import Workspace
 from federated_opt.sweep.outcomes import Outcome
+
+# Keras's seed is global, and so are the caches that workspaces share.
+_SETTING_UP = threading.Lock()
 
 
 class Observation(NamedTuple):
@@ -18,11 +22,37 @@ class Observation(NamedTuple):
     value: float
 
 
+class TrialQueue(Protocol):
+    """Hands out trials, each to be run with `seeds` seeds, and takes their outcomes back."""
+
+    seeds: int
+    total: int
+    on_finish: Callable[[], object]
+
+    @property
+    def remaining(self) -> int:
+        """The number of trials that have not finished."""
+
+    def ask(self) -> Outcome | None:
+        """Returns the next trial to run, as an outcome with no results yet, or `None`."""
+
+    def should_prune(self, name: str, observation: Observation) -> bool:
+        """Reports a trial's progress, and returns whether to stop it."""
+
+    def finish(self, outcome: Outcome) -> None:
+        """Records a trial's end, and calls `on_finish`."""
+
+
 class TrialRunner:
-    """Runs trials one after another in one workspace, pausing at each observation."""
+    """Runs trials one after another in one workspace, pausing at each observation.
+
+    Attributes:
+        interrupted: Set from another thread to raise `KeyboardInterrupt` before the next round.
+    """
 
     def __init__(self, workspace: Workspace, seeds: int, metric: str) -> None:
         self._workspace, self._seeds, self._metric = workspace, seeds, metric
+        self.interrupted = False
 
     def start(self, trial: Outcome) -> Observation | Outcome:
         """Runs a trial, given its name, point and experiment, up to the first pause."""
@@ -51,11 +81,15 @@ class TrialRunner:
         first = settings.Experiment.parse(outcome.experiment)
         for repeat in range(self._seeds):
             experiment = dataclasses.replace(first, seed=(first.seed + repeat) % 2**31)
-            training = Training(experiment, self._workspace, test_while_training=False)
+            with _SETTING_UP:
+                training = Training(experiment, self._workspace, test_while_training=False)
+                training.trace()
             if repeat == 0:
                 outcome.experiment = training.experiment.to_dict()
             outcome.curves.append([])
             while not training.finished:
+                if self.interrupted:
+                    raise KeyboardInterrupt
                 row = training.step()
                 if training.progress.divergence:
                     outcome.status = "diverged"

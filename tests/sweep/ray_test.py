@@ -64,10 +64,10 @@ def test_same_table_with_a_killed_worker_and_no_shared_files(address, grid, tmp_
 
 
 def test_command_connects_by_address(address, grid, tmp_path):
-    done = helpers.fedopt(
-        "sweep", grid.folder / "experiment.toml", "--ray", address, "--out", tmp_path
-    )
-    assert done.returncode == 0 and grid.leaderboard in done.stdout
+    experiment, confirm = grid.folder / "experiment.toml", "--set=sweep.confirm_seeds=1"
+    done = helpers.fedopt("sweep", experiment, confirm, "--ray", address, "--out", tmp_path)
+    here = sweep(overrides={"sweep.confirm_seeds": 1})
+    assert done.returncode == 0 and here.leaderboard in done.stdout
     assert (tmp_path / "trials.csv").read_text() == (grid.folder / "trials.csv").read_text()
 
 

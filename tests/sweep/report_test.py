@@ -7,7 +7,9 @@ import re
 import pytest
 
 import federated_opt as fo
+from federated_opt.core import registry
 from federated_opt.simulation import files
+from federated_opt.sweep import snippet
 from tests.sweep.grids import sweep
 
 HOSTILE = "<script>alert(1)</script>$\\frac$"
@@ -24,9 +26,10 @@ def test_sweep_report_is_self_contained(grid, tmp_path):
         for image in re.findall(r'src="data:image/png;base64,([^"]+)"', page)
     }
     assert embedded == {
-        (tmp_path / f"page-{n}.png").read_bytes() for n in ("curves", "rates", "labels")
+        (tmp_path / f"page-{n}.png").read_bytes()
+        for n in ("curves", "sensitivity", "rates", "labels")
     }
-    assert page.count("src=") == 3 and "href=" not in page
+    assert page.count("src=") == 4 and "href=" not in page
     assert f"{grid.winners[0]['score']:.4f} \u00b1 {grid.winners[0]['score_std']:.4f}" in page
     assert "3 completed, 3 diverged" in page
 
@@ -51,6 +54,10 @@ def test_snippet_builds_the_same_optimizers_in_tff(tff, tmp_path):
         == fo.proximal(fo.build_sgdm(fo.schedules.InverseTime(0.1, 1)), 0.1).get_config()
     )
     assert tff_contract_test.train(scope["process"]).finalizer["step"] == 2
+
+
+def test_snippet_knows_every_wrapper():
+    assert tuple(registry.WRAPPERS) == snippet.WRAPPERS
 
 
 def test_runs_are_grouped_by_seed_and_names_stay_text(tmp_path):

@@ -3,6 +3,7 @@
 import collections
 import shutil
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import tensorflow as tf
 import tomli_w
 
 import federated_opt as fo
-from federated_opt.sweep import outcomes, plan
+from federated_opt.sweep import plan
 from tests import helpers
 from tests.helpers import ROOT, read_csv, snapshot
 from tests.simulation import problems
@@ -95,6 +96,20 @@ def test_every_pair_of_optimizers_scores_as_it_does_alone():
         alone = fo.simulation.run(GRID, overrides={**point, "data.validation_fraction": 0.2})
         assert trial["score"] == alone.metrics["validation_loss"]
     assert len(trials) == 4
+
+
+def test_trials_side_by_side_give_the_table_of_trials_in_turn(monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 3)
+    builders = set()
+
+    def model(input_shape, num_outputs):
+        builders.add(threading.get_ident())
+        return problems.noisy_model(input_shape, num_outputs)
+
+    space, options = {"client.learning_rate": [0.01, 0.03, 0.1, 0.3]}, {"sweep.metric": "loss"}
+    together = sweep(space, options, model=model).trials
+    assert len(builders - {threading.get_ident()}) == 3
+    assert together == sweep(space, {**options, "threads": 1}, model=model).trials
 
 
 def test_naming_optimizers_is_enough_and_budgets_are_equal():
@@ -190,6 +205,14 @@ def test_sweep_on_the_tff_engine():
         ),
         ({"rounds": [1]}, {"data.validation_fraction": 0}, "validation data"),
         ({"rounds": [1]}, {"sweep.metric": "rmse"}, "Unknown `sweep.metric`"),
+        ({"rounds": [1]}, {"sweep.target": 80}, "write 80% as 0.8"),
+        ({"model.units": [8]}, {}, "for mlp and lstm, not linear"),
+        ({}, {"sweep.candidates": {}}, "is empty"),
+        ({}, {"sweep.candidates": {"A": "sgdm"}}, "needs a name and a table"),
+        ({}, {"sweep.candidates.A.server.tau": 0.1}, "keyword for the candidate A 'tau'"),
+        ({}, {"sweep.candidates.A.round": 1}, "Did you mean 'rounds'"),
+        ({}, {"sweep.candidates.A.server.optimizer": ["sgdm"]}, "its own candidate"),
+        ({"client.optimizer": ["sgdm"]}, {"sweep.candidates.A.rounds": 1}, "its own candidate"),
     ],
 )
 def test_invalid_space_is_refused_before_anything_is_written(tmp_path, space, overrides, message):
@@ -205,18 +228,20 @@ def test_another_sweep_is_refused(grid):
     assert snapshot(grid.folder) == before
 
 
-def test_kill_and_ctrl_c_then_resume(tmp_path):
-    tables = {**GRID, "rounds": 40}
+def test_kill_and_ctrl_c_then_resume(tmp_path, monkeypatch):
+    space = {"client.learning_rate": [0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.3, 0.5]}
+    tables = {**GRID, "rounds": 100, "eval_every": 100, "sweep": {"space": space}}
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "2")  # With more, all trials would end at once.
     (tmp_path / "grid.toml").write_text(tomli_w.dumps(tables))
     out = tmp_path / "out"
-    for rows, blow in ((1, signal.SIGKILL), (2, signal.SIGINT)):
+    for rows, blow in ((1, signal.SIGKILL), (3, signal.SIGINT)):
         with helpers.start_fedopt("sweep", tmp_path / "grid.toml", "--out", out) as process:
             helpers.wait_until(helpers.has_rows(out / "trials.csv", rows))
             process.send_signal(blow)
             assert "Traceback" not in process.communicate()[1]
-    assert len(read_csv(out / "trials.csv")) < 6
+    assert len(read_csv(out / "trials.csv")) < 8
     assert fo.sweep.run(tables, out=out).trials == fo.sweep.run(tables).trials
-    assert (out / "journal.log").read_text().count('"outcome"') == 6
+    assert (out / "journal.log").read_text().count('"outcome"') == 8
 
 
 def test_sweep_stored_in_format_1_extends(tmp_path):
@@ -225,13 +250,3 @@ def test_sweep_stored_in_format_1_extends(tmp_path):
     fo.sweep.run(stored / "experiment.toml", out=stored, overrides={"sweep.trials": 4})
     assert read_csv(stored / "trials.csv")[:-2] == rows
     assert fo.sweep.report(stored).exists()
-
-
-@pytest.mark.parametrize(
-    ("rival", "verdict"),
-    [([0.5, 0.6, 0.7], "a clear lead"), ([0.6, 0.7, 0.8], "too close to call")],
-)
-def test_confidence_is_a_t_test(rival, verdict):
-    # Standard deviations of 0.1 over three seeds give a margin of 2.776 * 0.0816.
-    pair = [outcomes.Outcome("", {}, {}, scores=scores) for scores in ([0.8, 0.9, 1.0], rival)]
-    assert outcomes.confidence(pair, "accuracy").endswith(f"up to 0.23 (95%): {verdict}.")

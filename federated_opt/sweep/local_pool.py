@@ -1,0 +1,53 @@
+"""Runs trials in this process."""
+
+import concurrent.futures
+import threading
+from typing import Any
+
+import tensorflow as tf
+
+from federated_opt.simulation.workspace import Workspace
+from federated_opt.sweep.trials import Observation, TrialQueue, TrialRunner
+
+
+def run(queue: TrialQueue, workspace: Workspace, metric: str, side_by_side: bool) -> None:
+    """Runs the queue's trials in turn or, if `side_by_side`, one on each core.
+
+    That keeps the cores busier than sharing out a cohort does: a round waits for its largest
+    client, and for the server.
+    """
+    queue_lock = threading.Lock()
+
+    def work(runner: TrialRunner) -> None:
+        while True:
+            with queue_lock:
+                trial = queue.ask()
+            if trial is None:
+                return
+            answer = runner.start(trial)
+            while isinstance(answer, Observation):
+                answer = runner.advance(queue.should_prune(trial.name, answer))
+            with queue_lock:
+                queue.finish(answer)
+
+    lanes = min(workspace.cores, queue.remaining) if side_by_side else 1
+    if lanes <= 1:
+        return work(TrialRunner(workspace, queue.seeds, metric))
+    runners = [
+        TrialRunner(workspace.lane(workspace.cores // lanes), queue.seeds, metric)
+        for _ in range(lanes)
+    ]
+    policy = tf.keras.mixed_precision.global_policy()
+    with concurrent.futures.ThreadPoolExecutor(lanes, "federated_opt", _adopt, (policy,)) as pool:
+        try:
+            for lane in concurrent.futures.as_completed([pool.submit(work, r) for r in runners]):
+                lane.result()
+        finally:
+            for runner in runners:
+                runner.interrupted = True
+
+
+def _adopt(policy: Any) -> None:
+    """Keras 3 keeps its global precision policy per thread."""
+    if tf.keras.mixed_precision.global_policy().name != policy.name:
+        tf.keras.mixed_precision.set_global_policy(policy)

@@ -1,0 +1,150 @@
+"""Named candidates, fresh seeds for the winners, and what is measured against a target."""
+
+import shutil
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import federated_opt as fo
+from federated_opt.simulation import experiment_file
+from federated_opt.sweep import leaderboard, outcomes, plan, sweep_folder, trials
+from federated_opt.sweep.outcomes import Outcome
+from federated_opt.sweep.standings import Standings
+from tests.helpers import read_csv
+from tests.sweep.grids import GRID
+
+MOMENTUM = "=<i>FedAvgM"
+COMPARISON = {
+    **GRID,
+    "sweep": {
+        "metric": "loss",
+        "confirm_seeds": 2,
+        "space": {"client.learning_rate": [0.03, 0.3]},
+        "candidates": {
+            "FedAvg": {"server.learning_rate": [0.3, 1.0]},
+            MOMENTUM: {"server": {"optimizer": "SGDM", "momentum": 0.9, "learning_rate": [0.1, 1]}},
+        },
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def compared(tmp_path_factory):
+    return fo.sweep.run(COMPARISON, out=tmp_path_factory.mktemp("comparison"))
+
+
+def trial(number, candidate, scores, rate=1.0, **fields):
+    experiment = {"server": {"learning_rate": rate}}
+    tests = [{"test_accuracy": score} for score in scores]
+    point = {"candidate": candidate}
+    return Outcome(str(number), point, experiment, scores=scores, tests=tests, **fields)
+
+
+def test_candidates_have_their_own_values_and_share_the_space(compared):
+    keys = "candidate", "server.momentum", "server.learning_rate", "client.learning_rate"
+    assert {tuple(row[key] for key in keys) for row in compared.trials} == {
+        (name, momentum, server_rate, client_rate)
+        for name, momentum, rates in (("FedAvg", None, (0.3, 1)), (MOMENTUM, 0.9, (0.1, 1)))
+        for server_rate in rates
+        for client_rate in (0.03, 0.3)
+    }
+    assert compared.best["server"]["momentum"] == 0.9
+
+
+def test_candidate_without_ranges_searches_the_declared_ones_and_keeps_its_values():
+    candidates = {"Plain": {"server.learning_rate": 1.0, "server.momentum": 0.0}, "Tuned": {}}
+    plain, tuned = plan.make({"sweep": {"candidates": candidates}}).arms
+    assert list(plain.space) == ["client.learning_rate"]
+    assert list(tuned.space) == ["client.learning_rate", "server.learning_rate", "server.momentum"]
+
+
+def test_candidates_take_overrides_and_paths_relative_to_their_file(tmp_path):
+    path = tmp_path / "sweep.toml"
+    path.write_text('[sweep.candidates.A]\ndata.path = "a.csv"\nserver.momentum = 0.5\n')
+    tables = experiment_file.load(path, {"sweep.candidates.A.server.momentum": 0.9})
+    (arm,) = plan.make(tables).arms
+    assert arm.base["data"]["path"] == str(tmp_path / "a.csv")
+    assert arm.base["server"]["momentum"] == 0.9
+
+
+def test_winners_are_measured_on_seeds_that_the_search_did_not_use(compared):
+    first, *fresh = (
+        fo.simulation.run(compared.folder / "best.toml", overrides=seed).metrics
+        for seed in ({}, {"seed": 1}, {"seed": 2})
+    )
+    best = compared.winners[0]
+    assert best["search_score"] == first["validation_loss"]
+    assert best["score"] == np.mean([metrics["validation_loss"] for metrics in fresh])
+    assert best["test_accuracy"] == np.mean([metrics["test_accuracy"] for metrics in fresh])
+
+
+def test_target_is_added_without_training_and_names_stay_text(compared, tmp_path, monkeypatch):
+    folder = shutil.copytree(compared.folder, tmp_path / "sweep")
+    monkeypatch.delattr(trials.TrialRunner, "start")
+    result = fo.sweep.run(folder / "experiment.toml", overrides={"sweep.target": 9}, out=folder)
+    assert result.trials == compared.trials
+    best = read_csv(folder / "leaderboard.csv")[0]
+    assert (best["candidate"], best["rounds_to_target"]) == (f"'{MOMENTUM}", "2")
+    page = fo.sweep.report(folder).read_text()
+    assert "on fresh seeds" in page and "Rounds to 9" in page and "<i>" not in page
+
+
+def test_lost_repeats_are_run_again_and_damaged_ones_are_named(compared, tmp_path):
+    folder = shutil.copytree(compared.folder, tmp_path / "sweep")
+    (folder / "confirmation.json").write_text('{"seeds": 2}')
+    with pytest.raises(fo.InputError, match=r"confirmation\.json is damaged"):
+        fo.sweep.run(COMPARISON, out=folder)
+    (folder / "confirmation.json").unlink()
+    assert "fresh seeds" not in fo.sweep.report(folder).read_text()
+    assert fo.sweep.run(COMPARISON, out=folder).winners == compared.winners
+
+
+def test_fresh_seeds_decide_the_ranking_and_a_divergence_there_is_shown():
+    searched = [trial(0, "A", [0.9]), trial(1, "B", [0.8]), trial(2, "C", [0.7])]
+    repeats = {
+        "0": trial(0, "A", [0.9], status="diverged", reason="round 3"),
+        "1": trial(1, "B", [0.5, 0.6]),
+        "2": trial(2, "C", [0.7, 0.801]),
+    }
+    standings = Standings(searched, "validation_accuracy", repeats=repeats)
+    rows = sweep_folder.winner_rows(standings, ["candidate"])
+    assert [(row["candidate"], row["clearly_behind"]) for row in rows] == [
+        ("C", False),
+        ("B", True),
+        ("A", None),
+    ]
+    assert (rows[-1]["status"], rows[-1]["test_accuracy"]) == ("diverged", None)
+    assert leaderboard.warnings(standings, [{"fixed": {}, "space": {}}]) == [
+        "For A, the best trial diverged on a fresh seed: round 3."
+    ]
+
+
+@pytest.mark.parametrize(("metric", "sign"), [("validation_accuracy", 1), ("validation_loss", -1)])
+def test_rounds_to_the_target_and_good_rates(metric, sign):
+    by_seed = [(0.8, 0.1, 0.9), (0.1, 0.7, 0.9), (0.1, 0.1, 0.6)]
+    curves = [[[10 * n, sign * value] for n, value in enumerate(seed, 1)] for seed in by_seed]
+    finals = {0.01: 0.6, 0.1: 0.7, 1.0: 0.9, 3.0: 0.8, 10.0: 0.2}
+    tried = [trial(0, "A", [sign * v], rate, curves=curves) for rate, v in finals.items()]
+    standings = Standings([*tried, trial(1, "B", [sign * 1.0], 100.0)], metric, sign * 0.7)
+    assert standings.rounds_to_target(tried[0]) == 20
+    assert standings.good_rates(tried[0], "server") == (0.1, 3.0)
+    assert standings.roles_with_swept_rate == ["server"]
+    out_of_reach = Standings(tried, metric, sign * 0.95)
+    assert out_of_reach.rounds_to_target(tried[0]) is None
+    assert out_of_reach.good_rates(tried[0], "server") is None
+
+
+@pytest.mark.parametrize("count", [3, 5])
+def test_confidence_agrees_with_scipy(count):
+    """As many seeds on both sides are paired. These have one variance, as the other test takes."""
+    best = [0.8, 0.9, 1.0]
+    noise = {3: [-0.11, 0.02, 0.09], 5: [-0.1, -0.1, 0.0, 0.1, 0.1]}[count]
+    test = stats.ttest_rel if count == 3 else stats.ttest_ind
+    verdicts = set()
+    for mean in np.linspace(0.6, 0.89, 30):
+        rival = [mean + offset for offset in noise]
+        sentence = outcomes.confidence([trial(0, "A", best), trial(1, "B", rival)], "accuracy")
+        verdicts.add(clear := test(best, rival).pvalue < 0.05)
+        assert sentence.endswith("a clear lead." if clear else "too close to call.")
+    assert verdicts == {True, False}
