@@ -46,11 +46,13 @@ class Arm:
         base: The experiment's tables, without the keywords that these optimizers lack.
         fixed: The swept optimizer names, or a candidate's name and the values that it sets.
         space: The other swept keys.
+        widenings: How often the sweep's grid had been widened when it had this space.
     """
 
     base: dict[str, Any]
     fixed: Point
     space: dict[str, Dimension]
+    widenings: int = 0
 
     @property
     def names(self) -> list[str]:
@@ -65,6 +67,18 @@ class Arm:
         """Yields every combination."""
         for values in itertools.product(*(dimension.grid() for dimension in self.space.values())):
             yield dict(zip(self.space, values, strict=True))
+
+    def covers(self, other: "Arm") -> bool:
+        """Returns whether this grid has every trial of the other."""
+        return self.space.keys() == other.space.keys() and all(
+            value in self.space[name].grid()
+            for name, dimension in other.space.items()
+            for value in dimension.grid()
+        )
+
+    def to_plain(self) -> dict[str, Any]:
+        """Returns what a sweep folder records."""
+        return {"fixed": self.fixed, "space": {k: d.to_plain() for k, d in self.space.items()}}
 
     def probes(self) -> Iterator[dict[str, Any]]:
         """Yields experiments that together use every listed value and the ends of every range."""

@@ -1,7 +1,6 @@
 """`run`: the Python function behind `fedopt sweep`."""
 
 import dataclasses
-import json
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -9,21 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-import tomli_w
 
 from federated_opt.core.errors import InputError, check_names
-from federated_opt.simulation import experiment_file, files, run_folder, runner, settings, user_code
+from federated_opt.simulation import experiment_file, files, runner, settings, user_code
 from federated_opt.simulation.data import examples, splitting
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.workspace import Workspace
 from federated_opt.sweep import (
     confirmation,
-    dimensions,
-    journal,
     leaderboard,
     local_pool,
     outcomes,
     ray_pool,
+    resuming,
     sweep_folder,
     trials,
 )
@@ -31,8 +28,6 @@ from federated_opt.sweep import plan as plans
 from federated_opt.sweep.plan import Plan
 from federated_opt.sweep.search import Search
 from federated_opt.sweep.standings import Standings
-
-_FREE_KEYS = (*dimensions.FREE_KEYS, *(key for key in settings.FREE_KEYS if key != "rounds"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,45 +96,14 @@ def run(
             workspace.enter_context(tempfile.TemporaryDirectory()) if out is None else out
         )
         workspace.enter_context(sweep_folder.claim(folder))
-        plan, record = _open_folder(folder, plan, metric, fingerprint)
+        plan = resuming.open_folder(folder, plan, metric, fingerprint)
         files.write_json(folder / "data.json", split.summary())
-        search = Search(plan, folder, metric)
+        stages = _Stages(plan, folder, metric, workspace, ray, progress)
         if progress:
-            _describe(plan, split, search)
-        repeats = confirmation.read(folder, plan.settings.confirm_seeds)
+            _describe(plan, split, stages.search)
+        standings = stages.run()
 
-        def publish() -> Standings:
-            standings = Standings(search.finished, metric, plan.settings.target, dict(repeats))
-            sweep_folder.write_results(folder, standings, plan.keys)
-            return standings
-
-        def work_through(queue: trials.TrialQueue, unit: str) -> None:
-            with runner.progress_bar(
-                queue.total, queue.total - queue.remaining, unit, progress
-            ) as bar:
-
-                def show() -> None:
-                    if best := publish().best:
-                        note = f"best {best.score:.4g}: trial {best.name}, {best.optimizers}"
-                        bar.set_postfix_str(note, refresh=False)
-                    bar.update(queue.total - queue.remaining - bar.n)
-
-                queue.on_finish = show
-                show()
-                if ray is None:
-                    local_pool.run(queue, workspace, metric, plan.can_run_side_by_side)
-                elif queue.remaining:
-                    ray_pool.run(ray, queue, workspace, metric, int(plan.base.get("threads", 1)))
-
-        work_through(search, "trial")
-        if seeds := plan.settings.confirm_seeds:
-            winners = outcomes.winners(search.finished, metric)
-            second_stage = confirmation.Confirmation(folder, winners, search.seeds, seeds)
-            repeats = second_stage.repeats
-            work_through(second_stage, "winner")
-        standings = publish()
-
-    warnings = leaderboard.warnings(standings, record["spaces"])
+    warnings = leaderboard.warnings(standings, [arm.to_plain() for arm in plan.arms])
     return SweepResult(
         metric,
         trials=sweep_folder.trial_rows(standings.trials, plan.keys),
@@ -149,6 +113,55 @@ def run(
         leaderboard=leaderboard.text(standings, warnings),
         folder=None if out is None else folder,
     )
+
+
+@dataclasses.dataclass
+class _Stages:
+    """Runs the search and then the confirmation, and keeps the folder's tables current."""
+
+    plan: Plan
+    folder: Path
+    metric: str
+    workspace: Workspace
+    ray: str | None
+    progress: bool
+
+    def __post_init__(self) -> None:
+        self.search = Search(self.plan, self.folder, self.metric)
+        self._repeats = confirmation.read(self.folder, self.plan.settings.confirm_seeds)
+
+    def run(self) -> Standings:
+        self._work_through(self.search, "trial")
+        if seeds := self.plan.settings.confirm_seeds:
+            winners = outcomes.winners(self.search.finished, self.metric)
+            queue = confirmation.Confirmation(self.folder, winners, self.search.seeds, seeds)
+            self._repeats = queue.repeats
+            self._work_through(queue, "winner")
+        return self._publish()
+
+    def _publish(self) -> Standings:
+        target = self.plan.settings.target
+        standings = Standings(self.search.finished, self.metric, target, self._repeats)
+        sweep_folder.write_results(self.folder, standings, self.plan.keys)
+        return standings
+
+    def _work_through(self, queue: trials.TrialQueue, unit: str) -> None:
+        done = queue.total - queue.remaining
+        with runner.progress_bar(queue.total, done, unit, self.progress) as bar:
+
+            def show() -> None:
+                if best := self._publish().best:
+                    note = f"best {best.score:.4g}: trial {best.name}, {best.optimizers}"
+                    bar.set_postfix_str(note, refresh=False)
+                bar.update(queue.total - queue.remaining - bar.n)
+
+            queue.on_finish = show
+            show()
+            if self.ray is None:
+                local_pool.run(queue, self.workspace, self.metric, self.plan.can_run_side_by_side)
+            elif queue.remaining:
+                cores = int(self.plan.base.get("threads", 1))
+                ray_pool.run(self.ray, queue, self.workspace, self.metric, cores)
 
 
 def _load_data(plan: Plan, workspace: Workspace) -> tuple[FederatedData, str]:
@@ -177,40 +190,6 @@ def _metric(plan: Plan, split: FederatedData) -> str:
     if name == "accuracy" and (plan.settings.target or 0) > 1:
         raise InputError("`sweep.target` is an accuracy, so it is from 0 to 1: write 80% as 0.8.")
     return f"validation_{name}"
-
-
-def _open_folder(
-    folder: Path, plan: Plan, metric: str, fingerprint: str
-) -> tuple[Plan, dict[str, Any]]:
-    """Checks that the folder is new or holds this sweep, and records the sweep there."""
-    experiment = {
-        **settings.Experiment.parse(plan.base).to_dict(),
-        "sweep": plan.settings.to_dict(),
-    }
-    if (folder / sweep_folder.RECORD).exists():
-        stored = sweep_folder.read_record(folder)
-        changes = experiment_file.changes(stored["experiment"], experiment, _FREE_KEYS)
-        if not changes and stored["fingerprint"] != fingerprint:
-            changes.append("the data or the model has changed")
-        done = max((int(trial.name) + 1 for trial in journal.read_outcomes(folder)), default=0)
-        if done > (plan.settings.trials or done):
-            changes.append(f"it has run {done} trials, and `sweep.trials` is now lower")
-        files.refuse_changes(folder, "sweep", changes)
-        plan = plan.with_spaces([arm["space"] for arm in stored["spaces"]])
-    record = {
-        "format_version": sweep_folder.FORMAT_VERSION,
-        "experiment": experiment,
-        "metric": metric,
-        "spaces": [
-            {"fixed": arm.fixed, "space": {k: d.to_plain() for k, d in arm.space.items()}}
-            for arm in plan.arms
-        ],
-        "fingerprint": fingerprint,
-        "versions": run_folder.versions(),
-    }
-    files.write_text(folder / sweep_folder.RECORD, json.dumps(record, indent=1) + "\n")
-    files.write_text(folder / "experiment.toml", tomli_w.dumps(experiment))
-    return plan, record
 
 
 def _describe(plan: Plan, split: FederatedData, search: Search) -> None:

@@ -5,7 +5,8 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Mapping
+import typing
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from federated_opt.core.errors import InputError
@@ -19,14 +20,25 @@ from federated_opt.sweep.dimensions import Choice, Interval, Sweep
 _TRIALS = 20
 _VALIDATION_FRACTION = 0.2
 
+# What `Arm.to_plain` gave for each arm: at first, and after each widening.
+RecordedSpaces = Sequence[Sequence[Mapping[str, Any]]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """What a sweep searches. `settings` has its sampler and its number of trials filled in."""
+    """What a sweep searches.
+
+    Attributes:
+        base: The experiment without its `[sweep]` table.
+        settings: That table, with its sampler and its number of trials filled in.
+        arms: The rivals.
+        earlier_arms: The arms before each widening of a grid. Their trials keep their numbers.
+    """
 
     base: dict[str, Any]
     settings: Sweep
     arms: list[Arm]
+    earlier_arms: Sequence[list[Arm]] = ()
 
     @property
     def keys(self) -> list[str]:
@@ -47,19 +59,42 @@ class Plan:
                 (arm, {})
                 for arm in itertools.islice(itertools.cycle(self.arms), self.settings.trials)
             ]
-        columns = [zip(itertools.repeat(arm), arm.grid()) for arm in self.arms]
-        return [trial for row in itertools.zip_longest(*columns) for trial in row if trial]
+        trials: dict[frozenset, tuple[Arm, Point]] = {}
+        for arms in (*self.earlier_arms, self.arms):
+            columns = [zip(itertools.repeat(arm), arm.grid()) for arm in arms]
+            for arm, point in filter(None, itertools.chain(*itertools.zip_longest(*columns))):
+                values = {**arm.fixed, **point}.items()
+                identity = frozenset((name, dimensions.as_param(v)) for name, v in values)
+                trials.setdefault(identity, (arm, point))
+        return list(trials.values())
 
-    def with_spaces(self, stored: list[Mapping[str, Any]]) -> "Plan":
+    def resumed(self, recorded: RecordedSpaces) -> "Plan":
         """Returns the plan with a folder's recorded spaces, since declared ranges can change."""
-        spaces = [
-            {name: dimensions.parse(name, entry) for name, entry in s.items()} for s in stored
-        ]
-        arms = [
-            dataclasses.replace(arm, space=space)
-            for arm, space in zip(self.arms, spaces, strict=True)
-        ]
-        return dataclasses.replace(self, arms=arms)
+        *earlier, arms = self._restore(recorded)
+        return dataclasses.replace(self, arms=arms, earlier_arms=earlier)
+
+    def widened(self, recorded: RecordedSpaces) -> "Plan | None":
+        """Returns the plan as an extension of a folder's grid, or `None` if it drops any trial."""
+        by_recorded_arm = [self._arm_with(arm["fixed"]) for arm in recorded[-1]]
+        if self.settings.sampler != "grid" or None in by_recorded_arm:
+            return None
+        earlier = self._restore(recorded)
+        pairs = zip(by_recorded_arm, earlier[-1], strict=True)
+        if not all(arm and arm.covers(old) for arm, old in pairs):
+            return None
+        arms = [dataclasses.replace(arm, widenings=len(earlier)) for arm in self.arms]
+        return dataclasses.replace(self, arms=arms, earlier_arms=earlier)
+
+    def _arm_with(self, fixed: Point) -> Arm | None:
+        return next((arm for arm in self.arms if arm.fixed == fixed), None)
+
+    def _restore(self, recorded: RecordedSpaces) -> list[list[Arm]]:
+        def restore(record: Mapping[str, Any], widenings: int) -> Arm:
+            space = {name: dimensions.parse(name, entry) for name, entry in record["space"].items()}
+            arm = typing.cast(Arm, self._arm_with(record["fixed"]))
+            return dataclasses.replace(arm, space=space, widenings=widenings)
+
+        return [[restore(arm, count) for arm in arms] for count, arms in enumerate(recorded)]
 
 
 def make(tables: Mapping[str, Any]) -> Plan:

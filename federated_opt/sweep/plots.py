@@ -24,7 +24,7 @@ _STYLE = {
 _WIDTH = 9.5
 _MOST_CELLS = 8  # Along a heat map's axis. More different rates are put into bins.
 _MOST_LABELS = 20
-_MOST_CURVES = 10
+_MARKERS = "osD^v<>Ph*"  # As many as there are colours. They tell lines apart that coincide.
 
 
 def render(draw: Callable[..., Figure], *arguments: Any) -> bytes:
@@ -42,20 +42,14 @@ def learning_curves(
     figure = Figure((_WIDTH, 4.2), layout="constrained")
     axes = figure.subplots()
     lines = []
-    for outcome in shown[:_MOST_CURVES]:
+    for outcome, style in _styled(shown, standings):
         curves = np.array(outcome.curves)
         rounds, mean = curves[0, :, 0], curves[:, :, 1].mean(axis=0)
-        lines += axes.plot(rounds, mean, marker="o" if len(rounds) < 25 else None, markersize=3.5)
+        lines += axes.plot(rounds, mean, markevery=max(1, len(rounds) // 10), **style)
         if len(curves) > 1:
             spread = curves[:, :, 1].std(axis=0, ddof=1)
-            axes.fill_between(
-                rounds,
-                mean - spread,
-                mean + spread,
-                color=lines[-1].get_color(),
-                alpha=0.18,
-                linewidth=0,
-            )
+            band = mean - spread, mean + spread
+            axes.fill_between(rounds, *band, color=style["color"], alpha=0.12, linewidth=0)
     axes.set_xlabel("round")
     axes.locator_params("x", integer=True)
     _annotate(figure, standings, lines, labels)
@@ -65,7 +59,7 @@ def learning_curves(
 def rate_sensitivity(standings: Standings) -> Figure:
     """Each optimizer's best score at each rate, with a panel per role whose rate was swept."""
     roles, metric = standings.roles_with_swept_rate, standings.metric
-    names = [finalist.optimizers for finalist in standings.finalists[:_MOST_CURVES]]
+    styles = {f.optimizers: style for f, style in _styled(standings.finalists, standings)}
     scores = [trial.score for trial in standings.trials if trial.score is not None]
     rising = outcomes.higher_is_better(metric)
     # Hopeless rates would otherwise flatten the differences between the good ones.
@@ -76,17 +70,30 @@ def rate_sensitivity(standings: Standings) -> Figure:
     panels = figure.subplots(1, len(roles), sharey=True, squeeze=False)[0]
     for axes, role in zip(panels, roles, strict=True):
         lines = []
-        for name in names:
+        for name, style in styles.items():
             best = {}
             for trial in reversed(outcomes.ranked(standings.trials, metric)):
                 if trial.optimizers == name:
                     best[trial.setting(role, "learning_rate") or 0] = trial.score
-            lines += axes.plot(*zip(*sorted(best.items()), strict=True), marker="o", markersize=4)
+            lines += axes.plot(*zip(*sorted(best.items()), strict=True), **style)
         axes.set(xscale="log", xlabel=f"{role} rate")
+        # The default labels are written in maths markup, which is off.
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(matplotlib.ticker.LogFormatter())
     if high > low:
         panels[0].set_ylim(low - 0.06 * (high - low), high + 0.06 * (high - low))
-    _annotate(figure, standings, lines, names)
+    _annotate(figure, standings, lines, list(styles))
     return figure
+
+
+def _styled(shown: Sequence[Outcome], standings: Standings) -> list[tuple[Outcome, dict[str, Any]]]:
+    """Styles lines in the sweep's order, so that an optimizer looks the same whatever its rank."""
+    shown, tried = shown[: len(_MARKERS)], [trial.optimizers for trial in standings.trials]
+    order = np.argsort([tried.index(outcome.optimizers) for outcome in shown], kind="stable")
+    return [
+        (outcome, {"color": f"C{n}", "marker": _MARKERS[n], "markersize": 5, "fillstyle": "none"})
+        for outcome, n in zip(shown, np.argsort(order), strict=True)
+    ]
 
 
 def _annotate(

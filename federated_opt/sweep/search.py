@@ -98,8 +98,12 @@ class Search:
         )
 
     def _param(self, number: int, key: str) -> str:
-        """Each arm has its own parameters: a good rate for one says little about another."""
-        return "/".join([*self._schedule[number][0].names, key])
+        """Each arm has its own parameters: a good rate for one says little about another.
+
+        A widened grid has new ones too, because Optuna lets no parameter's choices change.
+        """
+        arm = self._schedule[number][0]
+        return "/".join([*arm.names, key]) + (f"#{arm.widenings}" if arm.widenings else "")
 
     def _sampler(self, number: int) -> optuna.samplers.BaseSampler:
         # Seeded by the trial's number, so that a resumed sweep draws what an undisturbed one would.

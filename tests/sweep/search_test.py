@@ -139,6 +139,28 @@ def test_raising_trials_extends_to_the_same_table(tmp_path, sampler):
         run(4, tmp_path)
 
 
+def test_widened_grid_keeps_its_trials_and_runs_only_the_new_ones(tmp_path):
+    def run(rates, names, out=tmp_path):
+        space = {"server.learning_rate": rates, "server.optimizer": names}
+        return sweep(space, {"sweep.metric": "loss"}, out=out).trials
+
+    def scores(trials):
+        return sorted(
+            (t["server.optimizer"], t["server.learning_rate"], t["score"]) for t in trials
+        )
+
+    first = run([0.3, 1], ["sgdm"])
+    run([0.1, 0.3, 1.0], ["sgdm"])
+    widest = [0.1, 0.3, 1.0], ["fed_adam", "sgdm"]
+    trials = run(*widest)
+    assert trials[:2] == first and scores(trials) == scores(run(*widest, out=None))
+    for narrower in (([0.1, 0.3, 2.0], widest[1]), (widest[0], ["sgdm"])):
+        with pytest.raises(fo.InputError, match=r"holds another sweep: sweep\.space"):
+            run(*narrower)
+    assert run(*widest) == trials
+    assert (tmp_path / "journal.log").read_text().count('"outcome"') == 6
+
+
 @pytest.mark.parametrize("role", ["client", "server"])
 def test_every_rule_has_defaults_and_valid_ranges_in_each_role(role):
     names = [*fo.list_optimizers(), *(["fedexp"] if role == "server" else [])]
