@@ -27,13 +27,14 @@ class Sweep(Table):
     confirm_seeds: int | None = key(None, 1, 100)
     prune: bool = False
     metric: str | None = key(None, choices=("accuracy", "loss", "rmse", "mae"))
+    score_window: int = key(1, 1, 10**9)
     target: float | None = key(None, 0)
     space: dict = dataclasses.field(default_factory=dict)
     candidates: dict | None = None
 
 
 # Keys that may change when a sweep is resumed: no finished trial depends on them.
-FREE_KEYS = ("sweep.trials", "sweep.confirm_seeds", "sweep.target")
+FREE_KEYS = ("sweep.trials", "sweep.confirm_seeds", "sweep.score_window", "sweep.target")
 
 
 @dataclasses.dataclass(frozen=True)

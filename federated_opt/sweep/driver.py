@@ -18,7 +18,6 @@ from federated_opt.sweep import (
     confirmation,
     leaderboard,
     local_pool,
-    outcomes,
     ray_pool,
     resuming,
     sweep_folder,
@@ -133,15 +132,15 @@ class _Stages:
     def run(self) -> Standings:
         self._work_through(self.search, "trial")
         if seeds := self.plan.settings.confirm_seeds:
-            winners = outcomes.winners(self.search.finished, self.metric)
+            winners = self._publish().winners.values()
             queue = confirmation.Confirmation(self.folder, winners, self.search.seeds, seeds)
             self._repeats = queue.repeats
             self._work_through(queue, "winner")
         return self._publish()
 
     def _publish(self) -> Standings:
-        target = self.plan.settings.target
-        standings = Standings(self.search.finished, self.metric, target, self._repeats)
+        finished = self.search.finished
+        standings = Standings.of_sweep(self.plan.settings, self.metric, finished, self._repeats)
         sweep_folder.write_results(self.folder, standings, self.plan.keys)
         return standings
 

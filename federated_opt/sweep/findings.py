@@ -10,6 +10,7 @@ from typing import Any
 from federated_opt.core.errors import InputError
 from federated_opt.simulation import experiment_file, files, settings
 from federated_opt.sweep import confirmation, journal, leaderboard, sweep_folder
+from federated_opt.sweep.dimensions import Sweep
 from federated_opt.sweep.outcomes import Outcome
 from federated_opt.sweep.standings import Standings
 
@@ -45,9 +46,9 @@ def _read_sweep(folder: Path) -> Findings:
     record, finished = sweep_folder.read_record(folder), journal.read_outcomes(folder)
     if not finished:
         raise InputError(f"No trial in {folder} has finished yet.")
-    sweep = record["experiment"]["sweep"]
-    repeats = confirmation.read(folder, sweep.get("confirm_seeds"))
-    standings = Standings(finished, record["metric"], sweep.get("target"), repeats)
+    sweep = Sweep.parse(record["experiment"]["sweep"])
+    repeats = confirmation.read(folder, sweep.confirm_seeds)
+    standings = Standings.of_sweep(sweep, record["metric"], finished, repeats)
     warnings = leaderboard.warnings(standings, record["spaces"])
     data = files.read_json(folder / "data.json")
     return Findings(folder.resolve().name, True, standings, warnings, data)

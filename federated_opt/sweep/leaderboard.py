@@ -105,6 +105,8 @@ def text(standings: Standings, warnings: Sequence[str]) -> str:
         lines.append(f"Trial {failed.name} failed: {failed.reason}")
     if standings.best is None:
         return "\n".join([*lines, "No trial completed; trials.csv gives the reasons."])
+    if standings.window > 1:
+        lines[0] += f" Validation figures average the last {standings.window} evaluations."
     lines += _aligned(trial_table(standings, most=10))
     if finalists := finalist_table(standings):
         lines += ["", f"{finalist_title(standings)}:", *_aligned(finalists)]

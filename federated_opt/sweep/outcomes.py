@@ -55,6 +55,12 @@ class Outcome:
         )
         return f"{client.rpartition(':')[2]} clients, {server.rpartition(':')[2]} server"
 
+    def averaged(self, window: int) -> "Outcome":
+        """Returns a copy in which a seed's score is the mean of its last `window` evaluations."""
+        curves = self.curves[: len(self.scores)]
+        scores = [statistics.fmean(value for _, value in curve[-window:]) for curve in curves]
+        return dataclasses.replace(self, scores=scores)
+
     def setting(self, role: str, keyword: str) -> Any:
         """Returns an optimizer keyword's value or, for a schedule, its highest value."""
         value = self.experiment.get(role, {}).get(keyword)

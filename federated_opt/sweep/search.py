@@ -93,9 +93,8 @@ class Search:
         self.on_finish()
 
     def _tell(self, outcome: Outcome) -> None:
-        self._study.tell(
-            int(outcome.name), outcome.score, _STATES.get(outcome.status, TrialState.PRUNED)
-        )
+        score = outcome.averaged(self._plan.settings.score_window).score
+        self._study.tell(int(outcome.name), score, _STATES.get(outcome.status, TrialState.PRUNED))
 
     def _param(self, number: int, key: str) -> str:
         """Each arm has its own parameters: a good rate for one says little about another.

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from federated_opt.sweep import outcomes
+from federated_opt.sweep.dimensions import Sweep
 from federated_opt.sweep.outcomes import Outcome
 
 
@@ -19,12 +20,23 @@ class Standings:
         metric: What ranks them.
         target: A value of the metric that counts as good enough.
         repeats: Trials that were run again on fresh seeds, by name.
+        window: How many of the last evaluations the scores average.
     """
 
     trials: Sequence[Outcome]
     metric: str
     target: float | None = None
     repeats: Mapping[str, Outcome] = dataclasses.field(default_factory=dict)
+    window: int = 1
+
+    @classmethod
+    def of_sweep(
+        cls, sweep: Sweep, metric: str, trials: Sequence[Outcome], repeats: Mapping[str, Outcome]
+    ) -> "Standings":
+        """Scores what a folder stores, as the `[sweep]` table now says."""
+        window = sweep.score_window
+        repeats = {name: repeat.averaged(window) for name, repeat in repeats.items()}
+        return cls([t.averaged(window) for t in trials], metric, sweep.target, repeats, window)
 
     @functools.cached_property
     def winners(self) -> dict[str, Outcome]:

@@ -85,7 +85,8 @@ def write_results(folder: Path, standings: Standings, keys: Sequence[str]) -> No
     _write_table(folder / "leaderboard.csv", winner_rows(standings, keys))
     if standings.best is not None:
         best = standings.winners[standings.best.name]
-        note = f"# Trial {best.name}. With this seed, {standings.metric} is {best.scores[0]!r}.\n"
+        _, final = best.curves[0][-1]
+        note = f"# Trial {best.name}. With this seed, {standings.metric} ends at {final!r}.\n"
         files.write_text(folder / "best.toml", note + tomli_w.dumps(best.experiment))
 
 

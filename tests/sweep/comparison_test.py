@@ -12,7 +12,7 @@ from federated_opt.sweep import leaderboard, outcomes, plan, sweep_folder, trial
 from federated_opt.sweep.outcomes import Outcome
 from federated_opt.sweep.standings import Standings
 from tests.helpers import read_csv
-from tests.sweep.grids import GRID
+from tests.sweep.grids import GRID, sweep
 
 MOMENTUM = "=<i>FedAvgM"
 COMPARISON = {
@@ -88,6 +88,15 @@ def test_target_is_added_without_training_and_names_stay_text(compared, tmp_path
     assert (best["candidate"], best["rounds_to_target"]) == (f"'{MOMENTUM}", "2")
     page = fo.sweep.report(folder).read_text()
     assert "on fresh seeds" in page and "Rounds to 9" in page and "<i>" not in page
+
+
+def test_score_window_averages_the_last_evaluations():
+    options = {"eval_every": 1, "sweep.score_window": 3, "sweep.metric": "loss"}
+    result = sweep({"client.learning_rate": [0.1]}, options)
+    history = fo.simulation.run(result.best).history
+    losses = [row["validation_loss"] for row in history]
+    assert len(losses) == 4 and result.trials[0]["score"] == pytest.approx(np.mean(losses[1:]))
+    assert result.winners[0]["test_loss"] == history[-1]["test_loss"]
 
 
 def test_lost_repeats_are_run_again_and_damaged_ones_are_named(compared, tmp_path):
