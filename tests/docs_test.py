@@ -5,16 +5,19 @@ import inspect
 import re
 import runpy
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import federated_opt as fo
 from federated_opt.core import registry
 from federated_opt.simulation import experiment_file
-from tests.helpers import ROOT
+from federated_opt.sweep import plan
+from tests.helpers import ROOT, read_csv
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = ROOT / "simulations/examples"
+STUDIES = ROOT / "simulations/studies"
 
 
 def blocks(page, language):
@@ -87,6 +90,34 @@ def test_experiment_file_learns(path):
 def test_sweep_file_runs(path):
     result = fo.sweep.run(path, overrides={"rounds": 1, "sweep.seeds": 1})
     assert result.best and all(trial["status"] != "failed" for trial in result.trials)
+
+
+@pytest.mark.parametrize("path", sorted(STUDIES.glob("comparison/*.toml")), ids=lambda p: p.stem)
+def test_comparison_has_equal_budgets_and_the_page_shows_its_results(path):
+    planned = plan.make(experiment_file.load(path))
+    results = path.parent / "results" / path.stem
+    assert len({len(list(arm.grid())) for arm in planned.arms}) == 1
+    assert len(read_csv(f"{results}-trials.csv")) == len(planned.schedule())
+    page, role = (ROOT / "docs/choosing.md").read_text(), path.stem.partition("-")[2]
+    for row in read_csv(f"{results}-leaderboard.csv"):
+        name, scale, digits = ("loss", 1, 3) if "heart" in path.stem else ("accuracy", 100, 1)
+        figures = (scale * float(row[f"test_{name}{part}"]) for part in ("", "_std"))
+        assert " \u00b1 ".join(f"{figure:.{digits}f}" for figure in figures) in page
+        rule = fo.list_optimizers()[row[f"{role}.optimizer"]]
+        low, high = rule["keywords"]["learning_rate"]["search"][role]
+        assert low <= float(row[f"{role}.learning_rate"]) <= high
+
+
+def test_reproduction_runs_from_pytorch_initial_weights():
+    images = np.random.default_rng(0).random((100, 28, 28, 1))
+    at_rest = {"rounds": 1, "client.epochs": 1, "client.learning_rate": 0}
+    result = fo.simulation.run(
+        STUDIES / "niid_bench/experiment.toml",
+        overrides=at_rest,
+        data=(images, np.arange(100) % 10),
+    )
+    for kernel in result.weights[::2]:
+        assert 0.9 < np.abs(kernel).max() * kernel[..., 0].size ** 0.5 <= 1
 
 
 @pytest.mark.tff

@@ -35,7 +35,7 @@ class OneCycleAdamW(Rule):
     )
     elementwise = True
 
-    learning_rate: Value = hparam(client=(1e-4, 1e-1), server=(1e-3, 3e-1))
+    learning_rate: Value = hparam(client=(1e-4, 1e-1), server=(1e-3, 1.0))
     weight_decay: Value = hparam(client=(1e-7, 1e-3), server=(1e-6, 1e-2))
     cycle_length: Value = hparam(valid=schedules.CYCLE_LENGTH, client=(10, 1000))
     beta_1: Value = hparam(0.95, BELOW_ONE)

@@ -29,7 +29,7 @@ class RMSprop(Rule):
     differences = "Keras and, by default, Optax put `epsilon` inside the root."
     elementwise = True
 
-    learning_rate: Value = hparam(client=(3e-5, 3e-2), server=(3e-4, 1e-1))
+    learning_rate: Value = hparam(client=(1e-4, 1e-1), server=(3e-4, 1e-1))
     decay: Value = hparam(0.9, BELOW_ONE)
     epsilon: Value = hparam(1e-7, server=(1e-7, 1e-2))
     momentum: Value = hparam(0.0, BELOW_ONE, skip_at_zero=True)

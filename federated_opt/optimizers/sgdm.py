@@ -32,7 +32,7 @@ class SGDM(Rule):
     )
     elementwise = True
 
-    learning_rate: Value = hparam(client=(5e-3, 0.5), server=(0.1, 10.0))
+    learning_rate: Value = hparam(client=(5e-3, 10.0), server=(1e-2, 10.0))
     momentum: Value = hparam(0.0, BELOW_ONE, server=(0.0, 0.95), skip_at_zero=True)
     nesterov: bool = False
     weight_decay: Value = hparam(0.0, skip_at_zero=True)
