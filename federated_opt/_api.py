@@ -1,12 +1,12 @@
 """The public names of `federated_opt`."""
 
 from federated_opt import schedules
-from federated_opt.core.engine import RuleOptimizer
 from federated_opt.core.errors import InputError
 from federated_opt.core.hparams import Range, hparam
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.registry import from_config, register
 from federated_opt.core.rule import Rule
+from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.optimizers.adabelief import build_adabelief
 from federated_opt.optimizers.adafactor import build_adafactor
 from federated_opt.optimizers.adagrad import build_adagrad

@@ -1,1 +1,1 @@
-"""The optimizer protocol, and the engine that turns a rule into an optimizer."""
+"""Declarations, registries, and the class that turns a rule into an optimizer."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, cast
 
 from federated_opt.core import config as configs
-from federated_opt.core import engine
+from federated_opt.core import rule_optimizer
 from federated_opt.core.errors import InputError, check_names, unknown_name
 from federated_opt.core.rule import Part, Rule, Wrapper
 
@@ -26,7 +26,9 @@ Every hyperparameter takes a number, a schedule or a function. Every builder als
 """
 
 
-def register(rule: Callable[_Arguments, Rule]) -> Callable[_Arguments, engine.RuleOptimizer]:
+def register(
+    rule: Callable[_Arguments, Rule],
+) -> Callable[_Arguments, rule_optimizer.RuleOptimizer]:
     """Makes a `Rule` subclass known by its `name`, and returns its builder.
 
     Args:
@@ -43,14 +45,14 @@ def register(rule: Callable[_Arguments, Rule]) -> Callable[_Arguments, engine.Ru
     if (known.__module__, known.__name__) != (rule_class.__module__, rule_class.__name__):
         raise InputError(f"The name {rule_class.name!r} belongs to {known}; choose another.")
     RULES[rule_class.name] = rule_class
-    signature = inspect.signature(rule).replace(return_annotation=engine.RuleOptimizer)
+    signature = inspect.signature(rule).replace(return_annotation=rule_optimizer.RuleOptimizer)
 
-    def build(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> engine.RuleOptimizer:
+    def build(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> rule_optimizer.RuleOptimizer:
         for keyword in kwargs.keys() - signature.parameters.keys():
             raise TypeError(
                 unknown_name(f"{rule_class.name} keyword", keyword, signature.parameters)
             )
-        return engine.RuleOptimizer(rule(*args, **kwargs))
+        return rule_optimizer.RuleOptimizer(rule(*args, **kwargs))
 
     build.__name__ = build.__qualname__ = f"build_{rule_class.name}"
     build.__module__ = rule_class.__module__
@@ -59,23 +61,23 @@ def register(rule: Callable[_Arguments, Rule]) -> Callable[_Arguments, engine.Ru
     return build
 
 
-def wrap(optimizer: engine.RuleOptimizer, wrapper: Wrapper) -> engine.RuleOptimizer:
+def wrap(optimizer: rule_optimizer.RuleOptimizer, wrapper: Wrapper) -> rule_optimizer.RuleOptimizer:
     """Returns `optimizer` with one more wrapper."""
-    if not isinstance(optimizer, engine.RuleOptimizer):
+    if not isinstance(optimizer, rule_optimizer.RuleOptimizer):
         raise TypeError(f"{wrapper.name} wraps an optimizer of federated_opt, not {optimizer!r}.")
-    rule, wrappers = engine.parts_of(optimizer)
+    rule, wrappers = rule_optimizer.parts_of(optimizer)
     if any(other.name == wrapper.name for other in wrappers):
         raise InputError(f"This optimizer already has {wrapper.name}; apply it once.")
     has_own_average = type(rule).evaluation_weight is not Part.evaluation_weight
     if has_own_average and type(wrapper).after is not Wrapper.after:
         raise InputError(f"{rule.name} keeps its own average of the weights; drop {wrapper.name}.")
     order = list(WRAPPERS)
-    return engine.RuleOptimizer(
+    return rule_optimizer.RuleOptimizer(
         rule, sorted([*wrappers, wrapper], key=lambda w: order.index(w.name))
     )
 
 
-def from_config(config: Mapping[str, Any]) -> engine.RuleOptimizer:
+def from_config(config: Mapping[str, Any]) -> rule_optimizer.RuleOptimizer:
     """Builds the optimizer that `get_config` described.
 
     Args:
@@ -89,10 +91,10 @@ def from_config(config: Mapping[str, Any]) -> engine.RuleOptimizer:
     return build_from(RULES[config["optimizer"]], config)
 
 
-def build_from(rule: type[Rule], config: Mapping[str, Any]) -> engine.RuleOptimizer:
+def build_from(rule: type[Rule], config: Mapping[str, Any]) -> rule_optimizer.RuleOptimizer:
     """Like `from_config`, for a rule that is already chosen."""
     keywords = {k: v for k, v in config.items() if k != "optimizer" and k not in WRAPPERS}
-    optimizer = engine.RuleOptimizer(configs.construct(rule, rule.name, keywords))
+    optimizer = rule_optimizer.RuleOptimizer(configs.construct(rule, rule.name, keywords))
     for name, wrapper in WRAPPERS.items():
         if name in config:
             if not isinstance(config[name], Mapping):

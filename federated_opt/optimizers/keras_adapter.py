@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core import registry
-from federated_opt.core.engine import RuleOptimizer
+from federated_opt.core.rule_optimizer import RuleOptimizer
 
 
 @tf.keras.utils.register_keras_serializable(package="federated_opt")

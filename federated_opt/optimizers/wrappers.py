@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from federated_opt.core import masks, registry
-from federated_opt.core.engine import RuleOptimizer
 from federated_opt.core.hparams import BELOW_ONE, COUNT, FRACTION, Value, hparam
 from federated_opt.core.rule import Namespace, Time, Wrapper
+from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.optimizers import moments
 
 

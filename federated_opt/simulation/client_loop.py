@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from federated_opt.core import engine
+from federated_opt.core import rule_optimizer
 from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation.data.examples import log
 from federated_opt.simulation.replica import Replica
@@ -62,8 +62,10 @@ def train(
 
         def descend(leaves: dict[int, Any], weights: Any, gradients: Any) -> tuple[list[Any], Any]:
             current = optimizer.set_hparams(with_leaves(leaves), dict.fromkeys(zeros, 0.0))
-            if clock is not None and isinstance(optimizer, engine.RuleOptimizer):
-                current, weights = engine.next_at(optimizer, current, weights, gradients, clock)
+            if clock is not None and isinstance(optimizer, rule_optimizer.RuleOptimizer):
+                current, weights = rule_optimizer.next_at(
+                    optimizer, current, weights, gradients, clock
+                )
             else:
                 current, weights = optimizer.next(current, weights, gradients)
             return tf.nest.flatten(current), weights
@@ -96,7 +98,7 @@ def train(
 
     # Whether momentum and the like are off is tested once, not at every step: a second loop has
     # them as constant zeros.
-    optional = engine.skippable(optimizer)
+    optional = rule_optimizer.skippable(optimizer)
     if not optional:
         return loop([])
     all_off = tf.reduce_all([tf.equal(state[name], 0) for name in optional])

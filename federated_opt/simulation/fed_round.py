@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from federated_opt.core import engine
+from federated_opt.core import rule_optimizer
 from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation import client_loop, fedexp
 from federated_opt.simulation.client_loop import ClientData
@@ -83,8 +83,8 @@ class ClientWork:
         replica.reseed(data.seed)
         if kept_state is None:
             state = self.initial_state(replica, broadcast)
-        elif isinstance(self.optimizer, engine.RuleOptimizer):
-            state = engine.begin_round(
+        elif isinstance(self.optimizer, rule_optimizer.RuleOptimizer):
+            state = rule_optimizer.begin_round(
                 self.optimizer, kept_state, [broadcast.weights[i] for i in replica.trainable]
             )
         else:
@@ -134,7 +134,7 @@ def server_update(
         )
         update = [mean.pop(index) for index in replica.trainable]
         if fedexp.is_fedexp(optimizer):
-            epsilon = engine.value_now(optimizer, state.optimizer, "epsilon")  # type: ignore[arg-type]
+            epsilon = rule_optimizer.value_now(optimizer, state.optimizer, "epsilon")  # type: ignore[arg-type]
             factor = fedexp.extrapolation(update, norm_sum / examples, epsilon)
             update = [factor * part for part in update]
         trainable = tuple(old[index] for index in replica.trainable)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from federated_opt.core import engine
+from federated_opt.core import rule_optimizer
 from federated_opt.core.hparams import Value, hparam
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.rule import Namespace, Rule
@@ -34,8 +34,8 @@ class FedExP(Rule):
 
 def is_fedexp(optimizer: Optimizer) -> bool:
     """Returns whether this server optimizer needs the clients' squared norms."""
-    ours = isinstance(optimizer, engine.RuleOptimizer)
-    return ours and isinstance(engine.parts_of(optimizer)[0], FedExP)  # type: ignore[arg-type]
+    ours = isinstance(optimizer, rule_optimizer.RuleOptimizer)
+    return ours and isinstance(rule_optimizer.parts_of(optimizer)[0], FedExP)  # type: ignore[arg-type]
 
 
 def squared_norm(update: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import federated_opt.optimizers
 import federated_opt.schedules  # noqa: F401  Both register what experiment files can name.
-from federated_opt.core import engine, registry
+from federated_opt.core import registry, rule_optimizer
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.rule import Rule
@@ -56,7 +56,7 @@ def keywords(rule: type[Rule], role: str) -> list[str]:
 
 def build(
     experiment: settings.Experiment, role: str
-) -> tuple[engine.RuleOptimizer, dict[str, Any]]:
+) -> tuple[rule_optimizer.RuleOptimizer, dict[str, Any]]:
     """Returns a role's optimizer, and its config with every default filled in."""
     config = getattr(experiment, role).config
     rule = find_rule(config["optimizer"], role)
@@ -87,11 +87,11 @@ def levels(optimizer: Optimizer) -> Any:
 def describe(optimizer: Optimizer) -> dict[str, Any]:
     """Returns the config or, for an optimizer that has none, a record that cannot be run."""
     name = type(optimizer).__name__
-    if isinstance(optimizer, engine.RuleOptimizer):
+    if isinstance(optimizer, rule_optimizer.RuleOptimizer):
         try:
             return optimizer.get_config()
         except InputError:
-            name = engine.parts_of(optimizer)[0].name
+            name = rule_optimizer.parts_of(optimizer)[0].name
     values = {key: float(str(value)) for key, value in levels(optimizer).items()}
     return {"optimizer": f"<python {name}>", **values}
 
@@ -112,5 +112,5 @@ def structure(optimizer: Optimizer) -> object:
                 stripped[name] = {**value, "value": None} if isinstance(value, Mapping) else None
         return stripped
 
-    rule = engine.parts_of(optimizer)[0]  # type: ignore[arg-type]
+    rule = rule_optimizer.parts_of(optimizer)[0]  # type: ignore[arg-type]
     return type(rule), json.dumps(strip(config), sort_keys=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core import engine, protocol
+from federated_opt.core import protocol, rule_optimizer
 from federated_opt.core.errors import InputError
 from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation import cohorts, fedexp, models, roles, settings
@@ -50,7 +50,7 @@ def prepare(
         table = dataclasses.replace(getattr(experiment, role), config=config)
         experiment = dataclasses.replace(experiment, **{role: table})
     if experiment.client.schedule_by == "round" and not isinstance(
-        optimizers["client"], engine.RuleOptimizer
+        optimizers["client"], rule_optimizer.RuleOptimizer
     ):
         raise InputError('client.schedule_by = "round" needs an optimizer of federated_opt.')
     return experiment, optimizers
@@ -178,7 +178,7 @@ class Training:
 
     def _evaluation_weights(self, server: ServerState) -> tuple[tf.Tensor, ...]:
         weights, trainable = server.broadcast.weights, self.replicas.first.trainable
-        if not isinstance(self._server, engine.RuleOptimizer):
+        if not isinstance(self._server, rule_optimizer.RuleOptimizer):
             return weights
         chosen = self._server.evaluation_weights(server.optimizer, [weights[i] for i in trainable])
         replaced = dict(zip(trainable, chosen, strict=True))

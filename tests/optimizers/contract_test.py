@@ -1,4 +1,4 @@
-"""What every optimizer gets from the engine, eagerly and in graphs."""
+"""What every optimizer gets from `RuleOptimizer`, eagerly and in graphs."""
 
 import collections
 import json

@@ -17,7 +17,7 @@ from federated_opt.core.rule import Namespace, Part, Rule, Time, Wrapper, bind, 
 State: TypeAlias = collections.OrderedDict[str, Any]
 _Slots: TypeAlias = dict[str, list[tf.Tensor]]
 
-# The engine builds its own control flow, so AutoGraph would only slow tracing down.
+# This class builds its own control flow, so AutoGraph would only slow tracing down.
 _without_autograph = tf.autograph.experimental.do_not_convert
 
 
