@@ -39,7 +39,7 @@ def tff():
     """TFF, running on a worker that ends with the tests."""
     import tensorflow_federated
 
-    from federated_opt.simulation import tff_worker
+    from federated_opt.simulation.engines import tff_worker
 
     with tff_worker.execution_context(threads=2) as context:
         tensorflow_federated.framework.set_default_context(context)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import federated_opt as fo
 from federated_opt.core import registry
-from federated_opt.simulation import experiment_file
+from federated_opt.simulation.experiment import experiment_file
 from federated_opt.sweep import plan
 from tests.helpers import ROOT, read_csv
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from federated_opt.cli import process
-from federated_opt.simulation import experiment_file, settings
+from federated_opt.simulation.experiment import experiment_file, settings
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -19,9 +19,9 @@ def run(arguments: argparse.Namespace) -> int:
         folders = (Path("runs", f"{stem}-{number}") for number in itertools.count(1))
         arguments.out = next(folder for folder in folders if not folder.exists())
     process.load_tensorflow()
-    from federated_opt.simulation import runner
+    from federated_opt.simulation import api
 
-    result = runner.run(tables, engine=arguments.engine, out=arguments.out, progress=True)
+    result = api.run(tables, engine=arguments.engine, out=arguments.out, progress=True)
     seconds = statistics.median(row["round_seconds"] for row in result.history)
     if result.reason:
         print(f"Diverged in round {result.rounds}: {result.reason}. Try a lower learning rate.")

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING
 from federated_opt import _lazy
 
 if TYPE_CHECKING:
-    from federated_opt.simulation.local_training import ClientResult, train_client
-    from federated_opt.simulation.runner import RunResult, run
+    from federated_opt.simulation.api import RunResult, run
+    from federated_opt.simulation.single_client import ClientResult, train_client
 
 __all__ = ["ClientResult", "RunResult", "run", "train_client"]
 __getattr__ = _lazy.exports(
     __name__,
     {
-        "ClientResult": "local_training",
-        "train_client": "local_training",
-        "RunResult": "runner",
-        "run": "runner",
+        "ClientResult": "single_client",
+        "train_client": "single_client",
+        "RunResult": "api",
+        "run": "api",
     },
 )

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from federated_opt.simulation import settings
 from federated_opt.simulation.data import splitting
 from federated_opt.simulation.data.examples import FederatedData
+from federated_opt.simulation.experiment import settings
 
 _LOST_ROUNDS = 3  # In a row with every client dropped. One unlucky cohort is no divergence.
 _SAMPLE = 512  # Examples on which the untrained loss is measured.

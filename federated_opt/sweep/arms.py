@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.rule import Rule
-from federated_opt.simulation import experiment_file, roles
+from federated_opt.simulation import builders
 from federated_opt.simulation.data.examples import log
+from federated_opt.simulation.experiment import experiment_file
 from federated_opt.sweep import dimensions
 from federated_opt.sweep.dimensions import Dimension, Interval, Sweep
 from federated_opt.sweep.outcomes import CANDIDATE
 
 _GRID_POINTS = 5  # For a declared range.
-_OPTIMIZER_KEYS = tuple(f"{role}.optimizer" for role in roles.ROLES)
+_OPTIMIZER_KEYS = tuple(f"{role}.optimizer" for role in builders.ROLES)
 _WHOLE_NUMBERS = {
     "seed",
     "rounds",
@@ -120,14 +121,14 @@ def make(
     base: dict[str, Any], rivals: list[Rival], shared: Mapping[str, Dimension], is_grid: bool
 ) -> list[Arm]:
     """Returns an arm per rival. A shared keyword applies to the optimizers that have it."""
-    for role in roles.ROLES:
-        valid = [k for r in rivals for k in roles.keywords(_rule(base, r, role), role)]
+    for role in builders.ROLES:
+        valid = [k for r in rivals for k in builders.keywords(_rule(base, r, role), role)]
         given = [*base.get(role, {}), *_keywords_in(shared, role)]
         check_names(f"{role} keyword", given, dict.fromkeys(valid))
     for key in shared:
         if all(key in rival.values or key in rival.space for rival in rivals):
             log.warning("`%s` in `sweep.space` is not used: every candidate sets its own.", key)
-    compared = [r for r in roles.ROLES if any(f"{r}.optimizer" in x.values for x in rivals)]
+    compared = [r for r in builders.ROLES if any(f"{r}.optimizer" in x.values for x in rivals)]
     return [_arm(base, rival, shared, compared, is_grid) for rival in rivals]
 
 
@@ -163,7 +164,7 @@ def _optimizer(base: dict[str, Any], rival: Rival, role: str) -> Any:
 
 
 def _rule(base: dict[str, Any], rival: Rival, role: str) -> type[Rule]:
-    return roles.find_rule(_optimizer(base, rival, role), role)
+    return builders.find_rule(_optimizer(base, rival, role), role)
 
 
 def _arm(
@@ -175,8 +176,8 @@ def _arm(
 ) -> Arm:
     base = dict(base)
     space = {key: dimension for key, dimension in shared.items() if key not in rival.values}
-    for role in roles.ROLES:
-        valid = roles.keywords(_rule(base, rival, role), role)
+    for role in builders.ROLES:
+        valid = builders.keywords(_rule(base, rival, role), role)
         own = _keywords_in({**rival.values, **rival.space}, role)
         check_names(f"{role} keyword for the candidate {rival.name}", own, valid)
         if "weight_decay" not in valid:
@@ -191,7 +192,7 @@ def _arm(
     base = _with_values(base, rival.values)
     space.update(rival.space)
     if not shared and not rival.space:
-        for role in roles.ROLES:
+        for role in builders.ROLES:
             has_own_rate = "learning_rate" in _keywords_in(rival.values, role)
             is_compared = (role in compared or not compared) and not has_own_rate
             rule = _rule(base, rival, role)

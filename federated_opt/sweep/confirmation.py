@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation import files
+from federated_opt.simulation.storage import files
 from federated_opt.sweep.outcomes import Outcome
 
 FILE = "confirmation.json"

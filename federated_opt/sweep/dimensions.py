@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from federated_opt.core.errors import InputError, check_names
-from federated_opt.simulation.settings import Table, key
+from federated_opt.simulation.experiment.settings import Table, key
 
 MAX_TRIALS = 10_000
 _EDGE = 0.05  # The share of an interval, at either end, that counts as its edge.

@@ -10,10 +10,12 @@ from typing import Any
 import optuna
 
 from federated_opt.core.errors import InputError, check_names
-from federated_opt.simulation import experiment_file, files, runner, settings, user_code
+from federated_opt.simulation import api
 from federated_opt.simulation.data import examples, splitting
 from federated_opt.simulation.data.examples import FederatedData
-from federated_opt.simulation.workspace import Workspace
+from federated_opt.simulation.experiment import experiment_file, settings, user_code
+from federated_opt.simulation.resources import Workspace
+from federated_opt.simulation.storage import files
 from federated_opt.sweep import (
     confirmation,
     leaderboard,
@@ -78,7 +80,7 @@ def run(
     Raises:
         InputError: If a setting, the space, the data or the folder cannot be used.
     """
-    plan = plans.make(runner.load_tables(experiment, overrides, engine, data, model))
+    plan = plans.make(api.load_tables(experiment, overrides, engine, data, model))
     for given, key in ((data, "data.source"), (model, "model.name")):
         if given is not None and key in plan.keys:
             raise InputError(
@@ -146,7 +148,7 @@ class _Stages:
 
     def _work_through(self, queue: trials.TrialQueue, unit: str) -> None:
         done = queue.total - queue.remaining
-        with runner.progress_bar(queue.total, done, unit, self.progress) as bar:
+        with api.progress_bar(queue.total, done, unit, self.progress) as bar:
 
             def show() -> None:
                 if best := self._publish().best:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation import experiment_file, files, settings
+from federated_opt.simulation.experiment import experiment_file, settings
+from federated_opt.simulation.storage import files
 from federated_opt.sweep import confirmation, journal, leaderboard, sweep_folder
 from federated_opt.sweep.dimensions import Sweep
 from federated_opt.sweep.outcomes import Outcome

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from federated_opt.simulation.workspace import Workspace
+from federated_opt.simulation.resources import Workspace
 from federated_opt.sweep.trials import Observation, TrialQueue, TrialRunner
 
 

@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation import settings, training
+from federated_opt.simulation import trainer
 from federated_opt.simulation.data.examples import log
+from federated_opt.simulation.experiment import settings
 from federated_opt.sweep import arms as arms_of_sweep
 from federated_opt.sweep import dimensions
 from federated_opt.sweep.arms import Arm, Point
@@ -125,7 +126,7 @@ def make(tables: Mapping[str, Any]) -> Plan:
     trials = _count_trials(arms, sweep, sampler)
     for arm in arms:
         for probe in arm.probes():
-            checked, _ = training.prepare(settings.Experiment.parse(probe))
+            checked, _ = trainer.prepare(settings.Experiment.parse(probe))
             if not checked.data.validation_fraction:
                 raise InputError(
                     "Trials are ranked on validation data; set `data.validation_fraction` above 0."

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation import user_code
+from federated_opt.simulation.experiment import user_code
 from federated_opt.sweep.outcomes import Outcome
 
 if TYPE_CHECKING:
-    from federated_opt.simulation.workspace import Workspace
+    from federated_opt.simulation.resources import Workspace
     from federated_opt.sweep.trials import TrialQueue
 
 _ATTEMPTS = 3
@@ -31,7 +31,7 @@ class TrialWorker:
 
     def load(self, payload: dict[str, Any]) -> None:
         """Receives the data and the user's code."""
-        from federated_opt.simulation.workspace import Workspace
+        from federated_opt.simulation.resources import Workspace
         from federated_opt.sweep.trials import TrialRunner
 
         user_code.SOURCES.update(payload["sources"])

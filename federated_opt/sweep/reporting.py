@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation import files
+from federated_opt.simulation.storage import files
 from federated_opt.sweep import findings, leaderboard, outcomes, plots, snippet
 
 _TEMPLATES = jinja2.Environment(

@@ -6,7 +6,8 @@ from typing import Any
 
 import tomli_w
 
-from federated_opt.simulation import experiment_file, files, run_folder, settings
+from federated_opt.simulation.experiment import experiment_file, settings
+from federated_opt.simulation.storage import files, run_folder
 from federated_opt.sweep import dimensions, journal, sweep_folder
 from federated_opt.sweep.plan import Plan
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import optuna
 from optuna.trial import TrialState
 
-from federated_opt.simulation import seeds
+from federated_opt.simulation.experiment import seeds
 from federated_opt.sweep import dimensions, journal, outcomes
 from federated_opt.sweep.outcomes import Outcome
 from federated_opt.sweep.plan import Plan

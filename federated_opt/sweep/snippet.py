@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from federated_opt.simulation import settings
+from federated_opt.simulation.experiment import settings
 
 # The names in `registry.WRAPPERS`, which cannot be loaded without TensorFlow.
 WRAPPERS = ("freeze", "proximal", "lookahead", "average_weights")

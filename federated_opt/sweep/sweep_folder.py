@@ -10,7 +10,7 @@ from typing import Any
 import tomli_w
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation import files
+from federated_opt.simulation.storage import files
 from federated_opt.sweep import confirmation, dimensions, journal, outcomes
 from federated_opt.sweep.outcomes import Outcome
 from federated_opt.sweep.standings import Standings

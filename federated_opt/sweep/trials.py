@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable, Generator
 from typing import NamedTuple, Protocol
 
-from federated_opt.simulation import settings
-from federated_opt.simulation.runner import evaluation_in
-from federated_opt.simulation.training import Training
-from federated_opt.simulation.workspace import Workspace
+from federated_opt.simulation.api import evaluation_in
+from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.resources import Workspace
+from federated_opt.simulation.trainer import Training
 from federated_opt.sweep.outcomes import Outcome
 
 # Keras's seed is global, and so are the caches that workspaces share.

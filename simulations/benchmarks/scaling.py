@@ -107,11 +107,12 @@ def _write_table(path: Path, rows: int) -> None:
 
 
 def _load_table(path: Path) -> tuple[float, float]:
-    from federated_opt.simulation import settings, workspace
+    from federated_opt.simulation.experiment import settings
+    from federated_opt.simulation import resources
     from federated_opt.simulation.data import tables  # noqa: F401  Imports are not loading.
 
     before, start = resident(), time.perf_counter()
-    workspace.Workspace().split(settings.Data(source="csv", path=str(path), client="site"), seed=0)
+    resources.Workspace().split(settings.Data(source="csv", path=str(path), client="site"), seed=0)
     return time.perf_counter() - start, resource.getrusage(
         resource.RUSAGE_SELF
     ).ru_maxrss / 2**10 - before

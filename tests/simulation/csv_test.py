@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import federated_opt as fo
-from federated_opt.simulation import settings
-from federated_opt.simulation.workspace import Workspace
+from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.resources import Workspace
 from tests.helpers import ROOT, assert_close
 
 CLEAN = """site,blood pressure,dose,colour,outcome
@@ -146,7 +146,7 @@ def test_id_column_is_left_out_and_too_many_categories_are_refused(load, caplog)
 
 @pytest.mark.parametrize("name", ["heart_disease", "parkinsons"])
 def test_example_beats_the_trivial_predictor(name):
-    from federated_opt.simulation import experiment_file
+    from federated_opt.simulation.experiment import experiment_file
 
     tables = experiment_file.load(ROOT / f"simulations/{name}.toml")
     data = Workspace().split(settings.Data.parse(tables["data"]), 0)

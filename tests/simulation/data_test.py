@@ -10,8 +10,8 @@ import tensorflow as tf
 from hypothesis import strategies
 
 import federated_opt as fo
-from federated_opt.simulation import settings
-from federated_opt.simulation.workspace import Workspace
+from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.resources import Workspace
 from tests.helpers import ROOT, assert_close
 
 X = np.arange(600, dtype="f").reshape(200, 3)

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import federated_opt as fo
-from federated_opt.simulation.fused_lstm import FusedLSTM
+from federated_opt.simulation.tasks.fused_lstm import FusedLSTM
 
 
 @pytest.mark.parametrize("return_sequences", [True, False])

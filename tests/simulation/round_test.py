@@ -7,9 +7,12 @@ import tensorflow as tf
 from hypothesis import strategies
 
 import federated_opt as fo
-from federated_opt.simulation import cohorts, local_engine, models, settings
-from federated_opt.simulation.training import Training
-from federated_opt.simulation.workspace import Workspace
+from federated_opt.simulation.engines import local_engine
+from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.resources import Workspace
+from federated_opt.simulation.round import cohorts
+from federated_opt.simulation.tasks import models
+from federated_opt.simulation.trainer import Training
 from tests.helpers import assert_close, assert_identical
 from tests.simulation import problems
 from tests.simulation.problems import layers, local_sgd, regression_clients, run

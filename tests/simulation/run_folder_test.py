@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import federated_opt as fo
-from federated_opt.simulation import run_folder
+from federated_opt.simulation.storage import run_folder
 from tests.helpers import ROOT, assert_close, assert_identical, read_csv, read_weights, snapshot
 from tests.simulation import problems
 

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import federated_opt as fo
-from federated_opt.simulation import experiment_file
+from federated_opt.simulation.experiment import experiment_file
 from federated_opt.sweep import leaderboard, outcomes, plan, sweep_folder, trials
 from federated_opt.sweep.outcomes import Outcome
 from federated_opt.sweep.standings import Standings

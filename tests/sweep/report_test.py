@@ -8,7 +8,7 @@ import pytest
 
 import federated_opt as fo
 from federated_opt.core import registry
-from federated_opt.simulation import files
+from federated_opt.simulation.storage import files
 from federated_opt.sweep import snippet
 from tests.sweep.grids import sweep
 

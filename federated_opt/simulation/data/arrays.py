@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from federated_opt.core.errors import InputError, check_names
-from federated_opt.simulation import settings
 from federated_opt.simulation.data import examples
 from federated_opt.simulation.data.examples import Encoded, Examples
+from federated_opt.simulation.experiment import settings
 
 _KEYS = ("x", "y", "client", "x_test", "y_test")
 _ALIASES = {"x_train": "x", "y_train": "y", "clients": "client", "client_ids": "client"}

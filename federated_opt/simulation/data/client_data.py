@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from federated_opt.core import protocol
 from federated_opt.core.errors import InputError, check_names, listing
-from federated_opt.simulation import settings
 from federated_opt.simulation.data import arrays, examples, text
 from federated_opt.simulation.data.examples import Examples
+from federated_opt.simulation.experiment import settings
 
 # Each with its module in `tff.simulation.datasets` and the arguments of `load_data`.
 _DATA_SETS: dict[str, tuple[str, dict[str, Any]]] = {

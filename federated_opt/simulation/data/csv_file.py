@@ -13,8 +13,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from federated_opt.core.errors import InputError, listing, unknown_name
-from federated_opt.simulation import settings
 from federated_opt.simulation.data import examples
+from federated_opt.simulation.experiment import settings
 
 MAX_FILE_BYTES = 2**30
 MAX_COLUMNS = 20_000

@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation import settings
 from federated_opt.simulation.data import arrays, examples
 from federated_opt.simulation.data.examples import Encoded, Examples
+from federated_opt.simulation.experiment import settings
 
 _IDX_FILES = {
     "x": "train-images-idx3-ubyte",

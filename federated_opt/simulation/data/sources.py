@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from federated_opt.core.errors import InputError, unknown_name
-from federated_opt.simulation import settings, user_code
 from federated_opt.simulation.data import arrays, client_data, images, text
 from federated_opt.simulation.data.examples import Examples
+from federated_opt.simulation.experiment import settings, user_code
 
 
 def _load_csv(data: settings.Data) -> Examples:

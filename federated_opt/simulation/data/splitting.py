@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation import seeds, settings
 from federated_opt.simulation.data import examples, partitions
 from federated_opt.simulation.data.examples import Examples, FederatedData
+from federated_opt.simulation.experiment import seeds, settings
 
 _PARTITION_DEFAULTS: dict[str, dict[str, Any]] = {
     "iid": {},

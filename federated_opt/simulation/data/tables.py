@@ -8,9 +8,9 @@ import pandas as pd
 from sklearn import impute, preprocessing
 
 from federated_opt.core.errors import InputError, listing
-from federated_opt.simulation import settings
 from federated_opt.simulation.data import cells, csv_file, examples
 from federated_opt.simulation.data.examples import Encoded, Examples
+from federated_opt.simulation.experiment import settings
 
 MAX_CATEGORIES = 1_000
 _FEW = 50  # Up to this many different values can pass for classes or categories unasked.

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation import settings
 from federated_opt.simulation.data import examples
 from federated_opt.simulation.data.examples import Encoded, Examples
+from federated_opt.simulation.experiment import settings
 
 _MAX_FILE_BYTES = 2**28
 _SEQUENCE_LENGTH = 80

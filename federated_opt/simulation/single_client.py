@@ -8,12 +8,14 @@ import tensorflow as tf
 
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation import cohorts, roles, seeds, settings
-from federated_opt.simulation.client_loop import ClientData
+from federated_opt.simulation import builders
 from federated_opt.simulation.data import arrays
-from federated_opt.simulation.fed_round import Broadcast, ClientWork
-from federated_opt.simulation.models import Task
-from federated_opt.simulation.replica import Replica
+from federated_opt.simulation.experiment import seeds, settings
+from federated_opt.simulation.round import cohorts
+from federated_opt.simulation.round.client_loop import ClientData
+from federated_opt.simulation.round.client_work import Broadcast, ClientWork
+from federated_opt.simulation.tasks.keras_task import Replica
+from federated_opt.simulation.tasks.models import Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +86,7 @@ def train_client(
     rng = seeds.generator(seed, seeds.Stream.BATCHES)
     order = cohorts.epoch_orders(np.arange(len(inputs), dtype=np.int32), client, rng)
     initial = replica.read()
-    broadcast = Broadcast(initial, roles.levels(optimizer), client.batch_size, 0)
+    broadcast = Broadcast(initial, builders.levels(optimizer), client.batch_size, 0)
     data = ClientData(inputs, labels, order, np.int64(seed))
 
     @tf.function(autograph=False)

@@ -13,10 +13,11 @@ import tqdm
 
 from federated_opt.core.errors import InputError
 from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation import experiment_file, run_folder, settings
 from federated_opt.simulation.data import examples, splitting
-from federated_opt.simulation.training import Row, Training
-from federated_opt.simulation.workspace import Workspace
+from federated_opt.simulation.experiment import experiment_file, settings
+from federated_opt.simulation.resources import Workspace
+from federated_opt.simulation.storage import run_folder
+from federated_opt.simulation.trainer import Row, Training
 
 FROM_PYTHON = "<python>"
 

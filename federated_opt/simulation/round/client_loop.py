@@ -12,7 +12,7 @@ import tensorflow as tf
 from federated_opt.core import rule_optimizer
 from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation.data.examples import log
-from federated_opt.simulation.replica import Replica
+from federated_opt.simulation.tasks.keras_task import Replica
 
 _UNSEEDED_OPS = {
     "RandomUniform",

@@ -12,8 +12,9 @@ import tensorflow as tf
 import tomli_w
 
 import federated_opt
-from federated_opt.simulation import checkpoints, experiment_file, files, settings
-from federated_opt.simulation.training import Row, Training
+from federated_opt.simulation.experiment import experiment_file, settings
+from federated_opt.simulation.storage import checkpoints, files
+from federated_opt.simulation.trainer import Row, Training
 
 CHECKPOINT = "checkpoint.npz"
 _OUTPUTS = ("experiment.toml", "metrics.csv", "result.json", "weights.npz", "data.json")

@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from federated_opt.core import rule_optimizer
 from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation import client_loop, fedexp
-from federated_opt.simulation.client_loop import ClientData
-from federated_opt.simulation.replica import Replica
+from federated_opt.simulation import fedexp
+from federated_opt.simulation.round import client_loop
+from federated_opt.simulation.round.client_loop import ClientData
+from federated_opt.simulation.tasks.keras_task import Replica
 
 
 class Broadcast(NamedTuple):

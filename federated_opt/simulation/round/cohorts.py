@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from federated_opt.simulation import seeds, settings
 from federated_opt.simulation.data.examples import FederatedData
+from federated_opt.simulation.experiment import seeds, settings
 
 
 class Assignment(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.models import Task
+from federated_opt.simulation.tasks.models import Task
 
 _TINY = 1e-30  # Keeps the logarithm of a probability finite.
 

@@ -11,11 +11,14 @@ import tensorflow as tf
 from federated_opt.core import protocol, rule_optimizer
 from federated_opt.core.errors import InputError
 from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation import cohorts, fedexp, models, roles, settings
+from federated_opt.simulation import builders, fedexp
 from federated_opt.simulation.data import examples, splitting
 from federated_opt.simulation.divergence import Watch
-from federated_opt.simulation.fed_round import Broadcast, ClientWork, ServerState
-from federated_opt.simulation.workspace import RunRound, Workspace
+from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.resources import RunRound, Workspace
+from federated_opt.simulation.round import cohorts
+from federated_opt.simulation.round.client_work import Broadcast, ClientWork, ServerState
+from federated_opt.simulation.tasks import models
 
 Row = dict[str, Any]
 
@@ -42,11 +45,11 @@ def prepare(
             )
     models.check(experiment.model)
     optimizers = dict(given or {})
-    for role in roles.ROLES:
+    for role in builders.ROLES:
         if role in optimizers:
-            config = roles.describe(optimizers[role])
+            config = builders.describe(optimizers[role])
         else:
-            optimizers[role], config = roles.build(experiment, role)
+            optimizers[role], config = builders.build(experiment, role)
         table = dataclasses.replace(getattr(experiment, role), config=config)
         experiment = dataclasses.replace(experiment, **{role: table})
     if experiment.client.schedule_by == "round" and not isinstance(
@@ -152,7 +155,7 @@ class Training:
         weights = self.replicas.initial_weights(self.experiment.seed)
         specs = tuple(tf.TensorSpec.from_tensor(weights[i]) for i in self.replicas.first.trainable)
         broadcast = Broadcast(
-            weights, roles.levels(self._work.optimizer), self.experiment.client.batch_size, 0
+            weights, builders.levels(self._work.optimizer), self.experiment.client.batch_size, 0
         )
         state = ServerState(broadcast, self._server.initialize(specs))
         return tf.nest.map_structure(tf.convert_to_tensor, state)

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError, unknown_name
-from federated_opt.simulation import settings, user_code
 from federated_opt.simulation.data import examples
-from federated_opt.simulation.fused_lstm import FusedLSTM
+from federated_opt.simulation.experiment import settings, user_code
+from federated_opt.simulation.tasks.fused_lstm import FusedLSTM
 
 layers = tf.keras.layers
 

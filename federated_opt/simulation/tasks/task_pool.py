@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from federated_opt.core.errors import InputError
 from federated_opt.simulation.data import examples
-from federated_opt.simulation.models import Task
-from federated_opt.simulation.replica import Replica
+from federated_opt.simulation.tasks.keras_task import Replica
+from federated_opt.simulation.tasks.models import Task
 
 _T = TypeVar("_T")
 _EVALUATION_BATCH = 256

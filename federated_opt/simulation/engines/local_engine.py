@@ -9,17 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation import fed_round
-from federated_opt.simulation.client_loop import ClientData
-from federated_opt.simulation.cohorts import Assignment
-from federated_opt.simulation.fed_round import (
-    Broadcast,
-    ClientWork,
-    ServerState,
-    Totals,
-)
-from federated_opt.simulation.replica import Replica
-from federated_opt.simulation.replicas import Replicas, specs_of, trace
+from federated_opt.simulation.round import client_work
+from federated_opt.simulation.round.client_loop import ClientData
+from federated_opt.simulation.round.client_work import Broadcast, ClientWork, ServerState, Totals
+from federated_opt.simulation.round.cohorts import Assignment
+from federated_opt.simulation.tasks.keras_task import Replica
+from federated_opt.simulation.tasks.task_pool import Replicas, specs_of, trace
 
 _ORDER = tf.TensorSpec([None, None], tf.int32)
 
@@ -34,7 +29,7 @@ class Clients:
         shared = specs_of(broadcast), *replicas.task.specs(), _ORDER
         function: Callable[..., Any]
         if keep_state:
-            totals = fed_round.zero_totals(replicas.first, broadcast.weights)
+            totals = client_work.zero_totals(replicas.first, broadcast.weights)
             state = work.initial_state(replicas.first, broadcast)
             function, own = (
                 self._one_client,
@@ -68,7 +63,7 @@ class Clients:
             return function(broadcast, x, y, order, np.array(table, np.int64).reshape(-1, 3))
 
         def stateful_lane(function: Callable[..., Any], share: list[Assignment]) -> Totals:
-            totals = fed_round.zero_totals(self._replicas.first, broadcast.weights)
+            totals = client_work.zero_totals(self._replicas.first, broadcast.weights)
             for job in share:
                 state = states.get(job.client) or self._work.initial_state(
                     self._replicas.first, broadcast
@@ -99,9 +94,12 @@ class Clients:
             share, _ = self._work.update(
                 replica, broadcast, ClientData(x, y, order[:, start:end], seed)
             )
-            return index + 1, fed_round.add(totals, share)
+            return index + 1, client_work.add(totals, share)
 
-        count, initial = tf.shape(table)[0], (0, fed_round.zero_totals(replica, broadcast.weights))
+        count, initial = (
+            tf.shape(table)[0],
+            (0, client_work.zero_totals(replica, broadcast.weights)),
+        )
         return tf.while_loop(
             lambda index, _: index < count, add_client, initial, parallel_iterations=1
         )[1]
@@ -121,7 +119,9 @@ class Clients:
             replica, broadcast, ClientData(x, y, order, seed), state
         )
         was_dropped = share.counts[-1] > 0
-        return fed_round.add(totals, share), tf.cond(was_dropped, lambda: state, lambda: new_state)
+        return client_work.add(totals, share), tf.cond(
+            was_dropped, lambda: state, lambda: new_state
+        )
 
 
 def trace_server(
@@ -130,9 +130,9 @@ def trace_server(
     """Returns the server's step, as a function of its state and each thread's totals."""
 
     def step(state: ServerState, lanes: list[Totals]) -> Any:
-        return fed_round.server_update(optimizer, replicas.first, state, fed_round.add(*lanes))
+        return client_work.server_update(optimizer, replicas.first, state, client_work.add(*lanes))
 
-    totals = specs_of(fed_round.zero_totals(replicas.first, state.broadcast.weights))
+    totals = specs_of(client_work.zero_totals(replicas.first, state.broadcast.weights))
     traced = trace(step, specs_of(_with_hparams(state, ())), [totals] * len(replicas.all))
 
     def run(state: ServerState, lanes: list[Totals]) -> Any:

@@ -10,12 +10,15 @@ import joblib
 import tensorflow as tf
 
 from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation import local_engine, models, roles, settings
-from federated_opt.simulation.cohorts import Assignment
+from federated_opt.simulation import builders
 from federated_opt.simulation.data import sources, splitting
 from federated_opt.simulation.data.examples import Encoded, Examples, FederatedData
-from federated_opt.simulation.fed_round import ClientWork, RoundMetrics, ServerState
-from federated_opt.simulation.replicas import Replicas
+from federated_opt.simulation.engines import local_engine
+from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.round.client_work import ClientWork, RoundMetrics, ServerState
+from federated_opt.simulation.round.cohorts import Assignment
+from federated_opt.simulation.tasks import models
+from federated_opt.simulation.tasks.task_pool import Replicas
 
 _T = TypeVar("_T")
 # How many of each kind are kept. Past that the least recently used goes, so memory stays flat.
@@ -117,7 +120,7 @@ class Workspace(contextlib.ExitStack):
         # Only float64 maths reads the builder's own digits, which a graph then holds.
         exact = any(weight.dtype == tf.float64 for weight in state.broadcast.weights)
         client_key, server_key = (
-            (replicas, roles.structure(o), repr(roles.describe(o)) if exact else None)
+            (replicas, builders.structure(o), repr(builders.describe(o)) if exact else None)
             for o in (work.optimizer, server)
         )
         keep_state = experiment.client.keep_state
@@ -148,7 +151,7 @@ class Workspace(contextlib.ExitStack):
     ) -> RunRound:
         import tensorflow_federated as tff  # The other stack has none of these three.
 
-        from federated_opt.simulation import tff_engine, tff_worker
+        from federated_opt.simulation.engines import tff_engine, tff_worker
 
         process = tff_engine.build_process(replicas, work, server, state)
         if self._tff_context is None:

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from federated_opt.core import structures
 from federated_opt.core.errors import InputError
-from federated_opt.simulation import files
-from federated_opt.simulation.training import Progress, Training
+from federated_opt.simulation.storage import files
+from federated_opt.simulation.trainer import Progress, Training
 
 FORMAT_VERSION = 1
 

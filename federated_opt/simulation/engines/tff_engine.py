@@ -8,12 +8,12 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation import fed_round
-from federated_opt.simulation.client_loop import ClientData
-from federated_opt.simulation.cohorts import Assignment
 from federated_opt.simulation.data.examples import Encoded
-from federated_opt.simulation.fed_round import Broadcast, ClientWork, ServerState
-from federated_opt.simulation.replicas import Replicas, specs_of
+from federated_opt.simulation.round import client_work
+from federated_opt.simulation.round.client_loop import ClientData
+from federated_opt.simulation.round.client_work import Broadcast, ClientWork, ServerState
+from federated_opt.simulation.round.cohorts import Assignment
+from federated_opt.simulation.tasks.task_pool import Replicas, specs_of
 
 
 def build_process(
@@ -32,14 +32,14 @@ def build_process(
         return tf.nest.map_structure(tf.constant, values)
 
     @tff.tensorflow.computation(state_type.broadcast, data_type)
-    def client_update(broadcast: Broadcast, data: ClientData) -> fed_round.Totals:
+    def client_update(broadcast: Broadcast, data: ClientData) -> client_work.Totals:
         replica = replicas.new_replica()
         return tf.function(lambda: work.update(replica, broadcast, data)[0], autograph=False)()
 
     @tff.tensorflow.computation(state_type, client_update.type_signature.result)
     @tf.function(autograph=False)
-    def server_update(state: ServerState, totals: fed_round.Totals) -> Any:
-        return fed_round.server_update(server_optimizer, replicas.first, state, totals)
+    def server_update(state: ServerState, totals: client_work.Totals) -> Any:
+        return client_work.server_update(server_optimizer, replicas.first, state, totals)
 
     @tff.federated_computation
     def initialize() -> Any:

@@ -11,7 +11,8 @@ from federated_opt.core import registry, rule_optimizer
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.rule import Rule
-from federated_opt.simulation import fedexp, settings, user_code
+from federated_opt.simulation import fedexp
+from federated_opt.simulation.experiment import settings, user_code
 
 ROLES = ("client", "server")
 # For keywords that a builder requires. Changing one would change what stored experiments mean.
