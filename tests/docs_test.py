@@ -12,7 +12,7 @@ import tensorflow as tf
 import federated_opt as fo
 from federated_opt.core import registry
 from federated_opt.simulation.experiment import experiment_file
-from federated_opt.sweep import plan
+from federated_opt.sweep.planning import plan
 from tests.helpers import ROOT, read_csv
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

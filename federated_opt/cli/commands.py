@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
 def sweep(arguments: argparse.Namespace) -> int:
     """`fedopt sweep`."""
     tables = _read(arguments)
-    from federated_opt.sweep.dimensions import FREE_KEYS
+    from federated_opt.sweep.planning.dimensions import FREE_KEYS
 
     if arguments.out is None:
         # Named after the settings, so that the same command resumes even without `--out`.
@@ -46,9 +46,9 @@ def sweep(arguments: argparse.Namespace) -> int:
         code = zlib.crc32(repr((fixed, arguments.engine)).encode())
         arguments.out = Path("sweeps", f"{Path(arguments.experiment).stem}-{code:08x}")
     process.load_tensorflow()
-    from federated_opt.sweep import driver
+    from federated_opt.sweep import api
 
-    result = driver.run(
+    result = api.run(
         tables, engine=arguments.engine, out=arguments.out, ray=arguments.ray, progress=True
     )
     print(result.leaderboard)
@@ -58,9 +58,9 @@ def sweep(arguments: argparse.Namespace) -> int:
 
 def report(arguments: argparse.Namespace) -> int:
     """`fedopt report`."""
-    from federated_opt.sweep import reporting
+    from federated_opt.sweep.reporting import html_report
 
-    print(f"Wrote {reporting.report(arguments.folders, out=arguments.out)}")
+    print(f"Wrote {html_report.report(arguments.folders, out=arguments.out)}")
     return 0
 
 

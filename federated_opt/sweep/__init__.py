@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from federated_opt import _lazy
 
 if TYPE_CHECKING:
-    from federated_opt.sweep.driver import SweepResult, run
-    from federated_opt.sweep.reporting import report
+    from federated_opt.sweep.api import SweepResult, run
+    from federated_opt.sweep.reporting.html_report import report
 
 __all__ = ["SweepResult", "report", "run"]
 __getattr__ = _lazy.exports(
-    __name__, {"SweepResult": "driver", "run": "driver", "report": "reporting"}
+    __name__, {"SweepResult": "api", "run": "api", "report": "reporting.html_report"}
 )

@@ -8,9 +8,13 @@ from scipy import stats
 
 import federated_opt as fo
 from federated_opt.simulation.experiment import experiment_file
-from federated_opt.sweep import leaderboard, outcomes, plan, sweep_folder, trials
-from federated_opt.sweep.outcomes import Outcome
-from federated_opt.sweep.standings import Standings
+from federated_opt.sweep.execution import trial_runner
+from federated_opt.sweep.planning import plan
+from federated_opt.sweep.reporting import text_tables
+from federated_opt.sweep.results import outcomes
+from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.ranking import Standings
+from federated_opt.sweep.storage import sweep_folder
 from tests.helpers import read_csv
 from tests.sweep.grids import GRID, sweep
 
@@ -81,7 +85,7 @@ def test_winners_are_measured_on_seeds_that_the_search_did_not_use(compared):
 
 def test_target_is_added_without_training_and_names_stay_text(compared, tmp_path, monkeypatch):
     folder = shutil.copytree(compared.folder, tmp_path / "sweep")
-    monkeypatch.delattr(trials.TrialRunner, "start")
+    monkeypatch.delattr(trial_runner.TrialRunner, "start")
     result = fo.sweep.run(folder / "experiment.toml", overrides={"sweep.target": 9}, out=folder)
     assert result.trials == compared.trials
     best = read_csv(folder / "leaderboard.csv")[0]
@@ -124,7 +128,7 @@ def test_fresh_seeds_decide_the_ranking_and_a_divergence_there_is_shown():
         ("A", None),
     ]
     assert (rows[-1]["status"], rows[-1]["test_accuracy"]) == ("diverged", None)
-    assert leaderboard.warnings(standings, [{"fixed": {}, "space": {}}]) == [
+    assert text_tables.warnings(standings, [{"fixed": {}, "space": {}}]) == [
         "For A, the best trial diverged on a fresh seed: round 3."
     ]
 

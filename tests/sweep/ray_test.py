@@ -37,7 +37,7 @@ def address():
 def test_same_table_with_a_killed_worker_and_no_shared_files(address, grid, tmp_path, monkeypatch):
     import ray
 
-    from federated_opt.sweep.search import Search
+    from federated_opt.sweep.execution.search import Search
 
     code = tmp_path / "mine.py"
     code.write_text(

@@ -9,7 +9,7 @@ import pytest
 import federated_opt as fo
 from federated_opt.core import registry
 from federated_opt.simulation.storage import files
-from federated_opt.sweep import snippet
+from federated_opt.sweep.reporting import snippet
 from tests.sweep.grids import sweep
 
 HOSTILE = "<script>alert(1)</script>$\\frac$"

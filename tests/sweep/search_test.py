@@ -11,7 +11,7 @@ import tensorflow as tf
 import tomli_w
 
 import federated_opt as fo
-from federated_opt.sweep import plan
+from federated_opt.sweep.planning import plan
 from tests import helpers
 from tests.helpers import ROOT, read_csv, snapshot
 from tests.simulation import problems

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 from federated_opt.core.errors import InputError
 from federated_opt.simulation.experiment import user_code
-from federated_opt.sweep.outcomes import Outcome
+from federated_opt.sweep.results.outcomes import Outcome
 
 if TYPE_CHECKING:
     from federated_opt.simulation.resources import Workspace
-    from federated_opt.sweep.trials import TrialQueue
+    from federated_opt.sweep.execution.trial_runner import TrialQueue
 
 _ATTEMPTS = 3
 # These decide rounding, so workers copy the driver's, and results do not depend on where they ran.
@@ -32,7 +32,7 @@ class TrialWorker:
     def load(self, payload: dict[str, Any]) -> None:
         """Receives the data and the user's code."""
         from federated_opt.simulation.resources import Workspace
-        from federated_opt.sweep.trials import TrialRunner
+        from federated_opt.sweep.execution.trial_runner import TrialRunner
 
         user_code.SOURCES.update(payload["sources"])
         workspace = Workspace(model=payload["model"])

@@ -13,10 +13,10 @@ from federated_opt.core.errors import InputError
 from federated_opt.simulation import trainer
 from federated_opt.simulation.data.examples import log
 from federated_opt.simulation.experiment import settings
-from federated_opt.sweep import arms as arms_of_sweep
-from federated_opt.sweep import dimensions
-from federated_opt.sweep.arms import Arm, Point
-from federated_opt.sweep.dimensions import Choice, Interval, Sweep
+from federated_opt.sweep.planning import arms as arms_of_sweep
+from federated_opt.sweep.planning import dimensions
+from federated_opt.sweep.planning.arms import Arm, Point
+from federated_opt.sweep.planning.dimensions import Choice, Interval, Sweep
 
 _TRIALS = 20
 _VALIDATION_FRACTION = 0.2

@@ -10,9 +10,9 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from federated_opt.sweep import outcomes
-from federated_opt.sweep.outcomes import Outcome
-from federated_opt.sweep.standings import Standings
+from federated_opt.sweep.results import outcomes
+from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.ranking import Standings
 
 _STYLE = {
     "text.parse_math": False,  # Users' names stay text.

@@ -4,9 +4,10 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from federated_opt.sweep import dimensions, outcomes
-from federated_opt.sweep.outcomes import Outcome
-from federated_opt.sweep.standings import Standings
+from federated_opt.sweep.planning import dimensions
+from federated_opt.sweep.results import outcomes
+from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.ranking import Standings
 
 
 def trial_table(standings: Standings, most: int, is_sweep: bool = True) -> list[dict[str, str]]:

@@ -10,10 +10,11 @@ import jinja2
 
 from federated_opt.core.errors import InputError
 from federated_opt.simulation.storage import files
-from federated_opt.sweep import findings, leaderboard, outcomes, plots, snippet
+from federated_opt.sweep.reporting import plots, report_input, snippet, text_tables
+from federated_opt.sweep.results import outcomes
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("federated_opt.sweep", ""),
+    loader=jinja2.PackageLoader("federated_opt.sweep.reporting", ""),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
 )
@@ -42,7 +43,7 @@ def report(
     paths = (
         [Path(folders)] if isinstance(folders, str | os.PathLike) else [Path(f) for f in folders]
     )
-    found = findings.read(paths)
+    found = report_input.read(paths)
     target = paths[0] / "report.html" if out is None else Path(out)
     if target.suffix.lower() not in (".html", ".htm") or target.is_dir():
         raise InputError(f"`--out` must name an .html file, found {str(target)!r}.")
@@ -57,14 +58,14 @@ def report(
     page = _TEMPLATES.get_template("report.html.jinja").render(
         found=found,
         metric=standings.metric,
-        tally=leaderboard.tally(standings.trials),
+        tally=text_tables.tally(standings.trials),
         best=best,
-        best_figures=best and leaderboard.figures(best, standings.metric),
+        best_figures=best and text_tables.figures(best, standings.metric),
         snippet=best and snippet.for_tff(best.experiment),
         confidence=standings.confidence(),
-        rows=leaderboard.trial_table(standings, _MOST_ROWS, found.is_sweep),
-        finalists=leaderboard.finalist_table(standings) if found.is_sweep else [],
-        finalist_title=leaderboard.finalist_title(standings),
+        rows=text_tables.trial_table(standings, _MOST_ROWS, found.is_sweep),
+        finalists=text_tables.finalist_table(standings) if found.is_sweep else [],
+        finalist_title=text_tables.finalist_title(standings),
         problems=[trial for trial in standings.trials if trial.score is None][:_MOST_PROBLEMS],
         images=images,
     )
@@ -72,7 +73,7 @@ def report(
     return target
 
 
-def _draw(found: findings.Findings) -> dict[str, bytes]:
+def _draw(found: report_input.Findings) -> dict[str, bytes]:
     standings = found.standings
     finished, metric = standings.trials, standings.metric
     shown = outcomes.ranked(standings.finalists, metric)

@@ -10,10 +10,12 @@ from typing import Any
 from federated_opt.core.errors import InputError
 from federated_opt.simulation.experiment import experiment_file, settings
 from federated_opt.simulation.storage import files
-from federated_opt.sweep import confirmation, journal, leaderboard, sweep_folder
-from federated_opt.sweep.dimensions import Sweep
-from federated_opt.sweep.outcomes import Outcome
-from federated_opt.sweep.standings import Standings
+from federated_opt.sweep.execution import confirmation
+from federated_opt.sweep.planning.dimensions import Sweep
+from federated_opt.sweep.reporting import text_tables
+from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.ranking import Standings
+from federated_opt.sweep.storage import journal, sweep_folder
 
 _RANKING_METRICS = (
     "validation_accuracy",
@@ -50,7 +52,7 @@ def _read_sweep(folder: Path) -> Findings:
     sweep = Sweep.parse(record["experiment"]["sweep"])
     repeats = confirmation.read(folder, sweep.confirm_seeds)
     standings = Standings.of_sweep(sweep, record["metric"], finished, repeats)
-    warnings = leaderboard.warnings(standings, record["spaces"])
+    warnings = text_tables.warnings(standings, record["spaces"])
     data = files.read_json(folder / "data.json")
     return Findings(folder.resolve().name, True, standings, warnings, data)
 

@@ -7,7 +7,7 @@ import optuna
 from optuna.storages.journal import JournalFileBackend
 
 from federated_opt.core.errors import InputError
-from federated_opt.sweep.outcomes import Outcome
+from federated_opt.sweep.results.outcomes import Outcome
 
 FILE = "journal.log"
 STUDY = "sweep"

@@ -9,7 +9,7 @@ from federated_opt.simulation.api import evaluation_in
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.resources import Workspace
 from federated_opt.simulation.trainer import Training
-from federated_opt.sweep.outcomes import Outcome
+from federated_opt.sweep.results.outcomes import Outcome
 
 # Keras's seed is global, and so are the caches that workspaces share.
 _SETTING_UP = threading.Lock()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from federated_opt.core.errors import InputError
 from federated_opt.simulation.storage import files
-from federated_opt.sweep.outcomes import Outcome
+from federated_opt.sweep.results.outcomes import Outcome
 
 FILE = "confirmation.json"
 

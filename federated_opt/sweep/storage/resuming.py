@@ -8,8 +8,9 @@ import tomli_w
 
 from federated_opt.simulation.experiment import experiment_file, settings
 from federated_opt.simulation.storage import files, run_folder
-from federated_opt.sweep import dimensions, journal, sweep_folder
-from federated_opt.sweep.plan import Plan
+from federated_opt.sweep.planning import dimensions
+from federated_opt.sweep.planning.plan import Plan
+from federated_opt.sweep.storage import journal, sweep_folder
 
 _FREE_KEYS = (*dimensions.FREE_KEYS, *(key for key in settings.FREE_KEYS if key != "rounds"))
 _SPACE_KEYS = ("sweep.space", "sweep.candidates")

@@ -12,9 +12,9 @@ from federated_opt.core.rule import Rule
 from federated_opt.simulation import builders
 from federated_opt.simulation.data.examples import log
 from federated_opt.simulation.experiment import experiment_file
-from federated_opt.sweep import dimensions
-from federated_opt.sweep.dimensions import Dimension, Interval, Sweep
-from federated_opt.sweep.outcomes import CANDIDATE
+from federated_opt.sweep.planning import dimensions
+from federated_opt.sweep.planning.dimensions import Dimension, Interval, Sweep
+from federated_opt.sweep.results.outcomes import CANDIDATE
 
 _GRID_POINTS = 5  # For a declared range.
 _OPTIMIZER_KEYS = tuple(f"{role}.optimizer" for role in builders.ROLES)

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from federated_opt.sweep.dimensions import show
+from federated_opt.sweep.planning.dimensions import show
 
 CANDIDATE = "candidate"  # The entry of a point that names its candidate.
 

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from federated_opt.simulation.resources import Workspace
-from federated_opt.sweep.trials import Observation, TrialQueue, TrialRunner
+from federated_opt.sweep.execution.trial_runner import Observation, TrialQueue, TrialRunner
 
 
 def run(queue: TrialQueue, workspace: Workspace, metric: str, side_by_side: bool) -> None:

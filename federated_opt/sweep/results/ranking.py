@@ -6,9 +6,9 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 
-from federated_opt.sweep import outcomes
-from federated_opt.sweep.dimensions import Sweep
-from federated_opt.sweep.outcomes import Outcome
+from federated_opt.sweep.planning.dimensions import Sweep
+from federated_opt.sweep.results import outcomes
+from federated_opt.sweep.results.outcomes import Outcome
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,12 @@ import optuna
 from optuna.trial import TrialState
 
 from federated_opt.simulation.experiment import seeds
-from federated_opt.sweep import dimensions, journal, outcomes
-from federated_opt.sweep.outcomes import Outcome
-from federated_opt.sweep.plan import Plan
-from federated_opt.sweep.trials import Observation
+from federated_opt.sweep.execution.trial_runner import Observation
+from federated_opt.sweep.planning import dimensions
+from federated_opt.sweep.planning.plan import Plan
+from federated_opt.sweep.results import outcomes
+from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.storage import journal
 
 # Optuna ignores a failed trial but steers away from a pruned one, as it should from divergence.
 _STATES = {"completed": TrialState.COMPLETE, "failed": TrialState.FAIL}

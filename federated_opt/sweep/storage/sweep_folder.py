@@ -11,9 +11,12 @@ import tomli_w
 
 from federated_opt.core.errors import InputError
 from federated_opt.simulation.storage import files
-from federated_opt.sweep import confirmation, dimensions, journal, outcomes
-from federated_opt.sweep.outcomes import Outcome
-from federated_opt.sweep.standings import Standings
+from federated_opt.sweep.execution import confirmation
+from federated_opt.sweep.planning import dimensions
+from federated_opt.sweep.results import outcomes
+from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.ranking import Standings
+from federated_opt.sweep.storage import journal
 
 FORMAT_VERSION = 1
 RECORD = "sweep.json"

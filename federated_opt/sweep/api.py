@@ -16,19 +16,13 @@ from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.experiment import experiment_file, settings, user_code
 from federated_opt.simulation.resources import Workspace
 from federated_opt.simulation.storage import files
-from federated_opt.sweep import (
-    confirmation,
-    leaderboard,
-    local_pool,
-    ray_pool,
-    resuming,
-    sweep_folder,
-    trials,
-)
-from federated_opt.sweep import plan as plans
-from federated_opt.sweep.plan import Plan
-from federated_opt.sweep.search import Search
-from federated_opt.sweep.standings import Standings
+from federated_opt.sweep.execution import confirmation, local_pool, ray_pool, trial_runner
+from federated_opt.sweep.execution.search import Search
+from federated_opt.sweep.planning import plan as plans
+from federated_opt.sweep.planning.plan import Plan
+from federated_opt.sweep.reporting import text_tables
+from federated_opt.sweep.results.ranking import Standings
+from federated_opt.sweep.storage import resuming, sweep_folder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,14 +98,14 @@ def run(
             _describe(plan, split, stages.search)
         standings = stages.run()
 
-    warnings = leaderboard.warnings(standings, [arm.to_plain() for arm in plan.arms])
+    warnings = text_tables.warnings(standings, [arm.to_plain() for arm in plan.arms])
     return SweepResult(
         metric,
         trials=sweep_folder.trial_rows(standings.trials, plan.keys),
         winners=sweep_folder.winner_rows(standings, plan.keys),
         best=standings.winners[standings.best.name].experiment if standings.best else None,
         warnings=warnings,
-        leaderboard=leaderboard.text(standings, warnings),
+        leaderboard=text_tables.text(standings, warnings),
         folder=None if out is None else folder,
     )
 
@@ -146,7 +140,7 @@ class _Stages:
         sweep_folder.write_results(self.folder, standings, self.plan.keys)
         return standings
 
-    def _work_through(self, queue: trials.TrialQueue, unit: str) -> None:
+    def _work_through(self, queue: trial_runner.TrialQueue, unit: str) -> None:
         done = queue.total - queue.remaining
         with api.progress_bar(queue.total, done, unit, self.progress) as bar:
 

@@ -1,0 +1,1 @@
+"""Hands out trials and trains them, on threads or on Ray."""

@@ -1,0 +1,1 @@
+"""From the `[sweep]` table to a checked plan of what is searched."""

@@ -1,0 +1,1 @@
+"""The outcomes of trials, and how they rank. Loads no TensorFlow."""

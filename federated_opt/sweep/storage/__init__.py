@@ -1,0 +1,1 @@
+"""The files of a sweep. Every table derives from the journal and the confirmation runs."""
