@@ -15,9 +15,9 @@ from federated_opt.core.errors import InputError
 from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation.data import examples, splitting
 from federated_opt.simulation.experiment import experiment_file, settings
-from federated_opt.simulation.resources import Workspace
+from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.storage import run_folder
-from federated_opt.simulation.trainer import Row, Training
+from federated_opt.simulation.trainer import Row, Trainer
 
 FROM_PYTHON = "<python>"
 
@@ -96,8 +96,8 @@ def run(
             )
 
     folder = None if out is None else Path(out)
-    with Workspace(data, model) as workspace:
-        training = Training(parsed, workspace, optimizers)
+    with Resources(data, model) as resources:
+        training = Trainer(parsed, resources, optimizers)
         for note in splitting.unused_keys(parsed.data, training.experiment.data):
             examples.log.warning(note)
         if progress:
@@ -106,8 +106,8 @@ def run(
         if folder is not None:
             if not (folder / run_folder.CHECKPOINT).exists():
                 training.trace()  # Settings that cannot run must not claim the folder.
-            workspace.enter_context(run_folder.claim(folder))
-            record = workspace.enter_context(run_folder.RunFolder(folder, training))
+            resources.enter_context(run_folder.claim(folder))
+            record = resources.enter_context(run_folder.RunFolder(folder, training))
         if progress and training.progress.rounds:
             print(f"Resuming after round {training.progress.rounds}.", flush=True)
         _train(training, record, on_round, progress)
@@ -157,7 +157,7 @@ def evaluation_in(row: Row) -> dict[str, float]:
 
 
 def _train(
-    training: Training,
+    training: Trainer,
     record: run_folder.RunFolder | None,
     on_round: Callable[[Row], object] | None,
     progress: bool,

@@ -18,7 +18,7 @@ from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.round.client_work import ClientWork, RoundMetrics, ServerState
 from federated_opt.simulation.round.cohorts import Assignment
 from federated_opt.simulation.tasks import models
-from federated_opt.simulation.tasks.task_pool import Replicas
+from federated_opt.simulation.tasks.task_pool import TaskPool
 
 _T = TypeVar("_T")
 # How many of each kind are kept. Past that the least recently used goes, so memory stays flat.
@@ -45,7 +45,7 @@ def source_key(data: settings.Data) -> str:
     return repr([getattr(data, key) for key in ("source", *sources.SOURCE_KEYS)])
 
 
-class Workspace(contextlib.ExitStack):
+class Resources(contextlib.ExitStack):
     """Caches that never change a result. Closing it stops TFF's worker.
 
     Attributes:
@@ -64,12 +64,12 @@ class Workspace(contextlib.ExitStack):
         )
         self._tff_context: Any = None
 
-    def lane(self, cores: int) -> "Workspace":
-        """Returns a workspace with the same data and its own replicas, to train beside this one.
+    def lane(self, cores: int) -> "Resources":
+        """Returns a resources with the same data and its own replicas, to train beside this one.
 
         Only training may overlap: loading, splitting and tracing must take turns.
         """
-        lane = Workspace(self.given_data, self.given_model)
+        lane = Resources(self.given_data, self.given_model)
         lane.cores, lane.loaded = cores, self.loaded
         lane._caches.update({kind: self._caches[kind] for kind in ("split", "tensors")})
         return self.enter_context(lane)
@@ -98,20 +98,20 @@ class Workspace(contextlib.ExitStack):
 
         return Inputs(split, *self._cached("tensors", id(split.encoded), convert)[1:])
 
-    def replicas(self, experiment: settings.Experiment, data: FederatedData) -> Replicas:
+    def replicas(self, experiment: settings.Experiment, data: FederatedData) -> TaskPool:
         """Returns the model's replicas: one per thread, and no more than the cohort can use."""
-        task = models.Task.of(data.encoded.x, data.encoded.y, data.classes)
+        task = models.DataShape.of(data.encoded.x, data.encoded.y, data.classes)
         threads = min(experiment.threads or self.cores, experiment.clients_per_round)
         model = self.given_model or experiment.model
         key = experiment.model, task, threads
         return self._cached(
-            "replicas", key, lambda: Replicas(models.factory(model, task), task, threads)
+            "replicas", key, lambda: TaskPool(models.factory(model, task), task, threads)
         )
 
     def engine(
         self,
         experiment: settings.Experiment,
-        replicas: Replicas,
+        replicas: TaskPool,
         work: ClientWork,
         server: Optimizer,
         state: ServerState,
@@ -147,7 +147,7 @@ class Workspace(contextlib.ExitStack):
         return run_round
 
     def _on_tff(
-        self, replicas: Replicas, work: ClientWork, server: Optimizer, state: ServerState
+        self, replicas: TaskPool, work: ClientWork, server: Optimizer, state: ServerState
     ) -> RunRound:
         import tensorflow_federated as tff  # The other stack has none of these three.
 

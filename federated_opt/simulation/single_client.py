@@ -14,8 +14,8 @@ from federated_opt.simulation.experiment import seeds, settings
 from federated_opt.simulation.round import cohorts
 from federated_opt.simulation.round.client_loop import ClientData
 from federated_opt.simulation.round.client_work import Broadcast, ClientWork
-from federated_opt.simulation.tasks.keras_task import Replica
-from federated_opt.simulation.tasks.models import Task
+from federated_opt.simulation.tasks.keras_task import KerasTask
+from federated_opt.simulation.tasks.models import DataShape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +82,7 @@ def train_client(
                 "`y` must hold class numbers from 0, in the order of the model's outputs."
             )
         classes = classes if len(classes) > 1 else ["0", "1"]
-    replica = Replica(model, Task.of(inputs, labels, classes))
+    replica = KerasTask(model, DataShape.of(inputs, labels, classes))
     rng = seeds.generator(seed, seeds.Stream.BATCHES)
     order = cohorts.epoch_orders(np.arange(len(inputs), dtype=np.int32), client, rng)
     initial = replica.read()

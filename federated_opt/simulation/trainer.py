@@ -15,7 +15,7 @@ from federated_opt.simulation import builders, fedexp
 from federated_opt.simulation.data import examples, splitting
 from federated_opt.simulation.divergence import Watch
 from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.resources import RunRound, Workspace
+from federated_opt.simulation.resources import Resources, RunRound
 from federated_opt.simulation.round import cohorts
 from federated_opt.simulation.round.client_work import Broadcast, ClientWork, ServerState
 from federated_opt.simulation.tasks import models
@@ -59,7 +59,7 @@ def prepare(
     return experiment, optimizers
 
 
-class Training:
+class Trainer:
     """Runs an experiment round by round.
 
     Attributes:
@@ -71,20 +71,20 @@ class Training:
     def __init__(
         self,
         experiment: settings.Experiment,
-        workspace: Workspace,
+        resources: Resources,
         optimizers: Mapping[str, Optimizer] | None = None,
         test_while_training: bool = True,
     ) -> None:
         experiment, optimizers = prepare(experiment, optimizers)
-        self._inputs = workspace.inputs(experiment.data, experiment.seed)
+        self._inputs = resources.inputs(experiment.data, experiment.seed)
         self.data = self._inputs.data
         self.experiment = dataclasses.replace(
             experiment,
-            data=splitting.resolve(experiment.data, workspace.examples(experiment.data)),
+            data=splitting.resolve(experiment.data, resources.examples(experiment.data)),
             clients_per_round=min(experiment.clients_per_round, self.data.num_clients),
         )
-        self.replicas = workspace.replicas(self.experiment, self.data)
-        self._workspace, self._server = workspace, optimizers["server"]
+        self.replicas = resources.replicas(self.experiment, self.data)
+        self._resources, self._server = resources, optimizers["server"]
         self._test_while_training = test_while_training
         self._work = ClientWork(
             optimizers["client"],
@@ -113,7 +113,7 @@ class Training:
     def trace(self) -> RunRound:
         """Builds the round's graphs, once. A model that does not suit its optimizer fails here."""
         if self._run_round is None:
-            self._run_round = self._workspace.engine(
+            self._run_round = self._resources.engine(
                 self.experiment, self.replicas, self._work, self._server, self.progress.server
             )
         return self._run_round

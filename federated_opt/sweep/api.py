@@ -14,14 +14,14 @@ from federated_opt.simulation import api
 from federated_opt.simulation.data import examples, splitting
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.experiment import experiment_file, settings, user_code
-from federated_opt.simulation.resources import Workspace
+from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.storage import files
 from federated_opt.sweep.execution import confirmation, local_pool, ray_pool, trial_runner
 from federated_opt.sweep.execution.search import Search
 from federated_opt.sweep.planning import plan as plans
 from federated_opt.sweep.planning.plan import Plan
 from federated_opt.sweep.reporting import text_tables
-from federated_opt.sweep.results.ranking import Standings
+from federated_opt.sweep.results.ranking import Ranking
 from federated_opt.sweep.storage import resuming, sweep_folder
 
 
@@ -82,30 +82,30 @@ def run(
             )
     if ray is not None:
         ray_pool.check_address(ray)
-    with Workspace(data, model) as workspace:
-        workspace.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+    with Resources(data, model) as resources:
+        resources.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        split, fingerprint = _load_data(plan, workspace)
+        split, fingerprint = _load_data(plan, resources)
         metric = _metric(plan, split)
         folder = Path(
-            workspace.enter_context(tempfile.TemporaryDirectory()) if out is None else out
+            resources.enter_context(tempfile.TemporaryDirectory()) if out is None else out
         )
-        workspace.enter_context(sweep_folder.claim(folder))
+        resources.enter_context(sweep_folder.claim(folder))
         plan = resuming.open_folder(folder, plan, metric, fingerprint)
         files.write_json(folder / "data.json", split.summary())
-        stages = _Stages(plan, folder, metric, workspace, ray, progress)
+        stages = _Stages(plan, folder, metric, resources, ray, progress)
         if progress:
             _describe(plan, split, stages.search)
-        standings = stages.run()
+        ranking = stages.run()
 
-    warnings = text_tables.warnings(standings, [arm.to_plain() for arm in plan.arms])
+    warnings = text_tables.warnings(ranking, [arm.to_plain() for arm in plan.arms])
     return SweepResult(
         metric,
-        trials=sweep_folder.trial_rows(standings.trials, plan.keys),
-        winners=sweep_folder.winner_rows(standings, plan.keys),
-        best=standings.winners[standings.best.name].experiment if standings.best else None,
+        trials=sweep_folder.trial_rows(ranking.trials, plan.keys),
+        winners=sweep_folder.winner_rows(ranking, plan.keys),
+        best=ranking.winners[ranking.best.name].experiment if ranking.best else None,
         warnings=warnings,
-        leaderboard=text_tables.text(standings, warnings),
+        leaderboard=text_tables.text(ranking, warnings),
         folder=None if out is None else folder,
     )
 
@@ -117,7 +117,7 @@ class _Stages:
     plan: Plan
     folder: Path
     metric: str
-    workspace: Workspace
+    resources: Resources
     ray: str | None
     progress: bool
 
@@ -125,7 +125,7 @@ class _Stages:
         self.search = Search(self.plan, self.folder, self.metric)
         self._repeats = confirmation.read(self.folder, self.plan.settings.confirm_seeds)
 
-    def run(self) -> Standings:
+    def run(self) -> Ranking:
         self._work_through(self.search, "trial")
         if seeds := self.plan.settings.confirm_seeds:
             winners = self._publish().winners.values()
@@ -134,11 +134,11 @@ class _Stages:
             self._work_through(queue, "winner")
         return self._publish()
 
-    def _publish(self) -> Standings:
+    def _publish(self) -> Ranking:
         finished = self.search.finished
-        standings = Standings.of_sweep(self.plan.settings, self.metric, finished, self._repeats)
-        sweep_folder.write_results(self.folder, standings, self.plan.keys)
-        return standings
+        ranking = Ranking.of_sweep(self.plan.settings, self.metric, finished, self._repeats)
+        sweep_folder.write_results(self.folder, ranking, self.plan.keys)
+        return ranking
 
     def _work_through(self, queue: trial_runner.TrialQueue, unit: str) -> None:
         done = queue.total - queue.remaining
@@ -153,25 +153,25 @@ class _Stages:
             queue.on_finish = show
             show()
             if self.ray is None:
-                local_pool.run(queue, self.workspace, self.metric, self.plan.can_run_side_by_side)
+                local_pool.run(queue, self.resources, self.metric, self.plan.can_run_side_by_side)
             elif queue.remaining:
                 cores = int(self.plan.base.get("threads", 1))
-                ray_pool.run(self.ray, queue, self.workspace, self.metric, cores)
+                ray_pool.run(self.ray, queue, self.resources, self.metric, cores)
 
 
-def _load_data(plan: Plan, workspace: Workspace) -> tuple[FederatedData, str]:
+def _load_data(plan: Plan, resources: Resources) -> tuple[FederatedData, str]:
     """Loads every source. Returns the first trial's split, and a hash of all data and user code."""
     probes = [settings.Experiment.parse(probe) for arm in plan.arms for probe in arm.probes()]
     first = probes[0]
-    split = workspace.split(first.data, first.seed)
+    split = resources.split(first.data, first.seed)
     for note in splitting.unused_keys(
-        first.data, splitting.resolve(first.data, workspace.examples(first.data))
+        first.data, splitting.resolve(first.data, resources.examples(first.data))
     ):
         examples.log.warning(note)
-    by_source = {id(workspace.examples(probe.data)): probe for probe in reversed(probes)}
-    hashes = [workspace.split(probe.data, probe.seed).fingerprint() for probe in by_source.values()]
-    if workspace.given_model is not None:
-        hashes.append(workspace.replicas(first, split).fingerprint(first.seed))
+    by_source = {id(resources.examples(probe.data)): probe for probe in reversed(probes)}
+    hashes = [resources.split(probe.data, probe.seed).fingerprint() for probe in by_source.values()]
+    if resources.given_model is not None:
+        hashes.append(resources.replicas(first, split).fingerprint(first.seed))
     used = {probe.model.name.rpartition(":")[0] for probe in probes}
     code = [text for path, text in sorted(user_code.SOURCES.items()) if path in used]
     return split, examples.digest([], (hashes, code))

@@ -11,7 +11,7 @@ from hypothesis import strategies
 
 import federated_opt as fo
 from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.resources import Workspace
+from federated_opt.simulation.resources import Resources
 from tests.helpers import ROOT, assert_close
 
 X = np.arange(600, dtype="f").reshape(200, 3)
@@ -19,7 +19,7 @@ Y = np.arange(200) % 4
 
 
 def split(given=None, seed=0, **keys):
-    return Workspace(given).split(settings.Data.parse(keys), seed)
+    return Resources(given).split(settings.Data.parse(keys), seed)
 
 
 @hypothesis.given(

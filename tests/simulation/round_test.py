@@ -9,10 +9,10 @@ from hypothesis import strategies
 import federated_opt as fo
 from federated_opt.simulation.engines import local_engine
 from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.resources import Workspace
+from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.round import cohorts
 from federated_opt.simulation.tasks import models
-from federated_opt.simulation.trainer import Training
+from federated_opt.simulation.trainer import Trainer
 from tests.helpers import assert_close, assert_identical
 from tests.simulation import problems
 from tests.simulation.problems import layers, local_sgd, regression_clients, run
@@ -50,7 +50,7 @@ def test_both_engines_and_tffs_fed_avg_agree(tff):
         "data": {"partition": "dirichlet"},
         "server": {"optimizer": "adam", "epsilon_hat": True, **server},
     }
-    plan = Training(settings.Experiment.parse(tables), Workspace())
+    plan = Trainer(settings.Experiment.parse(tables), Resources())
     x, y = plan.data.encoded.x, plan.data.encoded.y
     process = tff.learning.algorithms.build_weighted_fed_avg(
         lambda: tff.learning.models.from_keras_model(
@@ -210,9 +210,7 @@ def test_client_that_sits_out_keeps_its_state_and_proximal_restarts_each_round()
             "proximal": {"mu": 2},
         },
     }
-    training = Training(
-        settings.Experiment.parse(tables), Workspace(clients, problems.linear_model)
-    )
+    training = Trainer(settings.Experiment.parse(tables), Resources(clients, problems.linear_model))
     weight, buffers = START, np.zeros((3, 3))
     for index in range(8):
         chosen, start = cohorts.draw(training.data, training.experiment, index)[0].client, weight

@@ -13,8 +13,8 @@ from federated_opt.simulation.round import client_work
 from federated_opt.simulation.round.client_loop import ClientData
 from federated_opt.simulation.round.client_work import Broadcast, ClientWork, ServerState, Totals
 from federated_opt.simulation.round.cohorts import Assignment
-from federated_opt.simulation.tasks.keras_task import Replica
-from federated_opt.simulation.tasks.task_pool import Replicas, specs_of, trace
+from federated_opt.simulation.tasks.keras_task import KerasTask
+from federated_opt.simulation.tasks.task_pool import TaskPool, specs_of, trace
 
 _ORDER = tf.TensorSpec([None, None], tf.int32)
 
@@ -23,7 +23,7 @@ class Clients:
     """The client side, traced for one kind of optimizer."""
 
     def __init__(
-        self, replicas: Replicas, work: ClientWork, broadcast: Broadcast, keep_state: bool
+        self, replicas: TaskPool, work: ClientWork, broadcast: Broadcast, keep_state: bool
     ) -> None:
         self._replicas, self._work, self._keep_state = replicas, work, keep_state
         shared = specs_of(broadcast), *replicas.task.specs(), _ORDER
@@ -80,7 +80,7 @@ class Clients:
 
     def _many_clients(
         self,
-        replica: Replica,
+        replica: KerasTask,
         broadcast: Broadcast,
         x: tf.Tensor,
         y: tf.Tensor,
@@ -106,7 +106,7 @@ class Clients:
 
     def _one_client(
         self,
-        replica: Replica,
+        replica: KerasTask,
         broadcast: Broadcast,
         x: tf.Tensor,
         y: tf.Tensor,
@@ -125,7 +125,7 @@ class Clients:
 
 
 def trace_server(
-    replicas: Replicas, optimizer: Optimizer, state: ServerState
+    replicas: TaskPool, optimizer: Optimizer, state: ServerState
 ) -> Callable[..., Any]:
     """Returns the server's step, as a function of its state and each thread's totals."""
 

@@ -13,11 +13,11 @@ from federated_opt.simulation.round import client_work
 from federated_opt.simulation.round.client_loop import ClientData
 from federated_opt.simulation.round.client_work import Broadcast, ClientWork, ServerState
 from federated_opt.simulation.round.cohorts import Assignment
-from federated_opt.simulation.tasks.task_pool import Replicas, specs_of
+from federated_opt.simulation.tasks.task_pool import TaskPool, specs_of
 
 
 def build_process(
-    replicas: Replicas, work: ClientWork, server_optimizer: Optimizer, initial: ServerState
+    replicas: TaskPool, work: ClientWork, server_optimizer: Optimizer, initial: ServerState
 ) -> Any:
     """Returns a `tff.learning.templates.LearningProcess` whose clients take `client_values`."""
     values = as_arrays(initial)

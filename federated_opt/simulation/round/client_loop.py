@@ -12,7 +12,7 @@ import tensorflow as tf
 from federated_opt.core import rule_optimizer
 from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation.data.examples import log
-from federated_opt.simulation.tasks.keras_task import Replica
+from federated_opt.simulation.tasks.keras_task import KerasTask
 
 _UNSEEDED_OPS = {
     "RandomUniform",
@@ -33,7 +33,7 @@ class ClientData(NamedTuple):
 
 
 def train(
-    replica: Replica,
+    replica: KerasTask,
     optimizer: Optimizer,
     state: Any,
     data: ClientData,

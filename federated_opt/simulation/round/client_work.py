@@ -14,7 +14,7 @@ from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation import fedexp
 from federated_opt.simulation.round import client_loop
 from federated_opt.simulation.round.client_loop import ClientData
-from federated_opt.simulation.tasks.keras_task import Replica
+from federated_opt.simulation.tasks.keras_task import KerasTask
 
 
 class Broadcast(NamedTuple):
@@ -40,7 +40,7 @@ class Totals(NamedTuple):
     the number of threads, does not show in the weights.
 
     Attributes:
-        update: `initial - trained`, for each weight in `Replica.averaged`.
+        update: `initial - trained`, for each weight in `KerasTask.averaged`.
         counts: Examples, loss, squared norm of the update (for FedExP), and dropped clients.
     """
 
@@ -70,14 +70,14 @@ class ClientWork:
     schedule_by_round: bool = False
     reports_norm: bool = False
 
-    def initial_state(self, replica: Replica, broadcast: Broadcast) -> Any:
+    def initial_state(self, replica: KerasTask, broadcast: Broadcast) -> Any:
         """Returns a new optimizer state with the round's hyperparameters."""
         specs = tuple(tf.TensorSpec(v.shape, v.dtype) for v in replica.trainable_variables())
         state = self.optimizer.set_hparams(self.optimizer.initialize(specs), broadcast.hparams)
         return tf.nest.map_structure(tf.convert_to_tensor, state)
 
     def update(
-        self, replica: Replica, broadcast: Broadcast, data: ClientData, kept_state: Any = None
+        self, replica: KerasTask, broadcast: Broadcast, data: ClientData, kept_state: Any = None
     ) -> tuple[Totals, Any]:
         """Trains one client, and returns its share of the totals and its optimizer state."""
         replica.load(broadcast.weights)
@@ -111,7 +111,7 @@ class ClientWork:
         return Totals(tuple(map(weighted, update.values())), counts), state
 
 
-def zero_totals(replica: Replica, weights: Sequence[tf.Tensor]) -> Totals:
+def zero_totals(replica: KerasTask, weights: Sequence[tf.Tensor]) -> Totals:
     """Returns the totals of no clients."""
     update = tuple(tf.zeros(weights[index].shape, tf.float64) for index in replica.averaged)
     return Totals(update, tf.zeros([4], tf.float64))
@@ -123,7 +123,7 @@ def add(*totals: Totals) -> Totals:
 
 
 def server_update(
-    optimizer: Optimizer, replica: Replica, state: ServerState, totals: Totals
+    optimizer: Optimizer, replica: KerasTask, state: ServerState, totals: Totals
 ) -> tuple[ServerState, RoundMetrics]:
     """Steps the trainable weights by the mean update, and averages the others directly."""
     examples, loss_sum, norm_sum, dropped = tf.unstack(totals.counts)

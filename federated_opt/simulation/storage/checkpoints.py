@@ -13,12 +13,12 @@ import tensorflow as tf
 from federated_opt.core import structures
 from federated_opt.core.errors import InputError
 from federated_opt.simulation.storage import files
-from federated_opt.simulation.trainer import Progress, Training
+from federated_opt.simulation.trainer import Progress, Trainer
 
 FORMAT_VERSION = 1
 
 
-def save(path: Path, training: Training, identity: Mapping[str, Any]) -> None:
+def save(path: Path, training: Trainer, identity: Mapping[str, Any]) -> None:
     """Replaces the checkpoint. `identity` is what a resumed run has to match."""
     progress = training.progress
     record = {
@@ -54,9 +54,9 @@ def load(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 
 def restore(
-    path: Path, training: Training, record: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
+    path: Path, training: Trainer, record: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
 ) -> None:
-    """Puts a new `Training` where the checkpoint left off."""
+    """Puts a new `Trainer` where the checkpoint left off."""
     fresh = training.progress.server
     client_states = dict.fromkeys(record["clients_with_state"], training.new_client_state())
     template = _stored(Progress(fresh, client_states))

@@ -14,7 +14,7 @@ import tomli_w
 import federated_opt
 from federated_opt.simulation.experiment import experiment_file, settings
 from federated_opt.simulation.storage import checkpoints, files
-from federated_opt.simulation.trainer import Row, Training
+from federated_opt.simulation.trainer import Row, Trainer
 
 CHECKPOINT = "checkpoint.npz"
 _OUTPUTS = ("experiment.toml", "metrics.csv", "result.json", "weights.npz", "data.json")
@@ -29,9 +29,9 @@ def claim(folder: Path) -> contextlib.AbstractContextManager[None]:
 
 
 class RunFolder(contextlib.ExitStack):
-    """Records a `Training` in a claimed folder, after resuming it from what is there."""
+    """Records a `Trainer` in a claimed folder, after resuming it from what is there."""
 
-    def __init__(self, folder: Path, training: Training) -> None:
+    def __init__(self, folder: Path, training: Trainer) -> None:
         super().__init__()
         self._folder, self._training = folder, training
         self._identity: dict[str, Any] = {

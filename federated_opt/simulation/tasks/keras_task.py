@@ -7,12 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.tasks.models import Task
+from federated_opt.simulation.tasks.models import DataShape
 
 _TINY = 1e-30  # Keeps the logarithm of a probability finite.
 
 
-class Replica:
+class KerasTask:
     """A model whose variables belong to one thread, or to one TFF computation.
 
     Attributes:
@@ -20,7 +20,7 @@ class Replica:
         averaged: Those, and the positions of other floats, such as BatchNorm's statistics.
     """
 
-    def __init__(self, model: Any, task: Task, probabilities: bool | None = None) -> None:
+    def __init__(self, model: Any, task: DataShape, probabilities: bool | None = None) -> None:
         """`probabilities` says whether the model ends in a softmax or sigmoid; `None` finds out."""
         if not isinstance(model, tf.keras.Model):
             raise InputError(

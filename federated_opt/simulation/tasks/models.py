@@ -16,7 +16,7 @@ from federated_opt.simulation.tasks.fused_lstm import FusedLSTM
 layers = tf.keras.layers
 
 
-class Task(NamedTuple):
+class DataShape(NamedTuple):
     """What a model has to fit: the shapes of one example, and the outputs wanted."""
 
     input_shape: tuple[int, ...]
@@ -27,7 +27,7 @@ class Task(NamedTuple):
     num_tokens: int  # For inputs that can be token numbers; otherwise 0.
 
     @classmethod
-    def of(cls, x: np.ndarray, y: np.ndarray, classes: list[str] | None) -> "Task":
+    def of(cls, x: np.ndarray, y: np.ndarray, classes: list[str] | None) -> "DataShape":
         """Describes encoded examples."""
         tokens = int(x.max()) + 1 if x.ndim == 2 and x.dtype.kind in "iu" and x.min() >= 0 else 0
         outputs = y.shape[1] if classes is None else len(classes)
@@ -48,35 +48,35 @@ class Task(NamedTuple):
         )
 
 
-def _dense(task: Task, *widths: int) -> list[Any]:
+def _dense(shape: DataShape, *widths: int) -> list[Any]:
     examples.check_bytes(
-        "The model", 16 * int(np.prod(task.input_shape)) * (*widths, task.num_outputs)[0]
+        "The model", 16 * int(np.prod(shape.input_shape)) * (*widths, shape.num_outputs)[0]
     )
     hidden = [layers.Dense(width, activation="relu") for width in widths]
-    return [layers.Flatten(), *hidden, layers.Dense(task.num_outputs)]
+    return [layers.Flatten(), *hidden, layers.Dense(shape.num_outputs)]
 
 
-def _as_image(task: Task) -> list[Any]:
-    if len(task.input_shape) not in (2, 3) or min(task.input_shape[:2]) < 6:
+def _as_image(shape: DataShape) -> list[Any]:
+    if len(shape.input_shape) not in (2, 3) or min(shape.input_shape[:2]) < 6:
         raise InputError(
             f"lenet and cnn need images of at least 6 by 6 pixels, and the inputs have shape "
-            f'{task.input_shape}. Use model.name = "mlp" or "linear".'
+            f'{shape.input_shape}. Use model.name = "mlp" or "linear".'
         )
-    return [layers.Reshape((*task.input_shape, 1))] if len(task.input_shape) == 2 else []
+    return [layers.Reshape((*shape.input_shape, 1))] if len(shape.input_shape) == 2 else []
 
 
-def _lenet(task: Task) -> list[Any]:
-    stack = _as_image(task)
-    padding = "valid" if min(task.input_shape[:2]) >= 16 else "same"
+def _lenet(shape: DataShape) -> list[Any]:
+    stack = _as_image(shape)
+    padding = "valid" if min(shape.input_shape[:2]) >= 16 else "same"
     for filters in (6, 16):
         # ReLU commutes with max-pooling, and after it has a quarter of the work.
         stack += [layers.Conv2D(filters, 5, padding=padding), layers.MaxPooling2D(), layers.ReLU()]
-    return stack + _dense(task, 120, 84)
+    return stack + _dense(shape, 120, 84)
 
 
-def _cnn(task: Task) -> list[Any]:
+def _cnn(shape: DataShape) -> list[Any]:
     return [
-        *_as_image(task),
+        *_as_image(shape),
         layers.Conv2D(32, 3, activation="relu"),
         layers.Conv2D(64, 3, activation="relu"),
         layers.MaxPooling2D(),
@@ -84,24 +84,24 @@ def _cnn(task: Task) -> list[Any]:
         layers.Flatten(),
         layers.Dense(128, activation="relu"),
         layers.Dropout(0.5),
-        layers.Dense(task.num_outputs),
+        layers.Dense(shape.num_outputs),
     ]
 
 
-def _mlp(task: Task, units: int = 200) -> list[Any]:
-    return _dense(task, units, units)
+def _mlp(shape: DataShape, units: int = 200) -> list[Any]:
+    return _dense(shape, units, units)
 
 
-def _lstm(task: Task, units: int = 128) -> list[Any]:
-    if not 0 < task.num_tokens <= 1_000_000:
+def _lstm(shape: DataShape, units: int = 128) -> list[Any]:
+    if not 0 < shape.num_tokens <= 1_000_000:
         raise InputError(
             "lstm needs rows of token numbers below a million, such as the shakespeare source "
             "gives. Choose another `model.name`."
         )
     return [
-        layers.Embedding(max(task.num_tokens, task.num_outputs), 16),
-        FusedLSTM(units, task.is_sequence),
-        layers.Dense(task.num_outputs),
+        layers.Embedding(max(shape.num_tokens, shape.num_outputs), 16),
+        FusedLSTM(units, shape.is_sequence),
+        layers.Dense(shape.num_outputs),
     ]
 
 
@@ -124,16 +124,16 @@ def check(model: settings.Model) -> None:
         raise InputError(f"`model.units` is for mlp and lstm, not {model.name}; remove it.")
 
 
-def factory(model: settings.Model | Callable[..., Any], task: Task) -> Callable[[], Any]:
+def factory(model: settings.Model | Callable[..., Any], shape: DataShape) -> Callable[[], Any]:
     """Returns a function that makes a new Keras model each time it is called."""
     if isinstance(model, settings.Model) and ":" not in model.name:
-        return functools.partial(_build, model, task)
+        return functools.partial(_build, model, shape)
     function = user_code.load(model.name) if isinstance(model, settings.Model) else model
     if isinstance(function, tf.keras.Model) or not callable(function):
         raise InputError(
             "Give a function that returns a new Keras model: every thread needs its own."
         )
-    offered = {"input_shape": task.input_shape, "num_outputs": task.num_outputs}
+    offered = {"input_shape": shape.input_shape, "num_outputs": shape.num_outputs}
     required = [
         p for p in inspect.signature(function).parameters.values()
         if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
@@ -145,12 +145,12 @@ def factory(model: settings.Model | Callable[..., Any], task: Task) -> Callable[
     return functools.partial(function, *list(offered.values())[: len(required)])
 
 
-def _build(model: settings.Model, task: Task) -> Any:
-    if task.is_sequence and model.name != "lstm":
+def _build(model: settings.Model, shape: DataShape) -> Any:
+    if shape.is_sequence and model.name != "lstm":
         raise InputError(
             f'This data has a label at every position; use model.name = "lstm", not {model.name!r}.'
         )
-    is_image = task.input_dtype == "uint8" and len(task.input_shape) > 1
+    is_image = shape.input_dtype == "uint8" and len(shape.input_shape) > 1
     scaling = [layers.Rescaling(1 / 255)] if is_image else []
-    stack = _BUILT_IN[model.name](task, *([model.units] if model.units else []))
-    return tf.keras.Sequential([tf.keras.Input(task.input_shape), *scaling, *stack])
+    stack = _BUILT_IN[model.name](shape, *([model.units] if model.units else []))
+    return tf.keras.Sequential([tf.keras.Input(shape.input_shape), *scaling, *stack])

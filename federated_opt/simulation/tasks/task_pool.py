@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from federated_opt.core.errors import InputError
 from federated_opt.simulation.data import examples
-from federated_opt.simulation.tasks.keras_task import Replica
-from federated_opt.simulation.tasks.models import Task
+from federated_opt.simulation.tasks.keras_task import KerasTask
+from federated_opt.simulation.tasks.models import DataShape
 
 _T = TypeVar("_T")
 _EVALUATION_BATCH = 256
@@ -29,19 +29,19 @@ def trace(function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
     return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
-class Replicas:
+class TaskPool:
     """Replicas of one model, each used by one thread at a time."""
 
-    def __init__(self, make_model: Callable[[], Any], task: Task, threads: int) -> None:
+    def __init__(self, make_model: Callable[[], Any], task: DataShape, threads: int) -> None:
         self.make_model, self.task = make_model, task
-        self.first = Replica(make_model(), task)
+        self.first = KerasTask(make_model(), task)
         self.all = [self.first, *(self.new_replica() for _ in range(threads - 1))]
         self._pool = concurrent.futures.ThreadPoolExecutor(threads, "federated_opt")
         self._initial_weights: dict[int, tuple[tf.Tensor, ...]] = {}
 
-    def new_replica(self) -> Replica:
+    def new_replica(self) -> KerasTask:
         """Builds another replica, in the current graph if there is one."""
-        replica = Replica(self.make_model(), self.task, self.first.probabilities)
+        replica = KerasTask(self.make_model(), self.task, self.first.probabilities)
         if {id(w) for w in replica.model.weights} & {id(w) for w in self.first.model.weights}:
             raise InputError("The model function must build new layers every time it is called.")
         return replica
@@ -108,7 +108,7 @@ class Replicas:
     @functools.cached_property
     def _evaluators(self) -> list[Callable[..., tf.Tensor]]:
         def sums(
-            replica: Replica, weights: Any, x: tf.Tensor, y: tf.Tensor, rows: tf.Tensor
+            replica: KerasTask, weights: Any, x: tf.Tensor, y: tf.Tensor, rows: tf.Tensor
         ) -> tf.Tensor:
             replica.load(weights)
             return replica.evaluation_sums(tf.gather(x, rows), tf.gather(y, rows))

@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from federated_opt.simulation.resources import Workspace
+from federated_opt.simulation.resources import Resources
 from federated_opt.sweep.execution.trial_runner import Observation, TrialQueue, TrialRunner
 
 
-def run(queue: TrialQueue, workspace: Workspace, metric: str, side_by_side: bool) -> None:
+def run(queue: TrialQueue, resources: Resources, metric: str, side_by_side: bool) -> None:
     """Runs the queue's trials in turn or, if `side_by_side`, one on each core.
 
     That keeps the cores busier than sharing out a cohort does: a round waits for its largest
@@ -30,11 +30,11 @@ def run(queue: TrialQueue, workspace: Workspace, metric: str, side_by_side: bool
             with queue_lock:
                 queue.finish(answer)
 
-    lanes = min(workspace.cores, queue.remaining) if side_by_side else 1
+    lanes = min(resources.cores, queue.remaining) if side_by_side else 1
     if lanes <= 1:
-        return work(TrialRunner(workspace, queue.seeds, metric))
+        return work(TrialRunner(resources, queue.seeds, metric))
     runners = [
-        TrialRunner(workspace.lane(workspace.cores // lanes), queue.seeds, metric)
+        TrialRunner(resources.lane(resources.cores // lanes), queue.seeds, metric)
         for _ in range(lanes)
     ]
     policy = tf.keras.mixed_precision.global_policy()

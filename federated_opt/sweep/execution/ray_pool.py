@@ -13,7 +13,7 @@ from federated_opt.simulation.experiment import user_code
 from federated_opt.sweep.results.outcomes import Outcome
 
 if TYPE_CHECKING:
-    from federated_opt.simulation.resources import Workspace
+    from federated_opt.simulation.resources import Resources
     from federated_opt.sweep.execution.trial_runner import TrialQueue
 
 _ATTEMPTS = 3
@@ -31,13 +31,13 @@ class TrialWorker:
 
     def load(self, payload: dict[str, Any]) -> None:
         """Receives the data and the user's code."""
-        from federated_opt.simulation.resources import Workspace
+        from federated_opt.simulation.resources import Resources
         from federated_opt.sweep.execution.trial_runner import TrialRunner
 
         user_code.SOURCES.update(payload["sources"])
-        workspace = Workspace(model=payload["model"])
-        workspace.loaded, workspace.cores = payload["loaded"], 1
-        self._runner = TrialRunner(workspace, payload["seeds"], payload["metric"])
+        resources = Resources(model=payload["model"])
+        resources.loaded, resources.cores = payload["loaded"], 1
+        self._runner = TrialRunner(resources, payload["seeds"], payload["metric"])
 
     def start(self, trial: Outcome) -> Any:
         """See `TrialRunner.start`."""
@@ -65,7 +65,7 @@ def check_address(address: str) -> None:
         ) from error
 
 
-def run(address: str, queue: "TrialQueue", workspace: "Workspace", metric: str, cores: int) -> None:
+def run(address: str, queue: "TrialQueue", resources: "Resources", metric: str, cores: int) -> None:
     """Runs the queue's trials, one per `cores` cores of the cluster at a time."""
     with _connected(address) as ray:
         count = min(int(ray.cluster_resources().get("CPU", 0)) // cores, queue.remaining)
@@ -75,8 +75,8 @@ def run(address: str, queue: "TrialQueue", workspace: "Workspace", metric: str, 
             )
         payload = ray.put(
             {
-                "loaded": workspace.loaded,
-                "model": workspace.given_model,
+                "loaded": resources.loaded,
+                "model": resources.given_model,
                 "sources": user_code.SOURCES,
                 "seeds": queue.seeds,
                 "metric": metric,

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 from federated_opt.simulation.api import evaluation_in
 from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.resources import Workspace
-from federated_opt.simulation.trainer import Training
+from federated_opt.simulation.resources import Resources
+from federated_opt.simulation.trainer import Trainer
 from federated_opt.sweep.results.outcomes import Outcome
 
 # Keras's seed is global, and so are the caches that workspaces share.
@@ -44,14 +44,14 @@ class TrialQueue(Protocol):
 
 
 class TrialRunner:
-    """Runs trials one after another in one workspace, pausing at each observation.
+    """Runs trials one after another in one resources, pausing at each observation.
 
     Attributes:
         interrupted: Set from another thread to raise `KeyboardInterrupt` before the next round.
     """
 
-    def __init__(self, workspace: Workspace, seeds: int, metric: str) -> None:
-        self._workspace, self._seeds, self._metric = workspace, seeds, metric
+    def __init__(self, resources: Resources, seeds: int, metric: str) -> None:
+        self._resources, self._seeds, self._metric = resources, seeds, metric
         self.interrupted = False
 
     def start(self, trial: Outcome) -> Observation | Outcome:
@@ -82,7 +82,7 @@ class TrialRunner:
         for repeat in range(self._seeds):
             experiment = dataclasses.replace(first, seed=(first.seed + repeat) % 2**31)
             with _SETTING_UP:
-                training = Training(experiment, self._workspace, test_while_training=False)
+                training = Trainer(experiment, self._resources, test_while_training=False)
                 training.trace()
             if repeat == 0:
                 outcome.experiment = training.experiment.to_dict()

@@ -54,40 +54,40 @@ def report(
         with files.replacing(target.with_name(f"{target.stem}-{name}.png")) as file:
             file.write(png)
         images[name] = base64.b64encode(png).decode()
-    standings, best = found.standings, found.standings.best
+    ranking, best = found.ranking, found.ranking.best
     page = _TEMPLATES.get_template("report.html.jinja").render(
         found=found,
-        metric=standings.metric,
-        tally=text_tables.tally(standings.trials),
+        metric=ranking.metric,
+        tally=text_tables.tally(ranking.trials),
         best=best,
-        best_figures=best and text_tables.figures(best, standings.metric),
+        best_figures=best and text_tables.figures(best, ranking.metric),
         snippet=best and snippet.for_tff(best.experiment),
-        confidence=standings.confidence(),
-        rows=text_tables.trial_table(standings, _MOST_ROWS, found.is_sweep),
-        finalists=text_tables.finalist_table(standings) if found.is_sweep else [],
-        finalist_title=text_tables.finalist_title(standings),
-        problems=[trial for trial in standings.trials if trial.score is None][:_MOST_PROBLEMS],
+        confidence=ranking.confidence(),
+        rows=text_tables.trial_table(ranking, _MOST_ROWS, found.is_sweep),
+        finalists=text_tables.finalist_table(ranking) if found.is_sweep else [],
+        finalist_title=text_tables.finalist_title(ranking),
+        problems=[trial for trial in ranking.trials if trial.score is None][:_MOST_PROBLEMS],
         images=images,
     )
     files.write_text(target, page)
     return target
 
 
-def _draw(found: report_input.Findings) -> dict[str, bytes]:
-    standings = found.standings
-    finished, metric = standings.trials, standings.metric
-    shown = outcomes.ranked(standings.finalists, metric)
+def _draw(found: report_input.ReportInput) -> dict[str, bytes]:
+    ranking = found.ranking
+    finished, metric = ranking.trials, ranking.metric
+    shown = outcomes.ranked(ranking.finalists, metric)
     labels = [outcome.optimizers for outcome in shown]
-    if len(standings.winners) == 1 or not found.is_sweep:
+    if len(ranking.winners) == 1 or not found.is_sweep:
         shown = outcomes.ranked(finished, metric)[: 6 if found.is_sweep else None]
         labels = [f"trial {o.name}" if found.is_sweep else o.name for o in shown]
     images = {}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The page lists the names as text.
         if shown:
-            images["curves"] = plots.render(plots.learning_curves, standings, shown, labels)
-        if standings.winners and standings.roles_with_swept_rate:
-            images["sensitivity"] = plots.render(plots.rate_sensitivity, standings)
+            images["curves"] = plots.render(plots.learning_curves, ranking, shown, labels)
+        if ranking.winners and ranking.roles_with_swept_rate:
+            images["sensitivity"] = plots.render(plots.rate_sensitivity, ranking)
         if sum(outcome.status != "failed" for outcome in finished) > 1:
             images["rates"] = plots.render(plots.heat_maps, finished, metric)
         images["labels"] = plots.render(plots.label_distribution, found.data["label_distribution"])

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from federated_opt.sweep.results import outcomes
 from federated_opt.sweep.results.outcomes import Outcome
-from federated_opt.sweep.results.ranking import Standings
+from federated_opt.sweep.results.ranking import Ranking
 
 _STYLE = {
     "text.parse_math": False,  # Users' names stay text.
@@ -35,14 +35,12 @@ def render(draw: Callable[..., Figure], *arguments: Any) -> bytes:
     return image.getvalue()
 
 
-def learning_curves(
-    standings: Standings, shown: Sequence[Outcome], labels: Sequence[str]
-) -> Figure:
+def learning_curves(ranking: Ranking, shown: Sequence[Outcome], labels: Sequence[str]) -> Figure:
     """The mean over seeds by round, in a band of one standard deviation."""
     figure = Figure((_WIDTH, 4.2), layout="constrained")
     axes = figure.subplots()
     lines = []
-    for outcome, style in _styled(shown, standings):
+    for outcome, style in _styled(shown, ranking):
         curves = np.array(outcome.curves)
         rounds, mean = curves[0, :, 0], curves[:, :, 1].mean(axis=0)
         lines += axes.plot(rounds, mean, markevery=max(1, len(rounds) // 10), **style)
@@ -52,19 +50,19 @@ def learning_curves(
             axes.fill_between(rounds, *band, color=style["color"], alpha=0.12, linewidth=0)
     axes.set_xlabel("round")
     axes.locator_params("x", integer=True)
-    _annotate(figure, standings, lines, labels)
+    _annotate(figure, ranking, lines, labels)
     return figure
 
 
-def rate_sensitivity(standings: Standings) -> Figure:
+def rate_sensitivity(ranking: Ranking) -> Figure:
     """Each optimizer's best score at each rate, with a panel per role whose rate was swept."""
-    roles, metric = standings.roles_with_swept_rate, standings.metric
-    styles = {f.optimizers: style for f, style in _styled(standings.finalists, standings)}
-    scores = [trial.score for trial in standings.trials if trial.score is not None]
+    roles, metric = ranking.roles_with_swept_rate, ranking.metric
+    styles = {f.optimizers: style for f, style in _styled(ranking.finalists, ranking)}
+    scores = [trial.score for trial in ranking.trials if trial.score is not None]
     rising = outcomes.higher_is_better(metric)
     # Hopeless rates would otherwise flatten the differences between the good ones.
     kept = [float(np.percentile(scores, 20 if rising else 80))]
-    kept += [winner.score or 0 for winner in standings.winners.values()]
+    kept += [winner.score or 0 for winner in ranking.winners.values()]
     low, high = min(kept), max(kept)
     figure = Figure((_WIDTH, 4.2), layout="constrained")
     panels = figure.subplots(1, len(roles), sharey=True, squeeze=False)[0]
@@ -72,7 +70,7 @@ def rate_sensitivity(standings: Standings) -> Figure:
         lines = []
         for name, style in styles.items():
             best = {}
-            for trial in reversed(outcomes.ranked(standings.trials, metric)):
+            for trial in reversed(outcomes.ranked(ranking.trials, metric)):
                 if trial.optimizers == name:
                     best[trial.setting(role, "learning_rate") or 0] = trial.score
             lines += axes.plot(*zip(*sorted(best.items()), strict=True), **style)
@@ -82,13 +80,13 @@ def rate_sensitivity(standings: Standings) -> Figure:
         axes.xaxis.set_minor_formatter(matplotlib.ticker.LogFormatter())
     if high > low:
         panels[0].set_ylim(low - 0.06 * (high - low), high + 0.06 * (high - low))
-    _annotate(figure, standings, lines, list(styles))
+    _annotate(figure, ranking, lines, list(styles))
     return figure
 
 
-def _styled(shown: Sequence[Outcome], standings: Standings) -> list[tuple[Outcome, dict[str, Any]]]:
+def _styled(shown: Sequence[Outcome], ranking: Ranking) -> list[tuple[Outcome, dict[str, Any]]]:
     """Styles lines in the sweep's order, so that an optimizer looks the same whatever its rank."""
-    shown, tried = shown[: len(_MARKERS)], [trial.optimizers for trial in standings.trials]
+    shown, tried = shown[: len(_MARKERS)], [trial.optimizers for trial in ranking.trials]
     order = np.argsort([tried.index(outcome.optimizers) for outcome in shown], kind="stable")
     return [
         (outcome, {"color": f"C{n}", "marker": _MARKERS[n], "markersize": 5, "fillstyle": "none"})
@@ -96,16 +94,14 @@ def _styled(shown: Sequence[Outcome], standings: Standings) -> list[tuple[Outcom
     ]
 
 
-def _annotate(
-    figure: Figure, standings: Standings, lines: list[Any], labels: Sequence[str]
-) -> None:
+def _annotate(figure: Figure, ranking: Ranking, lines: list[Any], labels: Sequence[str]) -> None:
     """Adds the metric's name, a grid, the target and the legend."""
-    figure.axes[0].set_ylabel(standings.metric.replace("_", " "))
+    figure.axes[0].set_ylabel(ranking.metric.replace("_", " "))
     legend = [(line, _short(label, 44)) for line, label in zip(lines, labels, strict=False)]
     for axes in figure.axes:
         axes.grid(alpha=0.25)
-        if standings.target is not None:
-            target = axes.axhline(standings.target, color="black", linestyle=":", linewidth=1)
+        if ranking.target is not None:
+            target = axes.axhline(ranking.target, color="black", linestyle=":", linewidth=1)
             legend[len(lines) :] = [(target, "target")]
     figure.legend(*zip(*legend, strict=True), loc="outside right upper")
 

@@ -14,7 +14,7 @@ from federated_opt.sweep.execution import confirmation
 from federated_opt.sweep.planning.dimensions import Sweep
 from federated_opt.sweep.reporting import text_tables
 from federated_opt.sweep.results.outcomes import Outcome
-from federated_opt.sweep.results.ranking import Standings
+from federated_opt.sweep.results.ranking import Ranking
 from federated_opt.sweep.storage import journal, sweep_folder
 
 _RANKING_METRICS = (
@@ -27,17 +27,17 @@ _RANKING_METRICS = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Findings:
+class ReportInput:
     """Ranked outcomes, and the content of `data.json`."""
 
     title: str
     is_sweep: bool
-    standings: Standings
+    ranking: Ranking
     warnings: list[str]
     data: dict[str, Any]
 
 
-def read(folders: Sequence[Path]) -> Findings:
+def read(folders: Sequence[Path]) -> ReportInput:
     """Reads one sweep, or any number of runs."""
     sweeps = [folder for folder in folders if (folder / sweep_folder.RECORD).exists()]
     if not folders or (sweeps and len(folders) > 1):
@@ -45,19 +45,19 @@ def read(folders: Sequence[Path]) -> Findings:
     return _read_sweep(sweeps[0]) if sweeps else _read_runs(folders)
 
 
-def _read_sweep(folder: Path) -> Findings:
+def _read_sweep(folder: Path) -> ReportInput:
     record, finished = sweep_folder.read_record(folder), journal.read_outcomes(folder)
     if not finished:
         raise InputError(f"No trial in {folder} has finished yet.")
     sweep = Sweep.parse(record["experiment"]["sweep"])
     repeats = confirmation.read(folder, sweep.confirm_seeds)
-    standings = Standings.of_sweep(sweep, record["metric"], finished, repeats)
-    warnings = text_tables.warnings(standings, record["spaces"])
+    ranking = Ranking.of_sweep(sweep, record["metric"], finished, repeats)
+    warnings = text_tables.warnings(ranking, record["spaces"])
     data = files.read_json(folder / "data.json")
-    return Findings(folder.resolve().name, True, standings, warnings, data)
+    return ReportInput(folder.resolve().name, True, ranking, warnings, data)
 
 
-def _read_runs(folders: Sequence[Path]) -> Findings:
+def _read_runs(folders: Sequence[Path]) -> ReportInput:
     """Runs that differ only in their seed become one outcome."""
     runs = {folder: _read_run(folder) for folder in dict.fromkeys(f.resolve() for f in folders)}
     shared = [m for m in _RANKING_METRICS if all(m in rows[0] for _, _, rows in runs.values())]
@@ -97,7 +97,7 @@ def _read_runs(folders: Sequence[Path]) -> Findings:
         )
     title = next(iter(runs)).name if len(runs) == 1 else f"{len(runs)} runs"
     data = files.read_json(folders[0] / "data.json")
-    return Findings(title, False, Standings(list(groups.values()), metric), warnings, data)
+    return ReportInput(title, False, Ranking(list(groups.values()), metric), warnings, data)
 
 
 def _read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any], list[dict[str, str]]]:

@@ -7,49 +7,49 @@ from typing import Any
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.results import outcomes
 from federated_opt.sweep.results.outcomes import Outcome
-from federated_opt.sweep.results.ranking import Standings
+from federated_opt.sweep.results.ranking import Ranking
 
 
-def trial_table(standings: Standings, most: int, is_sweep: bool = True) -> list[dict[str, str]]:
+def trial_table(ranking: Ranking, most: int, is_sweep: bool = True) -> list[dict[str, str]]:
     """Returns the `most` best outcomes. Of a sweep's trials, only a sole winner shows its test."""
-    metric = standings.metric
-    tested = () if has_finalist_table(standings) else standings.winners
+    metric = ranking.metric
+    tested = () if has_finalist_table(ranking) else ranking.winners
     rows = []
-    for rank, outcome in enumerate(outcomes.ranked(standings.trials, metric), 1):
-        if rank <= most or (not is_sweep and outcome.name in standings.winners):
+    for rank, outcome in enumerate(outcomes.ranked(ranking.trials, metric), 1):
+        if rank <= most or (not is_sweep and outcome.name in ranking.winners):
             shows_test = not is_sweep or outcome.name in tested
             row = {"rank": str(rank), **figures(outcome, metric, is_sweep, shows_test)}
             rows.append({**row, "settings": outcome.settings_text()})
     return _without_empty_columns(rows)
 
 
-def has_finalist_table(standings: Standings) -> bool:
+def has_finalist_table(ranking: Ranking) -> bool:
     """Returns whether a sweep's winners have more to show than the table of trials does."""
-    is_judged = standings.is_confirmed or standings.target is not None
-    return len(standings.winners) > (0 if is_judged else 1)
+    is_judged = ranking.is_confirmed or ranking.target is not None
+    return len(ranking.winners) > (0 if is_judged else 1)
 
 
-def finalist_table(standings: Standings) -> list[dict[str, str]]:
+def finalist_table(ranking: Ranking) -> list[dict[str, str]]:
     """Returns each optimizer's best trial, against the best of all and against the target."""
     rows = []
-    for finalist in standings.finalists if has_finalist_table(standings) else ():
-        row = figures(finalist, standings.metric)
+    for finalist in ranking.finalists if has_finalist_table(ranking) else ():
+        row = figures(finalist, ranking.metric)
         verdicts = {True: "behind", False: "tied", None: ""}
-        is_best = finalist is standings.best
-        row["verdict"] = "best" if is_best else verdicts[standings.is_clearly_behind(finalist)]
-        if standings.target is not None:
-            rounds = standings.rounds_to_target(finalist)
-            row[f"rounds to {standings.target:g}"] = str(rounds or "never")
-            for role in standings.roles_with_swept_rate:
-                ends = dict.fromkeys(standings.good_rates(finalist, role) or ["none"])
+        is_best = finalist is ranking.best
+        row["verdict"] = "best" if is_best else verdicts[ranking.is_clearly_behind(finalist)]
+        if ranking.target is not None:
+            rounds = ranking.rounds_to_target(finalist)
+            row[f"rounds to {ranking.target:g}"] = str(rounds or "never")
+            for role in ranking.roles_with_swept_rate:
+                ends = dict.fromkeys(ranking.good_rates(finalist, role) or ["none"])
                 row[f"good {role} rates"] = " to ".join(map(dimensions.show, ends))
         rows.append({**row, "settings": finalist.settings_text()})
     return _without_empty_columns(rows)
 
 
-def finalist_title(standings: Standings) -> str:
+def finalist_title(ranking: Ranking) -> str:
     """Says what the finalists' figures are."""
-    return "Each optimizer's best trial" + (", on fresh seeds" if standings.is_confirmed else "")
+    return "Each optimizer's best trial" + (", on fresh seeds" if ranking.is_confirmed else "")
 
 
 def figures(
@@ -76,19 +76,19 @@ def tally(finished: Sequence[Outcome]) -> str:
     return ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
 
 
-def warnings(standings: Standings, spaces: Sequence[Mapping[str, Any]]) -> list[str]:
+def warnings(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[str]:
     """Returns a sentence for each winner that did not hold, or that is at the end of a range.
 
     Args:
-        standings: The sweep's results.
+        ranking: The sweep's results.
         spaces: For each arm, its `fixed` values and its `space`.
     """
     sentences = [
         f"For {repeat.optimizers}, the best trial {repeat.status} on a fresh seed: {repeat.reason}."
-        for repeat in standings.finalists
+        for repeat in ranking.finalists
         if repeat.score is None
     ]
-    for winner in standings.winners.values():
+    for winner in ranking.winners.values():
         arm = next(arm for arm in spaces if arm["fixed"].items() <= winner.point.items())
         for name, entry in arm["space"].items():
             if side := dimensions.parse(name, entry).edge(value := winner.point[name]):
@@ -99,19 +99,19 @@ def warnings(standings: Standings, spaces: Sequence[Mapping[str, Any]]) -> list[
     return sentences
 
 
-def text(standings: Standings, warnings: Sequence[str]) -> str:
+def text(ranking: Ranking, warnings: Sequence[str]) -> str:
     """Returns the summary with which `fedopt sweep` ends."""
-    lines = [f"Trials: {tally(standings.trials)}."]
-    for failed in [trial for trial in standings.trials if trial.status == "failed"][:1]:
+    lines = [f"Trials: {tally(ranking.trials)}."]
+    for failed in [trial for trial in ranking.trials if trial.status == "failed"][:1]:
         lines.append(f"Trial {failed.name} failed: {failed.reason}")
-    if standings.best is None:
+    if ranking.best is None:
         return "\n".join([*lines, "No trial completed; trials.csv gives the reasons."])
-    if standings.window > 1:
-        lines[0] += f" Validation figures average the last {standings.window} evaluations."
-    lines += _aligned(trial_table(standings, most=10))
-    if finalists := finalist_table(standings):
-        lines += ["", f"{finalist_title(standings)}:", *_aligned(finalists)]
-    lines.append(f"Best: trial {standings.best.name}. {standings.confidence()}")
+    if ranking.window > 1:
+        lines[0] += f" Validation figures average the last {ranking.window} evaluations."
+    lines += _aligned(trial_table(ranking, most=10))
+    if finalists := finalist_table(ranking):
+        lines += ["", f"{finalist_title(ranking)}:", *_aligned(finalists)]
+    lines.append(f"Best: trial {ranking.best.name}. {ranking.confidence()}")
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in warnings)])
 
 

@@ -12,7 +12,7 @@ from federated_opt.sweep.results.outcomes import Outcome
 
 
 @dataclasses.dataclass(frozen=True)
-class Standings:
+class Ranking:
     """What the tables, the terminal and the report all draw on.
 
     Attributes:
@@ -32,7 +32,7 @@ class Standings:
     @classmethod
     def of_sweep(
         cls, sweep: Sweep, metric: str, trials: Sequence[Outcome], repeats: Mapping[str, Outcome]
-    ) -> "Standings":
+    ) -> "Ranking":
         """Scores what a folder stores, as the `[sweep]` table now says."""
         window = sweep.score_window
         repeats = {name: repeat.averaged(window) for name, repeat in repeats.items()}

@@ -15,7 +15,7 @@ from federated_opt.sweep.execution import confirmation
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.results import outcomes
 from federated_opt.sweep.results.outcomes import Outcome
-from federated_opt.sweep.results.ranking import Standings
+from federated_opt.sweep.results.ranking import Ranking
 from federated_opt.sweep.storage import journal
 
 FORMAT_VERSION = 1
@@ -60,36 +60,36 @@ def trial_rows(finished: Sequence[Outcome], keys: Sequence[str]) -> list[dict[st
     ]
 
 
-def winner_rows(standings: Standings, keys: Sequence[str]) -> list[dict[str, Any]]:
+def winner_rows(ranking: Ranking, keys: Sequence[str]) -> list[dict[str, Any]]:
     """Returns the rows of `leaderboard.csv`: each optimizer's best trial, with its test figures."""
-    rows = trial_rows(standings.finalists, keys)
-    for row, finalist in zip(rows, standings.finalists, strict=True):
-        winner = standings.winners[finalist.name]
+    rows = trial_rows(ranking.finalists, keys)
+    for row, finalist in zip(rows, ranking.finalists, strict=True):
+        winner = ranking.winners[finalist.name]
         for name in winner.tests[0]:
             values = [test[name] for test in finalist.tests if finalist.score is not None]
             row[name] = statistics.fmean(values) if values else None
             row[f"{name}_std"] = outcomes.spread(values)
-        row["clearly_behind"] = standings.is_clearly_behind(finalist)
-        if standings.target is not None:
-            row["rounds_to_target"] = standings.rounds_to_target(finalist)
-            for role in standings.roles_with_swept_rate:
-                low, high = standings.good_rates(finalist, role) or (None, None)
+        row["clearly_behind"] = ranking.is_clearly_behind(finalist)
+        if ranking.target is not None:
+            row["rounds_to_target"] = ranking.rounds_to_target(finalist)
+            for role in ranking.roles_with_swept_rate:
+                low, high = ranking.good_rates(finalist, role) or (None, None)
                 row.update({f"good_{role}_rate_low": low, f"good_{role}_rate_high": high})
-        if standings.is_confirmed:
+        if ranking.is_confirmed:
             row.update(search_score=winner.score, reason=row.pop("reason"))
         else:
             del row["status"], row["reason"]
     return rows
 
 
-def write_results(folder: Path, standings: Standings, keys: Sequence[str]) -> None:
+def write_results(folder: Path, ranking: Ranking, keys: Sequence[str]) -> None:
     """Writes the tables and `best.toml`, all of which derive from the journal and the repeats."""
-    _write_table(folder / "trials.csv", trial_rows(standings.trials, keys))
-    _write_table(folder / "leaderboard.csv", winner_rows(standings, keys))
-    if standings.best is not None:
-        best = standings.winners[standings.best.name]
+    _write_table(folder / "trials.csv", trial_rows(ranking.trials, keys))
+    _write_table(folder / "leaderboard.csv", winner_rows(ranking, keys))
+    if ranking.best is not None:
+        best = ranking.winners[ranking.best.name]
         _, final = best.curves[0][-1]
-        note = f"# Trial {best.name}. With this seed, {standings.metric} ends at {final!r}.\n"
+        note = f"# Trial {best.name}. With this seed, {ranking.metric} ends at {final!r}.\n"
         files.write_text(folder / "best.toml", note + tomli_w.dumps(best.experiment))
 
 
