@@ -1,12 +1,17 @@
 """The public names of `federated_opt`."""
 
 from federated_opt import schedules
+from federated_opt.aggregators import Aggregator
+from federated_opt.algorithms import Algorithm
 from federated_opt.core.errors import InputError
-from federated_opt.core.hparams import Range, hparam
+from federated_opt.core.hparams import hparam
 from federated_opt.core.protocol import Optimizer
+from federated_opt.core.randomness import random_seed
 from federated_opt.core.registry import from_config, register
+from federated_opt.core.round_part import each, squared_norm
 from federated_opt.core.rule import Rule
 from federated_opt.core.rule_optimizer import RuleOptimizer
+from federated_opt.core.validation import Range
 from federated_opt.optimizers.adabelief import build_adabelief
 from federated_opt.optimizers.adafactor import build_adafactor
 from federated_opt.optimizers.adagrad import build_adagrad
@@ -27,6 +32,8 @@ from federated_opt.optimizers.wrappers import average_weights, freeze, lookahead
 from federated_opt.optimizers.yogi import build_yogi
 
 __all__ = [
+    "Aggregator",
+    "Algorithm",
     "InputError",
     "Optimizer",
     "Range",
@@ -53,12 +60,15 @@ __all__ = [
     "build_sgdm",
     "build_sgdp",
     "build_yogi",
+    "each",
     "freeze",
     "from_config",
     "hparam",
     "list_optimizers",
     "lookahead",
     "proximal",
+    "random_seed",
     "register",
     "schedules",
+    "squared_norm",
 ]

@@ -40,7 +40,7 @@ def _registered(schedule: type[_S]) -> type[_S]:
 
 
 def _check(schedule: Schedule, **ranges: hparams.Range) -> None:
-    config.check_options(schedule)
+    vars(schedule).update(config.checked_options(schedule))
     for name, valid in {"value": hparams.NONNEGATIVE, **ranges}.items():
         object.__setattr__(schedule, name, valid.check(name, getattr(schedule, name)))
 

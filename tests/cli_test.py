@@ -10,6 +10,7 @@ import pytest
 
 import federated_opt as fo
 from federated_opt import cli
+from federated_opt.cli import default_folders
 from federated_opt.core import protocol
 from tests import helpers
 from tests.helpers import assert_identical, has_rows, read_csv, read_weights, wait_until
@@ -21,7 +22,7 @@ LONG = ["--set", "rounds=100000"]
 def main(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("FEDOPT_TRACEBACK", raising=False)
-    monkeypatch.setattr(cli.process, "show_notes", lambda: None)  # It would outlast the test.
+    monkeypatch.setattr(cli.entry, "_show_notes", lambda: None)  # It would outlast the test.
     return lambda *arguments: (cli.main(list(map(str, arguments))), *capsys.readouterr())
 
 
@@ -53,6 +54,18 @@ def test_bad_input_is_one_line_and_status_2(main, tmp_path, assignment, message)
 def test_divergence_is_status_1(main):
     status, output, _ = main("run", "--set", "server.learning_rate=1e6")
     assert status == 1 and "Diverged in round" in output
+
+
+def test_exit_in_a_model_is_status_1_with_a_message(main, tmp_path):
+    (tmp_path / "quits.py").write_text("import sys\ndef build(): sys.exit()\n")
+    status, _, error = main("run", "--set", "model.name=quits:build")
+    assert status == 1 and "quits.py, line 2, called sys.exit()" in error
+
+
+def test_runs_that_start_together_get_a_folder_each(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with default_folders.new_run(None) as first, default_folders.new_run(None) as second:
+        assert (first.name, second.name) == ("experiment-1", "experiment-2")
 
 
 def test_optimizers_lists_every_rule(main):

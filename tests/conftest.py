@@ -1,15 +1,20 @@
 import gc
 import os
+import signal
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # As `fedopt` sets them, so that runs in this process and in its children round alike.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
 os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
+# Each thread traces the model anew, so a test that is about threads asks for them.
+os.environ["LOKY_MAX_CPU_COUNT"] = "1"
 
 import hypothesis
 import pytest
 
+import federated_opt as fo
 from federated_opt.core import protocol
+from federated_opt.core.rule import RULES
 
 hypothesis.settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None)
 hypothesis.settings.load_profile("quick")
@@ -20,6 +25,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "tff: needs TensorFlow Federated")
     if config.getoption("--without-tff") == protocol.HAS_TFF:
         raise pytest.UsageError("Pass --without-tff exactly when TFF is not installed.")
@@ -32,6 +39,14 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--without-tff"):
         items[:] = [item for item in items if not item.get_closest_marker("tff")]
+
+
+@pytest.fixture(autouse=True)
+def forget_own_names():
+    """A name that a test registers must not outlive it."""
+    yield
+    for registry in (RULES, fo.Algorithm.registry, fo.Aggregator.registry):
+        registry.own.clear()
 
 
 @pytest.fixture(scope="session")

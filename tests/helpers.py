@@ -50,7 +50,8 @@ def read_weights(folder):
 
 
 def snapshot(folder):
-    return {p.name: p.read_bytes() for p in Path(folder).iterdir() if p.name != ".lock"}
+    files = [path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def fedopt(*arguments, **options):

@@ -1,27 +1,25 @@
 """What each command does and prints. Slow imports wait until the input has been read."""
 
 import argparse
-import itertools
+import contextlib
 import statistics
-import zlib
-from pathlib import Path
 from typing import Any
 
-from federated_opt.cli import process
+from federated_opt.cli import default_folders
+from federated_opt.simulation import process
 from federated_opt.simulation.experiment import experiment_file, settings
 
 
 def run(arguments: argparse.Namespace) -> int:
     """`fedopt run`."""
     tables = _read(arguments)
-    if arguments.out is None:
-        stem = Path(arguments.experiment or "experiment").stem
-        folders = (Path("runs", f"{stem}-{number}") for number in itertools.count(1))
-        arguments.out = next(folder for folder in folders if not folder.exists())
-    process.load_tensorflow()
+    process.tune_process()
     from federated_opt.simulation import api
 
-    result = api.run(tables, engine=arguments.engine, out=arguments.out, progress=True)
+    with contextlib.ExitStack() as stack:
+        if arguments.out is None:
+            arguments.out = stack.enter_context(default_folders.new_run(arguments.experiment))
+        result = api.run(tables, engine=arguments.engine, out=arguments.out, progress=True)
     seconds = statistics.median(row["round_seconds"] for row in result.history)
     if result.reason:
         print(f"Diverged in round {result.rounds}: {result.reason}. Try a lower learning rate.")
@@ -38,14 +36,9 @@ def run(arguments: argparse.Namespace) -> int:
 def sweep(arguments: argparse.Namespace) -> int:
     """`fedopt sweep`."""
     tables = _read(arguments)
-    from federated_opt.sweep.planning.dimensions import FREE_KEYS
-
     if arguments.out is None:
-        # Named after the settings, so that the same command resumes even without `--out`.
-        fixed = [item for item in experiment_file.flatten(tables) if item[0] not in FREE_KEYS]
-        code = zlib.crc32(repr((fixed, arguments.engine)).encode())
-        arguments.out = Path("sweeps", f"{Path(arguments.experiment).stem}-{code:08x}")
-    process.load_tensorflow()
+        arguments.out = default_folders.of_sweep(arguments.experiment, tables, arguments.engine)
+    process.tune_process()
     from federated_opt.sweep import api
 
     result = api.run(
@@ -66,12 +59,13 @@ def report(arguments: argparse.Namespace) -> int:
 
 def optimizers(arguments: argparse.Namespace) -> int:
     """`fedopt optimizers`."""
-    process.load_tensorflow()
+    process.tune_process()
     from federated_opt.core import registry
     from federated_opt.optimizers import catalog
-    from federated_opt.simulation import fedexp
+    from federated_opt.simulation import lookup
 
-    rules = {**catalog.list_optimizers(), fedexp.FedExP.name: catalog.describe(fedexp.FedExP)}
+    rules = catalog.list_optimizers()
+    rules.update({rule.name: catalog.describe(rule) for rule in lookup.algorithms_by_server_rule()})
     for name, rule in rules.items():
         print(f"{name} ({', '.join(rule['roles'])}): {rule['summary']}")
         _print_keywords(rule["keywords"], "")

@@ -2,13 +2,15 @@
 
 import argparse
 import contextlib
+import logging
 import os
 import sys
 from collections.abc import Sequence
 
 import federated_opt
-from federated_opt.cli import commands, process
+from federated_opt.cli import commands
 from federated_opt.core.errors import InputError
+from federated_opt.simulation.experiment import user_code
 
 _EPILOG = "Exit status: 0 done, 1 failed or diverged, 2 bad input, 130 interrupted."
 
@@ -62,11 +64,14 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `fedopt`, and returns its exit status."""
     arguments = _parser().parse_args(argv)
-    process.show_notes()
+    _show_notes()
     try:
-        return arguments.command(arguments)
+        with user_code.exit_is_failure():
+            return arguments.command(arguments)
     except InputError as error:
         return _fail(str(error), 2)
+    except user_code.UserCodeExitError as error:
+        return _fail(str(error), 1)
     except KeyboardInterrupt:
         out = getattr(arguments, "out", None)
         return _fail(
@@ -94,6 +99,22 @@ def console() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(status)
+
+
+def _show_notes() -> None:
+    """Prints the library's warnings as plain lines, each once."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        before = len(seen)
+        seen.add(record.getMessage())
+        return len(seen) > before
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("Note: %(message)s"))
+    handler.addFilter(is_new)
+    log = logging.getLogger("federated_opt")
+    log.handlers, log.propagate = [handler], False
 
 
 def _fail(message: str, status: int) -> int:

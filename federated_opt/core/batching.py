@@ -40,11 +40,11 @@ class Batch:
         return dict(zip(self.shapes, parts, strict=True))
 
 
-def join(leaves: Mapping[int, Leaf], elementwise: bool) -> list[Batch]:
+def join(leaves: Mapping[int, Leaf], elementwise: bool, joinable: bool) -> list[Batch]:
     """Stacks small leaves of one shape and, for elementwise maths, chains the other small ones."""
     small = collections.defaultdict(list)
     for index, leaf in leaves.items():
-        if 0 < (leaf.weight.shape.num_elements() or 0) <= SMALL:
+        if joinable and 0 < (leaf.weight.shape.num_elements() or 0) <= SMALL:
             small[tuple(leaf.weight.shape)].append(index)
     stacks = [group for group in small.values() if len(group) >= _FEWEST_STACKED]
     loose = [index for group in small.values() if len(group) < _FEWEST_STACKED for index in group]

@@ -1,4 +1,4 @@
-"""Turns the fields of rules, wrappers and schedules into JSON values, and back."""
+"""Turns the fields of declared classes and schedules into JSON values, and back."""
 
 import dataclasses
 import inspect
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from federated_opt.core import validation
 from federated_opt.core.curves import Schedule
 from federated_opt.core.errors import InputError, check_names
 
@@ -17,12 +18,25 @@ SCHEDULES: dict[str, type[Schedule]] = {}
 
 
 def describe(item: Any) -> dict[str, Any]:
-    """Returns the fields of a rule, wrapper or schedule, leaving out those that are `None`."""
+    """Returns the fields of a declared object or a schedule, leaving out those that are `None`."""
     names = inspect.signature(type(item)).parameters
-    return {n: _plain(n, getattr(item, n)) for n in names if getattr(item, n) is not None}
+    return {n: plain(n, getattr(item, n)) for n in names if getattr(item, n) is not None}
 
 
-def _plain(name: str, value: Any) -> Any:
+def split_fields(item: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the fields that JSON can hold, as `describe` does, and then the others."""
+    plain_values, others = {}, {}
+    for name in inspect.signature(type(item)).parameters:
+        if (value := getattr(item, name)) is not None:
+            try:
+                plain_values[name] = plain(name, value)
+            except InputError:
+                others[name] = value
+    return plain_values, others
+
+
+def plain(name: str, value: Any) -> Any:
+    """Returns the value of the field `name` as JSON can hold it."""
     if isinstance(value, Schedule) and type(value) in SCHEDULES.values():
         return {"schedule": value.name, **describe(value)}
     if callable(value) or tf.is_symbolic_tensor(value) or isinstance(value, tf.Variable):
@@ -31,8 +45,10 @@ def _plain(name: str, value: Any) -> Any:
             "`federated_opt.schedules` or, for a mask, a name or a list of booleans."
         )
     if isinstance(value, tuple | list):
-        return [_plain(name, item) for item in value]
+        return [plain(name, item) for item in value]
     array = np.asarray(value)
+    if array.shape or array.dtype.kind not in "biufU":
+        raise InputError(f"`{name}` is a {type(value).__name__}, which has no JSON form.")
     return float(str(array)) if array.dtype.kind == "f" else array.item()
 
 
@@ -43,10 +59,11 @@ def construct(factory: Callable[..., _T], owner: str, arguments: Mapping[str, An
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
             raise InputError(f"{owner} needs a value for `{name}`.")
-    return factory(**{name: _revive(name, value) for name, value in arguments.items()})
+    return factory(**{name: revive(name, value) for name, value in arguments.items()})
 
 
-def _revive(name: str, value: Any) -> Any:
+def revive(name: str, value: Any) -> Any:
+    """Returns the schedule that a table describes, and any other value as it is."""
     if not isinstance(value, Mapping) or name.endswith("mask"):
         return value
     arguments = dict(value)
@@ -57,12 +74,14 @@ def _revive(name: str, value: Any) -> Any:
     return construct(SCHEDULES[kind], f"`{name}` schedule {kind}", arguments)
 
 
-def check_options(item: Any) -> None:
-    """Refuses an option whose type differs from its default's, such as `amsgrad="false"`."""
-    for field in dataclasses.fields(item):
-        if field.metadata or not isinstance(field.default, bool | int | str):
-            continue
-        value, expected = getattr(item, field.name), type(field.default)
-        if type(value.item() if isinstance(value, np.generic) else value) is not expected:
-            kind = {bool: "true or false", int: "a whole number", str: "text"}[expected]
-            raise InputError(f"`{field.name}` must be {kind}, found {value!r}.")
+def checked_options(item: Any) -> dict[str, Any]:
+    """Returns the options whose defaults show their type, and refuses `amsgrad="false"`."""
+    return {
+        field.name: validation.check_field(
+            field.name, getattr(item, field.name), type(field.default), field
+        )
+        for field in dataclasses.fields(item)
+        if type(field.default) in (bool, int, str)
+        and field.type not in (float, "float")
+        and "hparam" not in field.metadata
+    }

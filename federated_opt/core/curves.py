@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from federated_opt.core import hparams
+from federated_opt.core.declarations import Declared
 from federated_opt.core.errors import InputError
 
 
@@ -37,8 +38,16 @@ class Curve:
     factor: Callable[[tf.Tensor], tf.Tensor] | None = None
 
 
-def to_curve(name: str, value: hparams.Value, valid: hparams.Range) -> Curve:
-    """Checks what a user gave for the hyperparameter `name`, and returns its curve."""
+def curves_of(declared: Declared) -> dict[str, Curve]:
+    """Checks the hyperparameters of a declared object, and returns those that have a value."""
+    return {
+        name: _to_curve(name, getattr(declared, name), declaration.valid)
+        for name, declaration in declared.declarations().items()
+        if getattr(declared, name) is not None or declaration.default is not None
+    }
+
+
+def _to_curve(name: str, value: hparams.Value, valid: hparams.Range) -> Curve:
     if isinstance(value, tf.Variable):
         value = value.read_value
     if not callable(value):

@@ -1,7 +1,10 @@
-"""The error for bad input, and the wording shared by its messages."""
+"""The error for bad input, the wording shared by its messages, and the logger for notes."""
 
 import difflib
+import logging
 from collections.abc import Collection, Iterable
+
+log = logging.getLogger("federated_opt")
 
 
 class InputError(ValueError):

@@ -1,4 +1,4 @@
-"""How a hyperparameter is declared, checked and stored."""
+"""How a hyperparameter is declared and stored."""
 
 import dataclasses
 import math
@@ -8,60 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core.errors import InputError
+from federated_opt.core.validation import Range
 
 # A number, a scalar tensor, a schedule, a function of the step or a function of no arguments.
 Value: TypeAlias = Any
 
 REQUIRED: Any = dataclasses.MISSING
-
-
-@dataclasses.dataclass(frozen=True)
-class Range:
-    """The valid values of a number: from `low` up to `high`, and never NaN or infinite."""
-
-    low: float = 0.0
-    high: float = math.inf
-    include_low: bool = True
-    include_high: bool = False
-    integer: bool = False
-
-    def __contains__(self, number: float) -> bool:
-        above = number >= self.low if self.include_low else number > self.low
-        below = number <= self.high if self.include_high else number < self.high
-        return above and below and (not self.integer or number == int(number))
-
-    def __str__(self) -> str:
-        left, right = "[" if self.include_low else "(", "]" if self.include_high else ")"
-        return f"{left}{self.low:g}, {self.high:g}{right}"
-
-    def check(self, name: str, value: Any) -> Any:
-        """Returns `value` as a Python number, or unchanged if it is symbolic.
-
-        Raises:
-            InputError: If a concrete value is not a single number in this range.
-        """
-        if isinstance(value, tf.Variable) and tf.executing_eagerly():
-            value = value.read_value()
-        if tf.is_symbolic_tensor(value) or isinstance(value, tf.Variable):
-            return value
-        kind = "a whole number" if self.integer else "a finite number"
-        array = np.asarray(value)
-        if array.shape or array.dtype.kind not in "iuf":
-            raise InputError(f"`{name}` must be {kind} in {self}, found {value!r}.")
-        # Through `str`, a float32 0.1 stays 0.1 instead of turning into 0.10000000149.
-        number = float(str(array))
-        with np.errstate(over="ignore"):
-            fits = abs(number) < 2**31 if self.integer else float(np.float32(number)) in self
-        if number not in self or not fits:
-            why = " (which leaves that range in 32 bits)" if number in self else ""
-            raise InputError(f"`{name}` must be {kind} in {self}, found {array}{why}.")
-        return int(number) if self.integer else number
-
-    def store(self, number: Any) -> Any:
-        """Returns a checked number as a state holds it. TFF refuses an eager tensor there."""
-        dtype = np.int32 if self.integer else np.float32
-        return tf.reshape(tf.cast(number, dtype), ()) if tf.is_tensor(number) else dtype(number)
 
 
 NONNEGATIVE = Range()
@@ -79,6 +31,7 @@ class Hparam:
     valid: Range
     search: Mapping[str, tuple[float, float]]
     skip_at_zero: bool
+    role_defaults: Mapping[str, float]
 
 
 def hparam(
@@ -87,9 +40,11 @@ def hparam(
     *,
     client: tuple[float, float] | None = None,
     server: tuple[float, float] | None = None,
+    search: tuple[float, float] | None = None,
     skip_at_zero: bool = False,
+    role_defaults: Mapping[str, float] | None = None,
 ) -> Any:
-    """Declares a field of a `Rule` as a hyperparameter, which lives in the state.
+    """Declares a field of a `Rule`, `Algorithm` or `Aggregator` as a hyperparameter.
 
     Args:
         default: The default value. Without one the argument is required. With `None` the
@@ -97,15 +52,25 @@ def hparam(
         valid: The values that are allowed.
         client: The `(low, high)` that a sweep searches when the rule runs on the clients.
         server: The same for the server.
+        search: The same for an algorithm or aggregator, or for a rule in either role.
         skip_at_zero: If true, `Rule.update` sees `None` while the value is zero, and can leave
             out the arithmetic.
+        role_defaults: What an experiment uses for "client" or "server" if it gives no value.
+            Changing one changes what stored experiment files mean.
 
     Returns:
         A dataclass field.
     """
-    search = {role: span for role, span in (("client", client), ("server", server)) if span}
-    declaration = Hparam(default, valid, search, skip_at_zero)
+    spans = {"client": client or search, "server": server or search}
+    by_role = {role: span for role, span in spans.items() if span}
+    declaration = Hparam(default, valid, by_role, skip_at_zero, role_defaults or {})
     return dataclasses.field(default=default, metadata={"hparam": declaration})
+
+
+def store(valid: Range, number: Any) -> Any:
+    """Returns a checked number as a state holds it. TFF refuses an eager tensor there."""
+    dtype = np.int32 if valid.integer else np.float32
+    return tf.reshape(tf.cast(number, dtype), ()) if tf.is_tensor(number) else dtype(number)
 
 
 def widen(stored: tf.Tensor, given: Any) -> tf.Tensor:

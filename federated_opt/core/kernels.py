@@ -5,61 +5,21 @@ The rest runs as plain operations.
 """
 
 import collections
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
-from federated_opt.core import batching
+from federated_opt.core import batching, inspection
 from federated_opt.core.batching import Batch, Leaf, Slots
-from federated_opt.core.rule import Namespace, Rule, Wrapper, bind
+from federated_opt.core.declarations import is_built_in
+from federated_opt.core.maths import Maths, Scalars
 
 # Elements times passes over them. Below this, launching XLA costs more than fusing saves.
 _WORTH_COMPILING = 1_000_000
 _MOST_COMPILED = 12  # Shapes. Each takes about 0.1 s to compile, so only the heaviest are.
 _PASSES: dict[Hashable, int] = {}
-
-
-class Scalars(NamedTuple):
-    """A step's scalars: the hyperparameters, and the coefficients of the rule and each wrapper."""
-
-    hparams: Mapping[str, tf.Tensor]
-    coefficients: Sequence[Mapping[str, tf.Tensor]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Maths:
-    """A rule and its wrappers with only their options set, so that equal maths is traced once."""
-
-    rule: Rule
-    wrappers: tuple[Wrapper, ...]
-
-    def on_one(self, leaf: Leaf, scalars: Scalars) -> tuple[tf.Tensor, Slots]:
-        """Returns the new weight and those slots that changed."""
-        slots = Namespace(**leaf.slots)
-        rule_c, *wrapper_cs = [Namespace(**c) for c in scalars.coefficients]
-        wrappers = [bind(wrapper, scalars.hparams) for wrapper in self.wrappers]
-        gradient = leaf.gradient
-        for wrapper in wrappers:
-            gradient = wrapper.before(leaf.weight, gradient, slots)
-        weight = bind(self.rule, scalars.hparams).update(leaf.weight, gradient, slots, rule_c)
-        for wrapper, c in zip(wrappers, wrapper_cs, strict=True):
-            weight = wrapper.after(weight, slots, c)
-        if undeclared := vars(slots).keys() - leaf.slots.keys():
-            raise ValueError(f"{self.rule.name} sets {sorted(undeclared)}, which `slots` omits.")
-        return weight, {k: v for k, v in vars(slots).items() if v is not leaf.slots[k]}
-
-    def on_stack(self, leaf: Leaf, scalars: Scalars) -> tuple[tf.Tensor, Slots]:
-        """The same for tensors stacked along a new first axis."""
-        if self.all_are("elementwise"):
-            return self.on_one(leaf, scalars)
-        return tf.vectorized_map(lambda one: self.on_one(one, scalars), leaf, warn=False)
-
-    def all_are(self, trait: str) -> bool:
-        """Returns whether the rule and every wrapper declare a trait."""
-        return all(getattr(part, trait) for part in (self.rule, *self.wrappers))
 
 
 def update_all(
@@ -69,7 +29,9 @@ def update_all(
 
     Each hyperparameter in `skippable` is hidden from the rule while it is zero.
     """
-    batches = batching.join(leaves, maths.all_are("elementwise"))
+    if not is_built_in(type(maths.rule)):
+        maths = inspection.verified(maths, leaves.values(), scalars, skippable)
+    batches = batching.join(leaves, maths.elementwise, maths.joinable)
 
     def update(hidden: Sequence[str]) -> list[tuple[tf.Tensor, Slots]]:
         visible = {name: value for name, value in scalars.hparams.items() if name not in hidden}
@@ -105,7 +67,7 @@ def _update_batches(
     load: collections.Counter[tuple[int, ...]] = collections.Counter()
     for batch in batches:
         load[tuple(batch.leaf.weight.shape)] += batch.leaf.weight.shape.num_elements() or 0
-    heaviest = dict(load.most_common(_MOST_COMPILED)) if maths.all_are("compilable") else {}
+    heaviest = dict(load.most_common(_MOST_COMPILED)) if maths.compilable else {}
 
     results = []
     for batch in batches:

@@ -1,17 +1,18 @@
-"""Rules and wrappers by name: builders, configs and experiment files all start here."""
+"""Registers declared classes, and builds optimizers from their names and configs."""
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, cast
+from typing import Any, ParamSpec, TypeVar, overload
 
 from federated_opt.core import config as configs
-from federated_opt.core import rule_optimizer
-from federated_opt.core.errors import InputError, check_names, unknown_name
-from federated_opt.core.rule import Part, Rule, Wrapper
+from federated_opt.core.errors import InputError, unknown_name
+from federated_opt.core.round_part import RoundPart
+from federated_opt.core.rule import RULES, OptimizerPart, Rule, Wrapper
+from federated_opt.core.rule_optimizer import RuleOptimizer
 
 _Arguments = ParamSpec("_Arguments")
+_RoundPart = TypeVar("_RoundPart", bound=RoundPart)
 
-RULES: dict[str, type[Rule]] = {}
 # In the order in which they apply, whichever order the user wraps in.
 WRAPPERS: dict[str, type[Wrapper]] = {}
 
@@ -26,58 +27,66 @@ Every hyperparameter takes a number, a schedule or a function. Every builder als
 """
 
 
-def register(
-    rule: Callable[_Arguments, Rule],
-) -> Callable[_Arguments, rule_optimizer.RuleOptimizer]:
-    """Makes a `Rule` subclass known by its `name`, and returns its builder.
+@overload
+def register(declared: type[_RoundPart]) -> type[_RoundPart]: ...
+@overload
+def register(declared: Callable[_Arguments, Rule]) -> Callable[_Arguments, RuleOptimizer]: ...
+def register(declared: Any) -> Any:
+    """Makes a subclass of `Rule`, `Algorithm` or `Aggregator` known by its `name`.
+
+    Names ignore letter case. Your class replaces any that had its name, a built-in one included,
+    which is then called `federated_opt:NAME`.
 
     Args:
-        rule: The class. Its fields are the builder's arguments.
+        declared: The class. Its fields are its keywords.
+
+    Returns:
+        For a rule, its builder. Otherwise the class itself.
 
     Raises:
-        InputError: If the class has no name of its own, or another rule has taken it.
+        InputError: If it is no such class, or a rule has no name of its own.
     """
-    rule_class = cast(type[Rule], rule)
-    if "name" not in vars(rule_class):
-        raise InputError(f'{rule_class.__name__} needs a class attribute such as name = "mine".')
-    known = RULES.get(rule_class.name, rule_class)
-    # Defining the same class again, as a notebook does, replaces it.
-    if (known.__module__, known.__name__) != (rule_class.__module__, rule_class.__name__):
-        raise InputError(f"The name {rule_class.name!r} belongs to {known}; choose another.")
-    RULES[rule_class.name] = rule_class
-    signature = inspect.signature(rule).replace(return_annotation=rule_optimizer.RuleOptimizer)
+    if not (isinstance(declared, type) and issubclass(declared, Rule | RoundPart)):
+        raise InputError(
+            f"`register` takes a subclass of Rule, Algorithm or Aggregator, not {declared!r}."
+        )
+    if issubclass(declared, RoundPart):
+        declared.registry.add(declared)
+        return declared
+    RULES.add(declared)
+    return _builder(declared)
 
-    def build(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> rule_optimizer.RuleOptimizer:
+
+def _builder(rule: type[Rule]) -> Callable[..., RuleOptimizer]:
+    signature = inspect.signature(rule).replace(return_annotation=RuleOptimizer)
+
+    def build(*args: Any, **kwargs: Any) -> RuleOptimizer:
         for keyword in kwargs.keys() - signature.parameters.keys():
-            raise TypeError(
-                unknown_name(f"{rule_class.name} keyword", keyword, signature.parameters)
-            )
-        return rule_optimizer.RuleOptimizer(rule(*args, **kwargs))
+            raise TypeError(unknown_name(f"{rule.name} keyword", keyword, signature.parameters))
+        return RuleOptimizer(rule(*args, **kwargs))
 
-    build.__name__ = build.__qualname__ = f"build_{rule_class.name}"
-    build.__module__ = rule_class.__module__
+    build.__name__ = build.__qualname__ = f"build_{rule.name}"
+    build.__module__ = rule.__module__
     build.__doc__ = (inspect.getdoc(rule) or "") + _SHARED_DOC
-    vars(build).update(__signature__=signature, rule=rule_class)
+    vars(build).update(__signature__=signature, rule=rule)
     return build
 
 
-def wrap(optimizer: rule_optimizer.RuleOptimizer, wrapper: Wrapper) -> rule_optimizer.RuleOptimizer:
+def wrap(optimizer: RuleOptimizer, wrapper: Wrapper) -> RuleOptimizer:
     """Returns `optimizer` with one more wrapper."""
-    if not isinstance(optimizer, rule_optimizer.RuleOptimizer):
+    if not isinstance(optimizer, RuleOptimizer):
         raise TypeError(f"{wrapper.name} wraps an optimizer of federated_opt, not {optimizer!r}.")
-    rule, wrappers = rule_optimizer.parts_of(optimizer)
+    rule, wrappers = optimizer.rule, optimizer.wrappers
     if any(other.name == wrapper.name for other in wrappers):
         raise InputError(f"This optimizer already has {wrapper.name}; apply it once.")
-    has_own_average = type(rule).evaluation_weight is not Part.evaluation_weight
+    has_own_average = type(rule).evaluation_weight is not OptimizerPart.evaluation_weight
     if has_own_average and type(wrapper).after is not Wrapper.after:
         raise InputError(f"{rule.name} keeps its own average of the weights; drop {wrapper.name}.")
     order = list(WRAPPERS)
-    return rule_optimizer.RuleOptimizer(
-        rule, sorted([*wrappers, wrapper], key=lambda w: order.index(w.name))
-    )
+    return RuleOptimizer(rule, sorted([*wrappers, wrapper], key=lambda w: order.index(w.name)))
 
 
-def from_config(config: Mapping[str, Any]) -> rule_optimizer.RuleOptimizer:
+def from_config(config: Mapping[str, Any]) -> RuleOptimizer:
     """Builds the optimizer that `get_config` described.
 
     Args:
@@ -87,14 +96,13 @@ def from_config(config: Mapping[str, Any]) -> rule_optimizer.RuleOptimizer:
     Raises:
         InputError: For an unknown name or a value out of range.
     """
-    check_names("optimizer", [config.get("optimizer")], RULES)
-    return build_from(RULES[config["optimizer"]], config)
+    return build_from(RULES.find(config.get("optimizer")), config)
 
 
-def build_from(rule: type[Rule], config: Mapping[str, Any]) -> rule_optimizer.RuleOptimizer:
+def build_from(rule: type[Rule], config: Mapping[str, Any]) -> RuleOptimizer:
     """Like `from_config`, for a rule that is already chosen."""
     keywords = {k: v for k, v in config.items() if k != "optimizer" and k not in WRAPPERS}
-    optimizer = rule_optimizer.RuleOptimizer(configs.construct(rule, rule.name, keywords))
+    optimizer = RuleOptimizer(configs.construct(rule, rule.name, keywords))
     for name, wrapper in WRAPPERS.items():
         if name in config:
             if not isinstance(config[name], Mapping):

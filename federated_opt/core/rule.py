@@ -1,20 +1,18 @@
 """What the author of an optimizer writes: declarations, and the maths for one tensor."""
 
-import copy
 import dataclasses
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import tensorflow as tf
-from typing_extensions import dataclass_transform
 
 from federated_opt.core import hparams, masks
+from federated_opt.core.declarations import Declared
+from federated_opt.core.names import Registry
 
 # Values by attribute: the slots of one tensor, or the coefficients of one step.
 Namespace: TypeAlias = types.SimpleNamespace
-
-_Part = TypeVar("_Part", bound="Part")
 
 
 class Time(NamedTuple):
@@ -30,29 +28,15 @@ class Time(NamedTuple):
     clock: tf.Tensor
 
 
-@dataclass_transform(frozen_default=True)
-class _Declarative:
-    """Makes every subclass a frozen dataclass."""
-
-    def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True)(cls)
-
-
-class Part(_Declarative):
-    """What rules and wrappers share.
-
-    Fields made with `hparam` live in the state; other fields are options, fixed when the
-    optimizer is built. In the methods below, `self.beta_1` and the like are scalar tensors that
-    hold the current step's value.
+class OptimizerPart(Declared):
+    """What rules and wrappers share. Their hyperparameters live in the optimizer's state.
 
     Attributes:
-        name: The name in builders, configs and experiment files.
         elementwise: Whether each element's update ignores the others and the tensor's shape.
-            Declaring it only makes tracing quicker.
+            Small tensors are then joined. A user's declaration is checked against the maths.
         compilable: Set it to false if the maths uses an operation that XLA lacks.
     """
 
-    name: ClassVar[str]
     elementwise: ClassVar[bool] = False
     compilable: ClassVar[bool] = True
 
@@ -76,14 +60,8 @@ class Part(_Declarative):
         """Returns the weight to evaluate and deploy, if it is not the one being trained."""
         return weight
 
-    @classmethod
-    def declarations(cls) -> dict[str, hparams.Hparam]:
-        """Returns the declared hyperparameters, in the order of the builder's arguments."""
-        fields = sorted(dataclasses.fields(cls), key=lambda field: bool(field.kw_only))
-        return {f.name: f.metadata["hparam"] for f in fields if "hparam" in f.metadata}
 
-
-class Rule(Part):
+class Rule(OptimizerPart):
     """An update rule. Subclass it, and pass the class to `register` to get a builder.
 
     Attributes:
@@ -95,6 +73,8 @@ class Rule(Part):
     roles: ClassVar[tuple[str, ...]] = ("client", "server")
     source: ClassVar[str] = ""
     differences: ClassVar[str] = ""
+    # A slot that stays as it is while a hyperparameter is zero, so a loop need not carry it.
+    _idle_slot_at_zero: ClassVar[Mapping[str, str]] = {}
 
     _: dataclasses.KW_ONLY
     clipnorm: hparams.Value = hparams.hparam(None, hparams.POSITIVE)
@@ -115,8 +95,15 @@ class Rule(Part):
         """
         raise NotImplementedError(f"{type(self).__name__} must define `update`.")
 
+    def scheduled_rate(self, clock: tf.Tensor) -> tf.Tensor:
+        """Returns `learning_rate` times any schedule that is built into the rule."""
+        return vars(self)["learning_rate"]
 
-class Wrapper(Part):
+
+RULES = Registry[Rule]("optimizer")
+
+
+class Wrapper(OptimizerPart):
     """Work done around any rule, with its hyperparameters and slots in the same flat state.
 
     Attributes:
@@ -136,15 +123,3 @@ class Wrapper(Part):
     def after(self, weight: tf.Tensor, slots: Namespace, c: Namespace) -> tf.Tensor:
         """Returns the final weight, given the rule's. It may assign to `slots`."""
         return weight
-
-
-def bind(part: _Part, values: Mapping[str, Any]) -> _Part:
-    """Returns a copy of `part` in which the fields named in `values` are replaced, unchecked."""
-    bound = copy.copy(part)
-    vars(bound).update({name: values[name] for name in vars(part) if name in values})
-    return bound
-
-
-def mask_fields(part: Part) -> list[str]:
-    """Returns the names of the fields that hold a mask."""
-    return [field.name for field in dataclasses.fields(part) if "mask" in field.metadata]

@@ -8,11 +8,14 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core import clipping, config, curves, hparams, kernels, masks, structures
+from federated_opt.core import clipping, config, curves, kernels, masks, structures
 from federated_opt.core.batching import Leaf
+from federated_opt.core.declarations import bind, mask_fields
 from federated_opt.core.errors import InputError, check_names
+from federated_opt.core.hparams import store, widen
+from federated_opt.core.maths import Maths, Scalars
 from federated_opt.core.protocol import Optimizer
-from federated_opt.core.rule import Namespace, Part, Rule, Time, Wrapper, bind, mask_fields
+from federated_opt.core.rule import RULES, Namespace, OptimizerPart, Rule, Time, Wrapper
 
 State: TypeAlias = collections.OrderedDict[str, Any]
 _Slots: TypeAlias = dict[str, list[tf.Tensor]]
@@ -31,12 +34,9 @@ class RuleOptimizer(Optimizer):
     def __init__(self, rule: Rule, wrappers: Sequence[Wrapper] = ()) -> None:
         self._rule = _checked(rule)
         self._wrappers = tuple(_checked(wrapper) for wrapper in wrappers)
-        self._parts: tuple[Part, ...] = (self._rule, *self._wrappers)
+        self._parts: tuple[OptimizerPart, ...] = (self._rule, *self._wrappers)
         self._curves = {
-            name: curves.to_curve(name, getattr(part, name), declared.valid)
-            for part in self._parts
-            for name, declared in part.declarations().items()
-            if getattr(part, name) is not None or declared.default is not None
+            name: curve for part in self._parts for name, curve in curves.curves_of(part).items()
         }
         self._slot_owners = {name: part for part in self._parts for name in part.slots()}
         names = [n for part in self._parts for n in (*part.declarations(), *part.slots())]
@@ -48,17 +48,37 @@ class RuleOptimizer(Optimizer):
             )
         if rule.weight_decay_mask is not None and "weight_decay" not in self._curves:
             raise InputError(f"{rule.name} has no weight decay; remove `weight_decay_mask`.")
-        bare_rule, *bare_wrappers = [_options_only(part) for part in self._parts]
-        self._maths = kernels.Maths(bare_rule, tuple(bare_wrappers))
+        self._maths = Maths.of(self._rule, self._wrappers)
 
     def __repr__(self) -> str:
         return f"RuleOptimizer({', '.join(map(repr, self._parts))})"
+
+    @property
+    def rule(self) -> Rule:
+        """The rule, with the arguments that the builder was given."""
+        return self._rule
+
+    @property
+    def wrappers(self) -> tuple[Wrapper, ...]:
+        """The wrappers around the rule, in the order in which they apply."""
+        return self._wrappers
+
+    @property
+    def skipped_at_zero(self) -> list[str]:
+        """The hyperparameters whose arithmetic is left out while they are zero."""
+        # A schedule that passes through zero follows the full equations.
+        return [
+            name
+            for part in self._parts
+            for name, declared in part.declarations().items()
+            if declared.skip_at_zero and self._curves[name].factor is None
+        ]
 
     @_without_autograph
     def initialize(self, specs: Any) -> State:
         """Returns the initial state for weights with these shapes and dtypes."""
         state = collections.OrderedDict(
-            (name, curve.valid.store(curve.level)) for name, curve in self._curves.items()
+            (name, store(curve.valid, curve.level)) for name, curve in self._curves.items()
         )
         state["step"] = np.int32(0)
         zeros = []
@@ -75,7 +95,9 @@ class RuleOptimizer(Optimizer):
         return state
 
     @_without_autograph
-    def next(self, state: State, weights: Any, gradients: Any) -> tuple[State, Any]:
+    def next(
+        self, state: State, weights: Any, gradients: Any, *, clock: Any = None
+    ) -> tuple[State, Any]:
         """Takes one step, and returns the new state and weights. No argument is changed.
 
         Args:
@@ -83,63 +105,11 @@ class RuleOptimizer(Optimizer):
             weights: Tensors or variables in any `tf.nest` structure.
             gradients: The same structure. A `tf.IndexedSlices` is made dense. `None` leaves that
                 weight and its slots as they are.
+            clock: What schedules follow in place of the steps taken, such as the round.
 
         Raises:
             InputError: If the weights, the gradients and the state do not match.
         """
-        return next_at(self, state, weights, gradients, clock=None)
-
-    def get_hparams(self, state: State) -> State:
-        """Returns the hyperparameters. For a scheduled one this is the level of its curve."""
-        self._check_keys(state)
-        return collections.OrderedDict((name, state[name]) for name in self._curves)
-
-    @_without_autograph
-    def set_hparams(self, state: State, hparams: Mapping[str, Any]) -> State:
-        """Returns a copy of `state` with some hyperparameters replaced.
-
-        Setting a scheduled hyperparameter rescales its whole curve.
-
-        Raises:
-            InputError: For an unknown name, or a concrete value that is out of range.
-        """
-        self._check_keys(state)
-        check_names("hyperparameter", hparams, self._curves)
-        changed = collections.OrderedDict((key, state[key]) for key in self._keys())
-        for name, value in hparams.items():
-            if callable(value):
-                raise InputError(f"The state holds numbers; give `{name}` its schedule at build.")
-            valid = self._curves[name].valid
-            changed[name] = valid.store(valid.check(name, value))
-        return changed
-
-    @_without_autograph
-    def evaluation_weights(self, state: State, weights: Any) -> Any:
-        """Returns the weights to evaluate and deploy: for most rules, `weights` themselves."""
-        flat = structures.flatten_weights(weights)
-        slots = self._read_slots(state, weights, flat)
-        for part in self._parts:
-            if _defines(part, "evaluation_weight"):
-                for i, weight in enumerate(flat):
-                    own = Namespace(**{name: slot[i] for name, slot in slots.items()})
-                    promoted = _promote(weight)
-                    bound = self._bound(part, state, state["step"], promoted.dtype)
-                    result = tf.cast(bound.evaluation_weight(promoted, own), weight.dtype)
-                    # Slots learn the starting weights only on the first step.
-                    flat[i] = tf.where(tf.equal(state["step"], 0), weight, result)
-        return tf.nest.pack_sequence_as(weights, flat)
-
-    def get_config(self) -> dict[str, Any]:
-        """Returns the builder's arguments as plain JSON values, for `from_config`.
-
-        Raises:
-            InputError: If an argument is a function, a Keras schedule or a symbolic tensor.
-        """
-        wrappers = {wrapper.name: config.describe(wrapper) for wrapper in self._wrappers}
-        return {"optimizer": self._rule.name, **config.describe(self._rule), **wrappers}
-
-    @_without_autograph
-    def _next(self, state: State, weights: Any, gradients: Any, clock: Any) -> tuple[State, Any]:
         flat = structures.flatten_weights(weights)
         dense = structures.flatten_gradients(gradients, weights, flat)
         slots = self._read_slots(state, weights, flat)
@@ -178,7 +148,9 @@ class RuleOptimizer(Optimizer):
             groups[gradient.dtype, decays[i]][i] = Leaf(_promote(flat[i]), gradient, own)
         for (dtype, decay), leaves in groups.items():
             scalars = self._scalars(state, time, dtype, decay)
-            stepped, changed = kernels.update_all(self._maths, leaves, scalars, self._skippable())
+            stepped, changed = kernels.update_all(
+                self._maths, leaves, scalars, self.skipped_at_zero
+            )
             for i, weight in stepped.items():
                 flat[i] = tf.cast(weight, flat[i].dtype)
                 for name, slot in changed.items():
@@ -189,14 +161,68 @@ class RuleOptimizer(Optimizer):
         new_state.update((name, tuple(slot)) for name, slot in slots.items())
         return new_state, tf.nest.pack_sequence_as(weights, flat)
 
-    def _skippable(self) -> list[str]:
-        # A schedule that passes through zero follows the full equations.
-        return [
-            name
-            for part in self._parts
-            for name, declared in part.declarations().items()
-            if declared.skip_at_zero and self._curves[name].factor is None
-        ]
+    def get_hparams(self, state: State) -> State:
+        """Returns the hyperparameters. For a scheduled one this is the level of its curve."""
+        self._check_keys(state)
+        return collections.OrderedDict((name, state[name]) for name in self._curves)
+
+    @_without_autograph
+    def set_hparams(self, state: State, hparams: Mapping[str, Any]) -> State:
+        """Returns a copy of `state` with some hyperparameters replaced.
+
+        Setting a scheduled hyperparameter rescales its whole curve.
+
+        Raises:
+            InputError: For an unknown name, or a concrete value that is out of range.
+        """
+        self._check_keys(state)
+        check_names("hyperparameter", hparams, self._curves)
+        changed = collections.OrderedDict((key, state[key]) for key in self._keys())
+        for name, value in hparams.items():
+            if callable(value):
+                raise InputError(f"The state holds numbers; give `{name}` its schedule at build.")
+            valid = self._curves[name].valid
+            changed[name] = store(valid, valid.check(name, value))
+        return changed
+
+    @_without_autograph
+    def evaluation_weights(self, state: State, weights: Any) -> Any:
+        """Returns the weights to evaluate and deploy: for most rules, `weights` themselves."""
+        flat = structures.flatten_weights(weights)
+        slots = self._read_slots(state, weights, flat)
+        for part in self._parts:
+            if _defines(part, "evaluation_weight"):
+                for i, weight in enumerate(flat):
+                    own = Namespace(**{name: slot[i] for name, slot in slots.items()})
+                    promoted = _promote(weight)
+                    bound = self._bound(part, state, state["step"], promoted.dtype)
+                    result = tf.cast(bound.evaluation_weight(promoted, own), weight.dtype)
+                    # Slots learn the starting weights only on the first step.
+                    flat[i] = tf.where(tf.equal(state["step"], 0), weight, result)
+        return tf.nest.pack_sequence_as(weights, flat)
+
+    @_without_autograph
+    def begin_round(self, state: State, weights: Any) -> State:
+        """Readies a client's state from an earlier round: `proximal` and `lookahead` restart."""
+        restarted = [wrapper for wrapper in self._wrappers if wrapper.per_round]
+        flat = structures.flatten_weights(weights)
+        return collections.OrderedDict(state, **self._start(state, flat, restarted))
+
+    @_without_autograph
+    def learning_rate_at(self, state: State, clock: Any) -> tf.Tensor:
+        """Returns the float64 learning rate, with its schedule, after `clock` steps."""
+        clock = tf.cast(clock, tf.float64)
+        return bind(self._rule, self._values(state, clock, tf.float32)).scheduled_rate(clock)
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the builder's arguments as plain JSON values, for `from_config`.
+
+        Raises:
+            InputError: If an argument is a function, a Keras schedule or a symbolic tensor.
+        """
+        wrappers = {wrapper.name: config.describe(wrapper) for wrapper in self._wrappers}
+        name = RULES.name_of(type(self._rule))
+        return {"optimizer": name, **config.describe(self._rule), **wrappers}
 
     def _values(self, state: State, clock: tf.Tensor, dtype: tf.DType) -> dict[str, tf.Tensor]:
         """Returns each hyperparameter's float64 value at `clock`, for maths in `dtype`."""
@@ -204,27 +230,29 @@ class RuleOptimizer(Optimizer):
         for name, curve in self._curves.items():
             stored = tf.convert_to_tensor(state[name])
             if dtype == tf.float64 and stored.dtype == tf.float32:
-                value = hparams.widen(stored, curve.level)
+                value = widen(stored, curve.level)
             else:
                 value = tf.cast(stored, tf.float64)
             values[name] = value if curve.factor is None else value * curve.factor(clock)
         return values
 
-    def _bound(self, part: Part, state: State, clock: Any, dtype: tf.DType) -> Part:
+    def _bound(
+        self, part: OptimizerPart, state: State, clock: Any, dtype: tf.DType
+    ) -> OptimizerPart:
         values = self._values(state, tf.cast(clock, tf.float64), dtype)
         return bind(part, {name: tf.cast(value, dtype) for name, value in values.items()})
 
-    def _scalars(self, state: State, time: Time, dtype: tf.DType, decay: bool) -> kernels.Scalars:
+    def _scalars(self, state: State, time: Time, dtype: tf.DType, decay: bool) -> Scalars:
         values = self._values(state, time.clock, dtype)
         if not decay:
             values["weight_decay"] = tf.zeros((), tf.float64)
-        exact = kernels.Scalars(
+        exact = Scalars(
             values, [dict(bind(part, values).coefficients(time)) for part in self._parts]
         )
         return tf.nest.map_structure(lambda value: tf.cast(value, dtype), exact)
 
     def _start(
-        self, state: State, weights: Sequence[tf.Tensor], parts: Sequence[Part]
+        self, state: State, weights: Sequence[tf.Tensor], parts: Sequence[OptimizerPart]
     ) -> dict[str, tuple[tf.Tensor, ...]]:
         """Returns the slots of `parts` that do not start at zero."""
         promoted = [_promote(weight) for weight in weights]
@@ -262,48 +290,16 @@ class RuleOptimizer(Optimizer):
             )
 
 
-def next_at(
-    optimizer: RuleOptimizer, state: State, weights: Any, gradients: Any, clock: Any
-) -> tuple[State, Any]:
-    """Like `optimizer.next`, but schedules follow `clock`, if given, instead of the step."""
-    return optimizer._next(state, weights, gradients, clock)
-
-
-def begin_round(optimizer: RuleOptimizer, state: State, weights: Sequence[tf.Tensor]) -> State:
-    """Returns a state kept from an earlier round, made ready for these starting weights."""
-    parts = [wrapper for wrapper in optimizer._wrappers if wrapper.per_round]
-    return collections.OrderedDict(state, **optimizer._start(state, weights, parts))
-
-
-def skippable(optimizer: Optimizer) -> list[str]:
-    """Returns the hyperparameters whose arithmetic is left out while they are zero."""
-    return optimizer._skippable() if isinstance(optimizer, RuleOptimizer) else []
-
-
-def parts_of(optimizer: RuleOptimizer) -> tuple[Rule, tuple[Wrapper, ...]]:
-    """Returns the rule and the wrappers that `optimizer` runs."""
-    return optimizer._rule, optimizer._wrappers
-
-
 def _promote(tensor: tf.Tensor) -> tf.Tensor:
     return tf.cast(tensor, structures.maths_dtype(tensor.dtype))
 
 
-def _defines(part: Part, method: str) -> bool:
-    return getattr(type(part), method) is not getattr(Part, method)
+def _defines(part: OptimizerPart, method: str) -> bool:
+    return getattr(type(part), method) is not getattr(OptimizerPart, method)
 
 
 def _checked(part: Any) -> Any:
     """Checks the options of a rule or wrapper, and returns it with its masks normalized."""
-    config.check_options(part)
     given = [name for name in mask_fields(part) if getattr(part, name) is not None]
-    return dataclasses.replace(part, **{n: masks.check(n, getattr(part, n)) for n in given})
-
-
-def _options_only(part: Any) -> Any:
-    return bind(part, dict.fromkeys([*part.declarations(), *mask_fields(part)]))
-
-
-def value_now(optimizer: RuleOptimizer, state: State, name: str) -> tf.Tensor:
-    """Returns the float64 value that a hyperparameter has in the next step."""
-    return optimizer._values(state, tf.cast(state["step"], tf.float64), tf.float32)[name]
+    checked_masks = {name: masks.check(name, getattr(part, name)) for name in given}
+    return dataclasses.replace(part, **config.checked_options(part), **checked_masks)

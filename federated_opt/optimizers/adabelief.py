@@ -45,8 +45,11 @@ class AdaBelief(Rule):
     def slots(self) -> tuple[str, ...]:
         return moments.moment_slots(self.amsgrad)
 
+    def scheduled_rate(self, clock: tf.Tensor) -> tf.Tensor:
+        return self.learning_rate / (1 + self.decay * clock)
+
     def coefficients(self, time: Time) -> dict[str, tf.Tensor]:
-        rate = self.learning_rate / (1 + self.decay * time.clock)
+        rate = self.scheduled_rate(time.clock)
         if self.rectify:
             c = moments.rectified(time, self.beta_1, self.beta_2, self.epsilon, self.sma_threshold)
             adaptive, plain = c["adaptive"], c["plain"]

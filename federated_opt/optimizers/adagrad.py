@@ -26,7 +26,9 @@ class Adagrad(Rule):
     differences = "PyTorch starts `v` at 0 and adds `epsilon` outside the root."
     elementwise = True
 
-    learning_rate: Value = hparam(client=(3e-3, 1.0), server=(3e-2, 3.0))
+    learning_rate: Value = hparam(
+        client=(3e-3, 1.0), server=(3e-2, 3.0), role_defaults={"client": 0.05, "server": 0.3}
+    )
     initial_preconditioner_value: Value = hparam(0.1)
     epsilon: Value = hparam(1e-7)
 

@@ -78,7 +78,9 @@ class SGDP(Rule):
     source = "`adamp.SGDP` (Heo et al.)"
     differences = "The source has channels on axis 0 only."
 
-    learning_rate: Value = hparam(client=(5e-3, 0.5), server=(0.1, 10.0))
+    learning_rate: Value = hparam(
+        client=(5e-3, 0.5), server=(0.1, 10.0), role_defaults={"client": 0.05, "server": 1.0}
+    )
     momentum: Value = hparam(0.0, BELOW_ONE, server=(0.0, 0.95))
     dampening: Value = hparam(0.0, FRACTION)
     weight_decay: Value = hparam(0.0)

@@ -4,8 +4,8 @@ import dataclasses
 import inspect
 from typing import Any
 
-from federated_opt.core import registry
-from federated_opt.core.rule import Part, Rule
+from federated_opt.core.declarations import Declared
+from federated_opt.core.rule import RULES, Rule
 
 _SHARED = {field.name for field in dataclasses.fields(Rule)}
 
@@ -17,7 +17,7 @@ def list_optimizers() -> dict[str, dict[str, Any]]:
     A keyword has a `default` unless it is required and, if it is a hyperparameter, its `valid`
     range and its `search` range by role.
     """
-    return {name: describe(rule) for name, rule in sorted(registry.RULES.items())}
+    return {name: describe(rule) for name, rule in RULES.all().items()}
 
 
 def describe(rule: type[Rule]) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def describe(rule: type[Rule]) -> dict[str, Any]:
     }
 
 
-def keywords(part: type[Part]) -> dict[str, dict[str, Any]]:
+def keywords(part: type[Declared]) -> dict[str, dict[str, Any]]:
     """Describes the keywords of a rule or wrapper, without those that every rule has."""
     described: dict[str, dict[str, Any]] = {}
     for name, parameter in inspect.signature(part).parameters.items():

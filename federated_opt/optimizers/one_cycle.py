@@ -35,15 +35,24 @@ class OneCycleAdamW(Rule):
     )
     elementwise = True
 
-    learning_rate: Value = hparam(client=(1e-4, 1e-1), server=(1e-3, 1.0))
-    weight_decay: Value = hparam(client=(1e-7, 1e-3), server=(1e-6, 1e-2))
-    cycle_length: Value = hparam(valid=schedules.CYCLE_LENGTH, client=(10, 1000))
+    learning_rate: Value = hparam(
+        client=(1e-4, 1e-1), server=(1e-3, 1.0), role_defaults={"client": 3e-3, "server": 1e-2}
+    )
+    weight_decay: Value = hparam(
+        client=(1e-7, 1e-3), server=(1e-6, 1e-2), role_defaults={"client": 1e-5, "server": 1e-4}
+    )
+    cycle_length: Value = hparam(
+        valid=schedules.CYCLE_LENGTH, client=(10, 1000), role_defaults={"client": 100}
+    )
     beta_1: Value = hparam(0.95, BELOW_ONE)
     beta_2: Value = hparam(0.99, BELOW_ONE)
     epsilon: Value = hparam(1e-7, server=(1e-7, 1e-2))
 
     def slots(self) -> tuple[str, ...]:
         return moments.moment_slots()
+
+    def scheduled_rate(self, clock: tf.Tensor) -> tf.Tensor:
+        return self.learning_rate * schedules.one_cycle_factors(clock, self.cycle_length)[0]
 
     def coefficients(self, time: Time) -> dict[str, tf.Tensor]:
         factor, momentum_factor = schedules.one_cycle_factors(time.clock, self.cycle_length)

@@ -1,5 +1,7 @@
 """RMSprop."""
 
+from typing import ClassVar
+
 import tensorflow as tf
 
 from federated_opt.core.hparams import BELOW_ONE, Value, hparam
@@ -28,8 +30,11 @@ class RMSprop(Rule):
     source = "TFF's `build_rmsprop`; `torch.optim.RMSprop` for momentum and centering"
     differences = "Keras and, by default, Optax put `epsilon` inside the root."
     elementwise = True
+    _idle_slot_at_zero: ClassVar = {"momentum": "accumulator"}
 
-    learning_rate: Value = hparam(client=(1e-4, 1e-1), server=(3e-4, 1e-1))
+    learning_rate: Value = hparam(
+        client=(1e-4, 1e-1), server=(3e-4, 1e-1), role_defaults={"client": 1e-3, "server": 3e-3}
+    )
     decay: Value = hparam(0.9, BELOW_ONE)
     epsilon: Value = hparam(1e-7, server=(1e-7, 1e-2))
     momentum: Value = hparam(0.0, BELOW_ONE, skip_at_zero=True)

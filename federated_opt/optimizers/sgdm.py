@@ -1,5 +1,7 @@
 """Stochastic gradient descent with momentum."""
 
+from typing import ClassVar
+
 import tensorflow as tf
 
 from federated_opt.core.hparams import BELOW_ONE, Value, hparam
@@ -31,8 +33,11 @@ class SGDM(Rule):
         "the rate into the buffer, which differs under a schedule. Equals `optax.sgd`."
     )
     elementwise = True
+    _idle_slot_at_zero: ClassVar = {"momentum": "accumulator"}
 
-    learning_rate: Value = hparam(client=(5e-3, 10.0), server=(1e-2, 10.0))
+    learning_rate: Value = hparam(
+        client=(5e-3, 10.0), server=(1e-2, 10.0), role_defaults={"client": 0.05, "server": 1.0}
+    )
     momentum: Value = hparam(0.0, BELOW_ONE, server=(0.0, 0.95), skip_at_zero=True)
     nesterov: bool = False
     weight_decay: Value = hparam(0.0, skip_at_zero=True)

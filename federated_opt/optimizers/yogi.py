@@ -25,7 +25,9 @@ class Yogi(Rule):
     differences = "Optax adds `epsilon` after the bias correction."
     elementwise = True
 
-    learning_rate: Value = hparam(client=(3e-4, 1e-1), server=(1e-3, 1.0))
+    learning_rate: Value = hparam(
+        client=(3e-4, 1e-1), server=(1e-3, 1.0), role_defaults={"client": 1e-2, "server": 1e-2}
+    )
     beta_1: Value = hparam(0.9, BELOW_ONE)
     beta_2: Value = hparam(0.999, BELOW_ONE)
     epsilon: Value = hparam(1e-3, server=(1e-5, 1e-1))

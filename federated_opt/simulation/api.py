@@ -3,23 +3,25 @@
 import contextlib
 import dataclasses
 import os
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tqdm
 
-from federated_opt.core.errors import InputError
+from federated_opt.aggregators import Aggregator
+from federated_opt.algorithms import Algorithm
+from federated_opt.core.errors import log
 from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation.data import examples, splitting
-from federated_opt.simulation.experiment import experiment_file, settings
+from federated_opt.simulation import own_code, progress_bars
+from federated_opt.simulation.data import splitting
+from federated_opt.simulation.evaluation import held_out_metrics
+from federated_opt.simulation.experiment import experiment_file, settings, user_code
+from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
+from federated_opt.simulation.round.progress import Row
 from federated_opt.simulation.storage import run_folder
-from federated_opt.simulation.trainer import Row, Trainer
-
-FROM_PYTHON = "<python>"
+from federated_opt.simulation.trainer import Trainer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,10 +57,12 @@ def run(
     model: Callable[..., Any] | None = None,
     client_optimizer: Optimizer | None = None,
     server_optimizer: Optimizer | None = None,
+    algorithm: Algorithm | None = None,
+    aggregator: Aggregator | None = None,
     on_round: Callable[[dict[str, Any]], object] | None = None,
     progress: bool = False,
 ) -> RunResult:
-    """Trains a model by federated averaging.
+    """Trains a model by federated averaging, or by another federated algorithm.
 
     Args:
         experiment: The path of an experiment file, or its content as a dictionary. The default
@@ -73,111 +77,85 @@ def run(
             arguments, or `(input_shape, num_outputs)`.
         client_optimizer: In place of the optimizer in `[client]`.
         server_optimizer: In place of the optimizer in `[server]`.
+        algorithm: In place of `algorithm.name`: an object of `fo.algorithms`, or your own.
+        aggregator: In place of `aggregator.name`, likewise.
         on_round: Called with each round's row of metrics.
         progress: Whether to describe the data and show a progress bar.
 
     Raises:
         InputError: If a setting, the data or the folder cannot be used.
     """
-    tables = load_tables(experiment, overrides, engine, data, model)
-    if tables.pop("sweep", None) is not None:
-        examples.log.warning("[sweep] is read by `fedopt sweep` only; this is a single run.")
-    parsed = settings.Experiment.parse(tables)
-    given = {"client": client_optimizer, "server": server_optimizer}
-    optimizers = {role: optimizer for role, optimizer in given.items() if optimizer is not None}
-    for role, optimizer in optimizers.items():
-        if not isinstance(optimizer, Optimizer):
-            raise InputError(
-                f"`{role}_optimizer` must be built already, as by `build_adamw(1e-3)`."
-            )
-        if clash := tables.get(role, {}).keys() - getattr(parsed, role).own_keys():
-            raise InputError(
-                f"`{role}_optimizer` replaces `{role}.{min(clash)}`; remove one of them."
-            )
-
+    given = Given(data, model, client_optimizer, server_optimizer, algorithm, aggregator)
     folder = None if out is None else Path(out)
-    with Resources(data, model) as resources:
-        training = Trainer(parsed, resources, optimizers)
-        for note in splitting.unused_keys(parsed.data, training.experiment.data):
-            examples.log.warning(note)
-        if progress:
-            print(f"Data: {training.data.description()}", flush=True)
-        record = None
-        if folder is not None:
-            if not (folder / run_folder.CHECKPOINT).exists():
-                training.trace()  # Settings that cannot run must not claim the folder.
-            resources.enter_context(run_folder.claim(folder))
-            record = resources.enter_context(run_folder.RunFolder(folder, training))
-        if progress and training.progress.rounds:
-            print(f"Resuming after round {training.progress.rounds}.", flush=True)
-        _train(training, record, on_round, progress)
+    with user_code.frozen(), Resources(given) as resources:
+        with user_code.exit_is_failure():
+            trainer = _set_up(given.load_experiment(experiment, overrides, engine), resources)
+            if progress:
+                print(f"Data: {trainer.data.description()}", flush=True)
+            record = None if folder is None else _open_folder(folder, trainer, resources)
+        if progress and trainer.progress.rounds:
+            print(f"Resuming after round {trainer.progress.rounds}.", flush=True)
+        _train(trainer, record, on_round, progress)
 
-        reason, weights = training.progress.divergence, training.weights()
+        history, reason = trainer.progress.history, trainer.progress.divergence
+        weights = trainer.weights()
         result: dict[str, Any] = {
             "status": "diverged" if reason else "completed",
-            "rounds": training.progress.rounds,
-            "metrics": evaluation_in(training.history[-1]),
+            "rounds": trainer.progress.rounds,
+            "metrics": held_out_metrics(history[-1]),
             "reason": reason,
         }
         if record is not None:
             record.finish(weights, result)
-    return RunResult(**result, history=training.history, weights=weights, folder=folder)
+    return RunResult(**result, history=history, weights=weights, folder=folder)
 
 
-def load_tables(
-    experiment: experiment_file.ExperimentSource,
-    overrides: Mapping[str, Any] | None,
-    engine: str | None,
-    data: Any,
-    model: Any,
-) -> dict[str, Any]:
-    """Loads an experiment, and records in it what the caller gives in Python instead."""
-    tables = experiment_file.load(
-        experiment, {**(overrides or {}), **({"engine": engine} if engine else {})}
+def _set_up(tables: dict[str, Any], resources: Resources) -> Trainer:
+    if tables.pop("sweep", None) is not None:
+        log.warning("[sweep] is read by `fedopt sweep` only; this is a single run.")
+    parsed = settings.Experiment.parse(tables)
+    trainer = Trainer(parsed, resources)
+    for note in splitting.unused_keys(parsed.data, trainer.experiment.data):
+        log.warning(note)
+    return trainer
+
+
+def _open_folder(folder: Path, trainer: Trainer, resources: Resources) -> run_folder.RunFolder:
+    """Claims the folder, and resumes the trainer from what is there."""
+    experiment = trainer.experiment
+    if not (folder / run_folder.CHECKPOINT).exists():
+        trainer.engine()  # Settings that cannot run must not claim the folder.
+    identity = run_folder.Identity(
+        experiment,
+        trainer.data,
+        model=trainer.tasks.fingerprint(experiment.seed),
+        code=own_code.record([experiment], resources.given),
     )
-    flat = dict(experiment_file.flatten(tables))
-    for argument, value, key in (("data", data, "data.source"), ("model", model, "model.name")):
-        if value is None and flat.get(key) == FROM_PYTHON:
-            raise InputError(
-                f"This experiment's {argument} came from Python; pass `{argument}=` again."
-            )
-        if value is not None:
-            for replaced in (key, "data.path") if argument == "data" else (key,):
-                if flat.get(replaced, FROM_PYTHON) != FROM_PYTHON:
-                    examples.log.warning(
-                        "`%s` is not used: `%s=` takes its place.", replaced, argument
-                    )
-            experiment_file.set_key(tables, key, FROM_PYTHON)
-    return tables
-
-
-def evaluation_in(row: Row) -> dict[str, float]:
-    """Returns the held-out metrics of a row."""
-    return {name: value for name, value in row.items() if name.startswith(("validation_", "test_"))}
+    resources.enter_context(run_folder.claim(folder))
+    record = resources.enter_context(run_folder.RunFolder(folder, identity))
+    trainer.progress = record.resume(trainer.progress)
+    record.begin(trainer.progress, trainer.finished)
+    return record
 
 
 def _train(
-    training: Trainer,
+    trainer: Trainer,
     record: run_folder.RunFolder | None,
     on_round: Callable[[Row], object] | None,
     progress: bool,
 ) -> None:
     shown: dict[str, str] = {}
-    with progress_bar(
-        training.experiment.rounds, training.progress.rounds, "round", progress
-    ) as bar:
+    rounds, done = trainer.experiment.rounds, trainer.progress.rounds
+    with progress_bars.make(rounds, done, "round", progress) as bar:
         try:
-            while not training.finished:
-                row = training.step()
+            while not trainer.finished:
+                with user_code.exit_is_failure():
+                    row = trainer.step()
                 if record is not None:
-                    record.record(row)
-                shown.update(
-                    {
-                        k: f"{v:.4g}"
-                        for k, v in row.items()
-                        if k.endswith(("train_loss", "accuracy", "rmse"))
-                    }
-                )
+                    record.record(trainer.progress, trainer.finished)
+                for name, value in row.items():
+                    if name.endswith(("train_loss", "accuracy", "rmse")):
+                        shown[name] = f"{value:.4g}"
                 bar.set_postfix(shown, refresh=False)
                 bar.update()
                 if on_round is not None:
@@ -185,13 +163,5 @@ def _train(
         except KeyboardInterrupt:
             if record is not None:
                 with contextlib.suppress(OSError):  # The last checkpoint still stands.
-                    record.checkpoint()
+                    record.checkpoint(trainer.progress)
             raise
-
-
-def progress_bar(total: int, done: int, unit: str, visible: bool) -> tqdm.tqdm:
-    """Returns a bar that redraws only rarely when it goes to a log instead of a terminal."""
-    interval = 0.1 if sys.stderr.isatty() else 10
-    return tqdm.tqdm(
-        total=total, initial=done, unit=unit, disable=not visible, mininterval=interval
-    )

@@ -1,117 +1,143 @@
-"""Builds the client's and the server's optimizer from their tables."""
+"""Builds the optimizers, the algorithm and the aggregator that an experiment describes."""
 
-import inspect
-import json
-from collections.abc import Mapping
-from typing import Any
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-import federated_opt.optimizers
-import federated_opt.schedules  # noqa: F401  Both register what experiment files can name.
-from federated_opt.core import registry, rule_optimizer
-from federated_opt.core.errors import InputError, check_names
+from federated_opt.aggregators import Aggregator, Mean
+from federated_opt.algorithms import Algorithm, FedAvg
+from federated_opt.core import config as configs
+from federated_opt.core import registry
+from federated_opt.core.declarations import Declared, is_built_in
+from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.core.protocol import Optimizer
-from federated_opt.core.rule import Rule
-from federated_opt.simulation import fedexp
-from federated_opt.simulation.experiment import settings, user_code
+from federated_opt.core.round_part import RoundPart
+from federated_opt.core.rule_optimizer import RuleOptimizer
+from federated_opt.simulation import lookup
+from federated_opt.simulation.experiment import names, settings, user_code
+from federated_opt.simulation.given import Given
+from federated_opt.simulation.round import descriptions
 
-ROLES = ("client", "server")
-# For keywords that a builder requires. Changing one would change what stored experiments mean.
-_DEFAULTS: dict[tuple[str, str], dict[str, float]] = {
-    (name, role): {"learning_rate": rate, **others}
-    for name, role, rate, others in [
-        ("sgdm", "client", 0.05, {}),
-        ("sgdm", "server", 1.0, {}),
-        ("sgdp", "client", 0.05, {}),
-        ("sgdp", "server", 1.0, {}),
-        ("rmsprop", "client", 1e-3, {}),
-        ("rmsprop", "server", 3e-3, {}),
-        ("adagrad", "client", 0.05, {}),
-        ("adagrad", "server", 0.3, {}),
-        ("yogi", "client", 1e-2, {}),
-        ("yogi", "server", 1e-2, {}),
-        ("one_cycle_adamw", "client", 3e-3, {"weight_decay": 1e-5, "cycle_length": 100}),
-        ("one_cycle_adamw", "server", 1e-2, {"weight_decay": 1e-4}),
-    ]
-}
+Config = dict[str, Any]
 
 
-def find_rule(name: Any, role: str) -> type[Rule]:
-    """Returns the rule that an experiment names for a role."""
-    if isinstance(name, str) and ":" in name:
-        rule = getattr(user_code.load(name), "rule", None)
-        if rule is None:
-            raise InputError(f"{name} must be a builder that `federated_opt.register` returned.")
-        return rule
-    rules = {**registry.RULES, fedexp.FedExP.name: fedexp.FedExP}
-    check_names(f"{role} optimizer", [name], rules)
-    if role == "client" and rules[name] is fedexp.FedExP:
-        raise InputError("fedexp compares the clients' updates, so it is for the server only.")
-    return rules[name]
+class Method(NamedTuple):
+    """What an experiment trains with. Each field is called after its table."""
+
+    client: Optimizer
+    server: Optimizer
+    algorithm: Algorithm
+    aggregator: Aggregator
 
 
-def keywords(rule: type[Rule], role: str) -> list[str]:
-    """Returns every key that a role's table may hold beside this rule."""
-    own = getattr(settings.Experiment(), role).own_keys()
-    return ["optimizer", *inspect.signature(rule).parameters, *registry.WRAPPERS, *own]
+def build(experiment: settings.Experiment, given: Given) -> tuple[settings.Experiment, Method]:
+    """Returns the experiment with every keyword filled in, and what it describes."""
+    built: dict[str, Any] = {}
+    for name in settings.NAMING_TABLES:
+        make = _optimizer if name in settings.ROLES else _round_part
+        built[name], config = make(experiment, name, given)
+        table = dataclasses.replace(getattr(experiment, name), config=config)
+        experiment = dataclasses.replace(experiment, **{name: table})  # type: ignore[arg-type]
+    method = Method(**built)
+    if experiment.client.schedule_by == "round" and not isinstance(method.client, RuleOptimizer):
+        raise InputError('client.schedule_by = "round" needs an optimizer of federated_opt.')
+    return experiment, method._replace(algorithm=_algorithm_of(method))
 
 
-def build(
-    experiment: settings.Experiment, role: str
-) -> tuple[rule_optimizer.RuleOptimizer, dict[str, Any]]:
-    """Returns a role's optimizer, and its config with every default filled in."""
-    config = getattr(experiment, role).config
-    rule = find_rule(config["optimizer"], role)
-    check_names(f"{role} keyword for {rule.name}", config, keywords(rule, role))
-    if role == "client" and "average_weights" in config:
+def _optimizer(
+    experiment: settings.Experiment, role: str, given: Given
+) -> tuple[Optimizer, Config]:
+    if (optimizer := getattr(given, role)) is not None:
+        config = descriptions.describe(optimizer)
+        if isinstance(optimizer, RuleOptimizer) and not names.mark_of(config["optimizer"]):
+            config["optimizer"] = _marked(role, config["optimizer"], type(optimizer.rule))
+        return optimizer, config
+
+    table = getattr(experiment, role)
+    rule = lookup.find(role, table.name, given)
+    check_names(f"{role} keyword for {rule.name}", table.config, lookup.keywords(role, rule))
+    if role == "client" and "average_weights" in table.config:
         raise InputError(
             "Only the server's weights are evaluated; move average_weights to [server]."
         )
-    defaults = dict(_DEFAULTS.get((rule.name, role), {}))
+    defaults = {
+        name: declared.role_defaults[role]
+        for name, declared in rule.declarations().items()
+        if role in declared.role_defaults
+    }
     counts_rounds = role == "server" or experiment.client.schedule_by == "round"
     if "cycle_length" in rule.declarations() and counts_rounds:
         defaults["cycle_length"] = max(experiment.rounds, 10)
+    with _errors_in(role):
+        optimizer = registry.build_from(rule, {**defaults, **table.config})
+    config = descriptions.describe(optimizer)
+    if not names.mark_of(config["optimizer"]):
+        config["optimizer"] = _recorded_name(role, table.name, rule)
+    return optimizer, config
+
+
+def _round_part(
+    experiment: settings.Experiment, name: str, given: Given
+) -> tuple[RoundPart, Config]:
+    table = getattr(experiment, name)
+    declared = lookup.find(name, table.name, given)
+    check_names(
+        f"{name} keyword for {declared.name}", table.config, lookup.keywords(name, declared)
+    )
+    keywords = {key: value for key, value in table.config.items() if key != table.name_key}
+    with _errors_in(name):
+        if (part := getattr(given, name)) is None:
+            part = configs.construct(declared, declared.name, keywords)
+        else:
+            changes = {key: configs.revive(key, value) for key, value in keywords.items()}
+            part = dataclasses.replace(part, **changes)
+        part.check()
+    values = {**keywords, **configs.split_fields(part)[0]}
+    if declared in (FedAvg, Mean) and part == declared():
+        values = {}
+    recorded = table.name if getattr(given, name) else _recorded_name(name, table.name, declared)
+    return part, {table.name_key: recorded, **values}
+
+
+def _algorithm_of(method: Method) -> Algorithm:
+    """Returns the algorithm that runs, which may have been named as the server's optimizer."""
+    rule = method.server.rule if isinstance(method.server, RuleOptimizer) else None
+    for server_rule, algorithm in lookup.algorithms_by_server_rule().items():
+        if type(rule) is server_rule:
+            if type(method.algorithm) is not FedAvg:
+                raise InputError(
+                    f"The server optimizer {server_rule.name} is an algorithm of its own, so it "
+                    f"cannot be combined with {method.algorithm.name}; remove one of them."
+                )
+            return algorithm(
+                **{f.name: getattr(rule, f.name) for f in dataclasses.fields(algorithm)}
+            )
+    return method.algorithm
+
+
+def _recorded_name(table: str, name: str, declared: type[Declared]) -> str:
+    if user_code.is_reference(name) or names.mark_of(name):
+        return name
+    marked = _marked(table, name, declared)
+    if marked != name:
+        log.warning(
+            "In [%s], %r is your own class. The built-in one is called 'federated_opt:%s'.",
+            table,
+            name,
+            name,
+        )
+    return marked
+
+
+def _marked(table: str, name: str, declared: type[Declared]) -> str:
+    takes_a_built_in_name = name.lower() in lookup.registry_of(table).built_in
+    return names.own(name) if takes_a_built_in_name and not is_built_in(declared) else name
+
+
+@contextlib.contextmanager
+def _errors_in(table: str) -> Iterator[None]:
     try:
-        optimizer = registry.build_from(rule, {**defaults, **config})
+        yield
     except InputError as error:
-        raise InputError(f"In [{role}]: {error}") from error
-    resolved = describe(optimizer)
-    if resolved["optimizer"] == rule.name:
-        resolved["optimizer"] = config["optimizer"]  # It may be `module:builder`.
-    return optimizer, resolved
-
-
-def levels(optimizer: Optimizer) -> Any:
-    """Returns the hyperparameters that an optimizer starts with."""
-    return optimizer.get_hparams(optimizer.initialize(()))
-
-
-def describe(optimizer: Optimizer) -> dict[str, Any]:
-    """Returns the config or, for an optimizer that has none, a record that cannot be run."""
-    name = type(optimizer).__name__
-    if isinstance(optimizer, rule_optimizer.RuleOptimizer):
-        try:
-            return optimizer.get_config()
-        except InputError:
-            name = rule_optimizer.parts_of(optimizer)[0].name
-    values = {key: float(str(value)) for key, value in levels(optimizer).items()}
-    return {"optimizer": f"<python {name}>", **values}
-
-
-def structure(optimizer: Optimizer) -> object:
-    """Returns a key that is equal for optimizers that differ only in what their state holds."""
-    config = describe(optimizer)
-    if config["optimizer"].startswith("<"):
-        return optimizer
-    in_state = levels(optimizer)
-
-    def strip(table: Mapping[str, Any]) -> dict[str, Any]:
-        stripped = dict(table)
-        for name, value in table.items():
-            if name in registry.WRAPPERS:
-                stripped[name] = strip(value)
-            elif name in in_state:
-                stripped[name] = {**value, "value": None} if isinstance(value, Mapping) else None
-        return stripped
-
-    rule = rule_optimizer.parts_of(optimizer)[0]  # type: ignore[arg-type]
-    return type(rule), json.dumps(strip(config), sort_keys=True)
+        raise InputError(f"In [{table}]: {error}") from error

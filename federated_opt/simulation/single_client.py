@@ -6,14 +6,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from federated_opt.aggregators import Mean
+from federated_opt.algorithms import FedAvg
+from federated_opt.core import randomness
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation import builders
 from federated_opt.simulation.data import arrays
 from federated_opt.simulation.experiment import seeds, settings
-from federated_opt.simulation.round import cohorts
-from federated_opt.simulation.round.client_loop import ClientData
-from federated_opt.simulation.round.client_work import Broadcast, ClientWork
+from federated_opt.simulation.round import cohorts, hooks
+from federated_opt.simulation.round.client_optimizer import ClientOptimizer
+from federated_opt.simulation.round.client_work import ClientWork
+from federated_opt.simulation.round.definition import Round
+from federated_opt.simulation.round.server_work import ServerWork
+from federated_opt.simulation.round.state import Broadcast, ClientData, ClientState
 from federated_opt.simulation.tasks.keras_task import KerasTask
 from federated_opt.simulation.tasks.models import DataShape
 
@@ -82,21 +87,27 @@ def train_client(
                 "`y` must hold class numbers from 0, in the order of the model's outputs."
             )
         classes = classes if len(classes) > 1 else ["0", "1"]
-    replica = KerasTask(model, DataShape.of(inputs, labels, classes))
+    keras_task = KerasTask(model, DataShape.of(inputs, labels, classes))
     rng = seeds.generator(seed, seeds.Stream.BATCHES)
     order = cohorts.epoch_orders(np.arange(len(inputs), dtype=np.int32), client, rng)
-    initial = replica.read()
-    broadcast = Broadcast(initial, builders.levels(optimizer), client.batch_size, 0)
     data = ClientData(inputs, labels, order, np.int64(seed))
+    initial = keras_task.read()
+
+    work = ClientWork(ClientOptimizer(optimizer, keep_state=True), FedAvg(), Mean())
+    server = ServerWork(optimizer, work.algorithm, work.aggregator)  # It never steps.
+    one_round = Round(work, server, seed, client.batch_size, np.array([len(inputs)]))
+    start = one_round.start(keras_task, initial)
 
     @tf.function(autograph=False)
-    def update(*arguments: Any) -> Any:
-        return ClientWork(optimizer).update(replica, *arguments)
+    def train(broadcast: Broadcast, data: ClientData, state: ClientState) -> Any:
+        with randomness.seeded(data.seed, hooks.Noise.CLIENT):
+            return work.train(keras_task, broadcast, data, state)[:3]
 
-    totals, state = update(broadcast, data, state)
-    examples, loss_sum = totals.counts.numpy()[:2].tolist()
-    weights = [weight.numpy() for weight in replica.read()]
-    changes = [old.numpy() - new for old, new in zip(initial, weights, strict=True)]
-    return ClientResult(
-        weights, changes, int(examples), loss_sum / examples if examples else np.nan, state
-    )
+    first_state = start.client if state is None else ClientState(state)
+    trained, state, loss = train(start.broadcast, data, first_state)
+    keras_task.load(trained)
+    weights = [weight.numpy() for weight in trained]
+    update = [old.numpy() - new for old, new in zip(initial, weights, strict=True)]
+    if not all(np.isfinite(change).all() for change in update):
+        return ClientResult(weights, update, 0, np.nan, state)
+    return ClientResult(weights, update, len(inputs), float(loss), state)

@@ -2,61 +2,35 @@
 
 import dataclasses
 import time
-from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core import protocol, rule_optimizer
-from federated_opt.core.errors import InputError
-from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation import builders, fedexp
-from federated_opt.simulation.data import examples, splitting
+from federated_opt.core.errors import InputError, log
+from federated_opt.simulation import builders, engines
+from federated_opt.simulation.builders import Method
+from federated_opt.simulation.data import examples
 from federated_opt.simulation.divergence import Watch
+from federated_opt.simulation.engines.engine import Cohort, Engine
+from federated_opt.simulation.evaluation import Evaluator
 from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.resources import Resources, RunRound
-from federated_opt.simulation.round import cohorts
-from federated_opt.simulation.round.client_work import Broadcast, ClientWork, ServerState
+from federated_opt.simulation.given import Given
+from federated_opt.simulation.resources import Resources
+from federated_opt.simulation.round import cohorts, noise_check
+from federated_opt.simulation.round.client_optimizer import ClientOptimizer
+from federated_opt.simulation.round.client_work import ClientWork
+from federated_opt.simulation.round.definition import Round
+from federated_opt.simulation.round.progress import ClientStore, Progress, Row
+from federated_opt.simulation.round.server_work import ServerWork
+from federated_opt.simulation.round.state import ServerState
 from federated_opt.simulation.tasks import models
 
-Row = dict[str, Any]
 
-
-class Progress(NamedTuple):
-    """Everything that the rounds so far have produced. It is replaced whole, never edited."""
-
-    server: ServerState
-    client_states: Mapping[int, Any]
-    rounds: int = 0
-    divergence: str | None = None
-
-
-def prepare(
-    experiment: settings.Experiment, given: Mapping[str, Optimizer] | None = None
-) -> tuple[settings.Experiment, dict[str, Optimizer]]:
-    """Checks all that can be checked without data, and builds the optimizers that are not given."""
-    if experiment.engine == "tff":
-        protocol.require_tff("The tff engine")
-        if experiment.client.keep_state:
-            raise InputError(
-                "TFF's clients are stateless, so the tff engine cannot offer "
-                "`client.keep_state`; use the local engine."
-            )
+def prepare(experiment: settings.Experiment, given: Given) -> tuple[settings.Experiment, Method]:
+    """Checks all that can be checked without data, and builds what the experiment names."""
+    engines.find(experiment.engine)
     models.check(experiment.model)
-    optimizers = dict(given or {})
-    for role in builders.ROLES:
-        if role in optimizers:
-            config = builders.describe(optimizers[role])
-        else:
-            optimizers[role], config = builders.build(experiment, role)
-        table = dataclasses.replace(getattr(experiment, role), config=config)
-        experiment = dataclasses.replace(experiment, **{role: table})
-    if experiment.client.schedule_by == "round" and not isinstance(
-        optimizers["client"], rule_optimizer.RuleOptimizer
-    ):
-        raise InputError('client.schedule_by = "round" needs an optimizer of federated_opt.')
-    return experiment, optimizers
+    return builders.build(experiment, given)
 
 
 class Trainer:
@@ -64,40 +38,41 @@ class Trainer:
 
     Attributes:
         experiment: The settings, with every default filled in.
-        history: A row of metrics per round. After an interruption it may hold one row more than
-            `progress.rounds`.
+        data: The data, split for the experiment's seed.
+        tasks: The model's copies.
+        progress: What the rounds so far have produced. Replace it to resume a run.
     """
 
     def __init__(
         self,
         experiment: settings.Experiment,
         resources: Resources,
-        optimizers: Mapping[str, Optimizer] | None = None,
         test_while_training: bool = True,
     ) -> None:
-        experiment, optimizers = prepare(experiment, optimizers)
-        self._inputs = resources.inputs(experiment.data, experiment.seed)
+        experiment, method = prepare(experiment, resources.given)
+        self._inputs = resources.data.inputs(experiment.data, experiment.seed)
         self.data = self._inputs.data
         self.experiment = dataclasses.replace(
             experiment,
-            data=splitting.resolve(experiment.data, resources.examples(experiment.data)),
+            data=resources.data.resolve(experiment.data),
             clients_per_round=min(experiment.clients_per_round, self.data.num_clients),
         )
-        self.replicas = resources.replicas(self.experiment, self.data)
-        self._resources, self._server = resources, optimizers["server"]
-        self._test_while_training = test_while_training
-        self._work = ClientWork(
-            optimizers["client"],
-            schedule_by_round=experiment.client.schedule_by == "round",
-            reports_norm=fedexp.is_fedexp(self._server),
+        self.tasks = resources.tasks(self.experiment, self.data)
+        self._host, self._test_while_training = resources.host, test_while_training
+        self._evaluator = self._host.graphs.get(
+            ("evaluation", self.tasks), lambda: Evaluator(self.tasks)
         )
-        self.progress = Progress(self._initial_state(), {})
-        self.history: list[Row] = []
-        self._run_round: RunRound | None = None
-        self._check_memory()
-        untrained = self.progress.server.broadcast.weights
+
+        self._round = self._define_round(method)
+        untrained = self.tasks.initial_weights(experiment.seed)
+        self._start = self._round.start(self.tasks.first, untrained)
+        self._engine: Engine | None = None
+        self._check_batch_order_fits()
+        self.progress = Progress(self._start.server, self._empty_client_store(), rows=[])
         self._watch = Watch(
-            self.experiment, self.data, lambda rows: self._evaluate(untrained, rows)["loss"]
+            self.experiment,
+            self.data,
+            lambda rows: self._evaluator.evaluate(untrained, self._inputs, rows)["loss"],
         )
 
     @property
@@ -106,87 +81,89 @@ class Trainer:
             self.progress.rounds >= self.experiment.rounds or self.progress.divergence is not None
         )
 
-    def new_client_state(self) -> Any:
-        """Returns the optimizer state of a client that has not trained yet."""
-        return self._work.initial_state(self.replicas.first, self.progress.server.broadcast)
-
-    def trace(self) -> RunRound:
-        """Builds the round's graphs, once. A model that does not suit its optimizer fails here."""
-        if self._run_round is None:
-            self._run_round = self._resources.engine(
-                self.experiment, self.replicas, self._work, self._server, self.progress.server
-            )
-        return self._run_round
+    def engine(self) -> Engine:
+        """Traces the round on the first call, so a fault in its maths shows here."""
+        if self._engine is None:
+            engine_class = engines.find(self.experiment.engine)
+            self._engine = engine_class(self._round, self._start, self.tasks, self._host)
+            self._host.graphs.get(("noise", self._round.graph_keys(self._start)), self._check_noise)
+        return self._engine
 
     def step(self) -> Row:
         """Runs one round, evaluates if it is due, and returns the round's row."""
-        before, experiment = self.progress, self.experiment
-        run_round = self.trace()
+        before, engine = self.progress, self.engine()
         start = time.perf_counter()
-        cohort = cohorts.draw(self.data, experiment, before.rounds)
-        server, metrics, changed = run_round(
-            before.server, self._inputs, cohort, before.client_states
-        )
-        client_states = {**before.client_states, **changed}
+        assignments = cohorts.draw(self.data, self.experiment, before.rounds)
+        clients = [assignment.client for assignment in assignments]
+        cohort = Cohort(self._inputs, assignments, before.clients.states_of(clients))
+        broadcast = self._round.broadcast(before.server, before.rounds)
+        server, client_states, metrics = engine.run_round(before.server, broadcast, cohort)
         row: Row = {
             "round": before.rounds + 1,
             "train_loss": float(metrics.train_loss),
             "round_seconds": time.perf_counter() - start,
-            "dropped_clients": int(metrics.dropped_clients),
+            "dropped_clients": len(clients) - int(metrics.clients),
         }
-        divergence = self._watch.in_training(self.history, row, bool(metrics.weights_are_finite))
-        is_last = row["round"] == experiment.rounds or divergence is not None
-        if is_last or row["round"] % experiment.eval_every == 0:
-            weights = self._evaluation_weights(server)
-            for name, rows in self.data.held_out.items():
-                if name != "test" or is_last or self._test_while_training:
-                    scores = self._evaluate(weights, rows)
-                    row.update({f"{name}_{key}": value for key, value in scores.items()})
-            divergence = divergence or self._watch.in_evaluation(self.history, row)
-        self.history.append(row)
-        self.progress = Progress(server, client_states, row["round"], divergence)
+
+        rows = before.rows
+        del rows[before.rounds :]  # An interrupted round may have left its row.
+        divergence = self._watch.in_training(rows, row, bool(metrics.weights_are_finite))
+        is_last = row["round"] == self.experiment.rounds or divergence is not None
+        if is_last or row["round"] % self.experiment.eval_every == 0:
+            row.update(self._evaluate(server, with_test=is_last or self._test_while_training))
+            divergence = divergence or self._watch.in_evaluation(rows, row)
+        rows.append(row)
+        store = before.clients.with_states(clients, client_states)
+        self.progress = Progress(server, store, rows, row["round"], divergence)
         return row
 
     def weights(self) -> list[np.ndarray]:
         """Returns the weights that are evaluated, in the model's order."""
-        return [weight.numpy() for weight in self._evaluation_weights(self.progress.server)]
+        weights = self._round.server.evaluation_weights(self.tasks.first, self.progress.server)
+        return [weight.numpy() for weight in weights]
 
-    def _initial_state(self) -> ServerState:
-        weights = self.replicas.initial_weights(self.experiment.seed)
-        specs = tuple(tf.TensorSpec.from_tensor(weights[i]) for i in self.replicas.first.trainable)
-        broadcast = Broadcast(
-            weights, builders.levels(self._work.optimizer), self.experiment.client.batch_size, 0
-        )
-        state = ServerState(broadcast, self._server.initialize(specs))
-        return tf.nest.map_structure(tf.convert_to_tensor, state)
+    def noise_warning(self) -> str | None:
+        """Describes any noise in the user's own maths that the seed does not decide."""
+        return noise_check.warning(self._round, self.tasks.first, self._start)
 
-    def _check_memory(self) -> None:
-        client, cohort = self.experiment.client, self.experiment.clients_per_round
-        largest = np.sort(np.diff(self.data.offsets))[-cohort:]
-        examples.check_bytes(
-            "The batch order for `client.epochs`", 8 * client.epochs * int(largest.sum())
+    def _define_round(self, method: Method) -> Round:
+        client = self.experiment.client
+        optimizer = ClientOptimizer(method.client, client.schedule_by == "round", client.keep_state)
+        return Round(
+            ClientWork(optimizer, method.algorithm, method.aggregator),
+            ServerWork(method.server, method.algorithm, method.aggregator),
+            self.experiment.seed,
+            client.batch_size,
+            client_sizes=np.diff(self.data.offsets),
         )
-        if client.keep_state:
-            size = sum(
-                t.dtype.size * t.shape.num_elements()
-                for t in tf.nest.flatten(self.new_client_state())
+
+    def _check_noise(self) -> None:
+        if warning := self.noise_warning():
+            log.warning(warning)
+
+    def _check_batch_order_fits(self) -> None:
+        largest = np.sort(self._round.client_sizes)[-self.experiment.clients_per_round :]
+        size = 8 * self.experiment.client.epochs * int(largest.sum())
+        examples.check_bytes("The batch order for `client.epochs`", size)
+
+    def _empty_client_store(self) -> ClientStore:
+        experiment, state = self.experiment, self._start.client
+        clients = min(self.data.num_clients, experiment.clients_per_round * experiment.rounds)
+        size = clients * sum(t.dtype.size * t.shape.num_elements() for t in tf.nest.flatten(state))
+        if size > examples.MAX_BYTES:
+            keeper = "`client.keep_state`" if experiment.client.keep_state else "Clients' memory"
+            raise InputError(
+                f"{keeper} would hold {size / 2**30:,.0f} GiB for {clients:,} clients, and the "
+                f"limit is {examples.MAX_BYTES / 2**30:g} GiB. Use fewer clients or a smaller "
+                "model."
             )
-            clients = min(self.data.num_clients, cohort * self.experiment.rounds)
-            if size * clients > examples.MAX_BYTES:
-                raise InputError(
-                    f"`client.keep_state` would hold {size * clients / 2**30:,.0f} GiB for "
-                    f"{clients:,} clients, and the limit is {examples.MAX_BYTES / 2**30:g} GiB. "
-                    "Use fewer clients or a smaller model."
-                )
+        return ClientStore.empty(state, clients)
 
-    def _evaluation_weights(self, server: ServerState) -> tuple[tf.Tensor, ...]:
-        weights, trainable = server.broadcast.weights, self.replicas.first.trainable
-        if not isinstance(self._server, rule_optimizer.RuleOptimizer):
-            return weights
-        chosen = self._server.evaluation_weights(server.optimizer, [weights[i] for i in trainable])
-        replaced = dict(zip(trainable, chosen, strict=True))
-        return tuple(replaced.get(index, weight) for index, weight in enumerate(weights))
-
-    def _evaluate(self, weights: tuple[tf.Tensor, ...], rows: np.ndarray) -> dict[str, float]:
-        _, x, y = self._inputs
-        return self.replicas.evaluate(weights, x, y, rows, self.data.encoded.target_scale)
+    def _evaluate(self, server: ServerState, with_test: bool) -> dict[str, float]:
+        weights = self._round.server.evaluation_weights(self.tasks.first, server)
+        return {
+            f"{name}_{metric}": value
+            for name, rows in self.data.held_out.items()
+            if name != "test" or with_test
+            for metric, value in self._evaluator.evaluate(weights, self._inputs, rows).items()
+        }

@@ -9,11 +9,14 @@ from typing import Any
 
 import optuna
 
-from federated_opt.core.errors import InputError, check_names
-from federated_opt.simulation import api
-from federated_opt.simulation.data import examples, splitting
+from federated_opt.aggregators import Aggregator
+from federated_opt.algorithms import Algorithm
+from federated_opt.core.errors import InputError, check_names, log
+from federated_opt.simulation import own_code, progress_bars
+from federated_opt.simulation.data import splitting
 from federated_opt.simulation.data.examples import FederatedData
-from federated_opt.simulation.experiment import experiment_file, settings, user_code
+from federated_opt.simulation.experiment import experiment_file, user_code
+from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.storage import files
 from federated_opt.sweep.execution import confirmation, local_pool, ray_pool, trial_runner
@@ -22,7 +25,7 @@ from federated_opt.sweep.planning import plan as plans
 from federated_opt.sweep.planning.plan import Plan
 from federated_opt.sweep.reporting import text_tables
 from federated_opt.sweep.results.ranking import Ranking
-from federated_opt.sweep.storage import resuming, sweep_folder
+from federated_opt.sweep.storage import repeats, resuming, sweep_folder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +60,8 @@ def run(
     ray: str | None = None,
     data: Any = None,
     model: Callable[..., Any] | None = None,
+    algorithm: Algorithm | None = None,
+    aggregator: Aggregator | None = None,
     progress: bool = False,
 ) -> SweepResult:
     """Searches for the best optimizers and settings.
@@ -69,36 +74,41 @@ def run(
         ray: The address of a running Ray cluster to train on.
         data: As for `simulation.run`.
         model: As for `simulation.run`.
+        algorithm: As for `simulation.run`. The space may hold its keywords.
+        aggregator: Likewise.
         progress: Whether to describe the data and the space, and show a progress bar.
 
     Raises:
         InputError: If a setting, the space, the data or the folder cannot be used.
     """
-    plan = plans.make(api.load_tables(experiment, overrides, engine, data, model))
-    for given, key in ((data, "data.source"), (model, "model.name")):
-        if given is not None and key in plan.keys:
-            raise InputError(
-                f"`{key}` cannot be swept while it is given in Python; remove one of them."
-            )
-    if ray is not None:
-        ray_pool.check_address(ray)
-    with Resources(data, model) as resources:
+    given = Given(data, model, algorithm=algorithm, aggregator=aggregator)
+    with user_code.frozen(), user_code.exit_is_failure(), Resources(given) as resources:
+        plan = plans.make(given.load_experiment(experiment, overrides, engine), given)
+        for argument, key in ((data, "data.source"), (model, "model.name")):
+            if argument is not None and key in plan.keys:
+                raise InputError(
+                    f"`{key}` cannot be swept while it is given in Python; remove one of them."
+                )
+        if ray is not None:
+            ray_pool.check_address(ray)
         resources.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        split, fingerprint = _load_data(plan, resources)
+        split, inputs = _load_inputs(plan, resources)
         metric = _metric(plan, split)
         folder = Path(
             resources.enter_context(tempfile.TemporaryDirectory()) if out is None else out
         )
         resources.enter_context(sweep_folder.claim(folder))
-        plan = resuming.open_folder(folder, plan, metric, fingerprint)
+        plan = resuming.open_folder(folder, plan, metric, inputs)
         files.write_json(folder / "data.json", split.summary())
         stages = _Stages(plan, folder, metric, resources, ray, progress)
         if progress:
             _describe(plan, split, stages.search)
         ranking = stages.run()
 
-    warnings = text_tables.warnings(ranking, [arm.to_plain() for arm in plan.arms])
+    warnings = text_tables.warnings(
+        ranking, [candidate.to_plain() for candidate in plan.candidates]
+    )
     return SweepResult(
         metric,
         trials=sweep_folder.trial_rows(ranking.trials, plan.keys),
@@ -123,7 +133,7 @@ class _Stages:
 
     def __post_init__(self) -> None:
         self.search = Search(self.plan, self.folder, self.metric)
-        self._repeats = confirmation.read(self.folder, self.plan.settings.confirm_seeds)
+        self._repeats = repeats.read(self.folder, self.plan.settings.confirm_seeds)
 
     def run(self) -> Ranking:
         self._work_through(self.search, "trial")
@@ -142,7 +152,7 @@ class _Stages:
 
     def _work_through(self, queue: trial_runner.TrialQueue, unit: str) -> None:
         done = queue.total - queue.remaining
-        with api.progress_bar(queue.total, done, unit, self.progress) as bar:
+        with progress_bars.make(queue.total, done, unit, self.progress) as bar:
 
             def show() -> None:
                 if best := self._publish().best:
@@ -156,25 +166,26 @@ class _Stages:
                 local_pool.run(queue, self.resources, self.metric, self.plan.can_run_side_by_side)
             elif queue.remaining:
                 cores = int(self.plan.base.get("threads", 1))
-                ray_pool.run(self.ray, queue, self.resources, self.metric, cores)
+                ray_pool.run(self.ray, queue, self._job_for_ray(queue.seeds), cores)
+
+    def _job_for_ray(self, seeds: int) -> ray_pool.Job:
+        given = dataclasses.replace(self.resources.given, data=None)
+        registered = own_code.registered(self.plan.probes(), given)
+        return ray_pool.Job(self.resources.data.loaded, given, registered, seeds, self.metric)
 
 
-def _load_data(plan: Plan, resources: Resources) -> tuple[FederatedData, str]:
-    """Loads every source. Returns the first trial's split, and a hash of all data and user code."""
-    probes = [settings.Experiment.parse(probe) for arm in plan.arms for probe in arm.probes()]
+def _load_inputs(plan: Plan, resources: Resources) -> tuple[FederatedData, resuming.Inputs]:
+    """Loads every source, and returns the first trial's split with a record of data and code."""
+    probes, store = plan.probes(), resources.data
     first = probes[0]
-    split = resources.split(first.data, first.seed)
-    for note in splitting.unused_keys(
-        first.data, splitting.resolve(first.data, resources.examples(first.data))
-    ):
-        examples.log.warning(note)
-    by_source = {id(resources.examples(probe.data)): probe for probe in reversed(probes)}
-    hashes = [resources.split(probe.data, probe.seed).fingerprint() for probe in by_source.values()]
-    if resources.given_model is not None:
-        hashes.append(resources.replicas(first, split).fingerprint(first.seed))
-    used = {probe.model.name.rpartition(":")[0] for probe in probes}
-    code = [text for path, text in sorted(user_code.SOURCES.items()) if path in used]
-    return split, examples.digest([], (hashes, code))
+    split = store.split(first.data, first.seed)
+    for note in splitting.unused_keys(first.data, store.resolve(first.data)):
+        log.warning(note)
+    by_source = {id(store.examples(probe.data)): probe for probe in reversed(probes)}
+    hashes = [store.split(probe.data, probe.seed).fingerprint() for probe in by_source.values()]
+    if resources.given.model is not None:
+        hashes.append(resources.tasks(first, split).fingerprint(first.seed))
+    return split, resuming.Inputs(hashes, own_code.record(probes, resources.given))
 
 
 def _metric(plan: Plan, split: FederatedData) -> str:
@@ -190,8 +201,8 @@ def _metric(plan: Plan, split: FederatedData) -> str:
 def _describe(plan: Plan, split: FederatedData, search: Search) -> None:
     print(f"Data: {split.description()}")
     print(f"Search: {plan.settings.sampler}, {search.total} trials, {search.seeds} seed(s) each")
-    for arm in plan.arms:
-        title = " + ".join(arm.names) + (": " if arm.names else "")
-        print(f"  {title}" + "; ".join(f"{k} {d}" for k, d in arm.space.items()), flush=True)
+    for candidate in plan.candidates:
+        title = " + ".join(candidate.names) + (": " if candidate.names else "")
+        print(f"  {title}" + "; ".join(f"{k} {d}" for k, d in candidate.space.items()), flush=True)
     if search.finished:
         print(f"Resuming after {len(search.finished)} trials.", flush=True)

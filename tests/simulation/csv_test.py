@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import federated_opt as fo
+from federated_opt.simulation.data.store import DataStore
 from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.resources import Resources
 from tests.helpers import ROOT, assert_close
 
 CLEAN = """site,blood pressure,dose,colour,outcome
@@ -34,7 +34,7 @@ def load(tmp_path):
             "test_fraction": 0,
             **keys,
         }
-        return Resources().split(settings.Data.parse(keys), 0)
+        return DataStore().split(settings.Data.parse(keys), 0)
 
     return load
 
@@ -149,7 +149,7 @@ def test_example_beats_the_trivial_predictor(name):
     from federated_opt.simulation.experiment import experiment_file
 
     tables = experiment_file.load(ROOT / f"simulations/{name}.toml")
-    data = Resources().split(settings.Data.parse(tables["data"]), 0)
+    data = DataStore().split(settings.Data.parse(tables["data"]), 0)
     train, test = data.encoded.y[data.client_rows], data.encoded.y[data.held_out["test"]]
     metrics = fo.simulation.run(tables).metrics
     if data.classes:

@@ -10,8 +10,8 @@ import tensorflow as tf
 from hypothesis import strategies
 
 import federated_opt as fo
+from federated_opt.simulation.data.store import DataStore
 from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.resources import Resources
 from tests.helpers import ROOT, assert_close
 
 X = np.arange(600, dtype="f").reshape(200, 3)
@@ -19,7 +19,7 @@ Y = np.arange(200) % 4
 
 
 def split(given=None, seed=0, **keys):
-    return Resources(given).split(settings.Data.parse(keys), seed)
+    return DataStore(given).split(settings.Data.parse(keys), seed)
 
 
 @hypothesis.given(

@@ -1,11 +1,18 @@
 """Small problems whose federated training can be worked out in NumPy."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import federated_opt as fo
+from federated_opt.simulation.data.store import DataStore
+from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.round import cohorts
 
 layers = tf.keras.layers
+both_engines = pytest.mark.parametrize(
+    "engine", ["local", pytest.param("tff", marks=pytest.mark.tff)]
+)
 
 
 def regression_clients(sizes, seed=0):
@@ -53,3 +60,12 @@ def run(clients, overrides=None, model=linear_model, **arguments):
     return fo.simulation.run(
         experiment, overrides=overrides, data=clients, model=model, **arguments
     )
+
+
+def cohorts_of(clients, overrides):
+    """Returns the clients that `run` samples in each round."""
+    tables = {key: overrides[key] for key in ("rounds", "clients_per_round")}
+    experiment = settings.Experiment.parse({**tables, "data": {"test_fraction": 0}})
+    data = DataStore(clients).split(experiment.data, experiment.seed)
+    draws = [cohorts.draw(data, experiment, index) for index in range(experiment.rounds)]
+    return [[job.client for job in draw] for draw in draws]

@@ -9,17 +9,15 @@ from hypothesis import strategies
 import federated_opt as fo
 from federated_opt.simulation.engines import local_engine
 from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.round import cohorts
 from federated_opt.simulation.tasks import models
 from federated_opt.simulation.trainer import Trainer
 from tests.helpers import assert_close, assert_identical
 from tests.simulation import problems
-from tests.simulation.problems import layers, local_sgd, regression_clients, run
+from tests.simulation.problems import both_engines, layers, local_sgd, regression_clients, run
 
-both_engines = pytest.mark.parametrize(
-    "engine", ["local", pytest.param("tff", marks=pytest.mark.tff)]
-)
 START = np.ones(3)
 
 
@@ -29,7 +27,11 @@ def test_unequal_clients_and_short_batches_are_weighted_exactly(engine):
     clients, weight = regression_clients(sizes), START
     for _ in range(2):
         weight = np.average([local_sgd(weight, c, 0.05, 3, epochs=2) for c in clients], 0, sizes)
-    result = run(clients, {"rounds": 2, "client.batch_size": 3, "client.epochs": 2}, engine=engine)
+    result = run(
+        clients,
+        {"rounds": 2, "threads": 2, "client.batch_size": 3, "client.epochs": 2},
+        engine=engine,
+    )
     assert_close(result.weights[0][:, 0], weight)
 
 
@@ -54,9 +56,9 @@ def test_both_engines_and_tffs_fed_avg_agree(tff):
     x, y = plan.data.encoded.x, plan.data.encoded.y
     process = tff.learning.algorithms.build_weighted_fed_avg(
         lambda: tff.learning.models.from_keras_model(
-            models.factory(settings.Model("mlp"), plan.replicas.task)(),
+            models.factory(settings.Model("mlp"), plan.tasks.first.shape)(),
             tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-            plan.replicas.task.specs(),
+            plan.tasks.first.shape.specs(),
         ),
         tff.learning.optimizers.build_sgdm(0.05),
         tff.learning.optimizers.build_adam(**server),
@@ -130,22 +132,6 @@ def test_batch_norm_is_averaged_and_frozen_weights_stay(engine):
 
 
 @both_engines
-def test_fedexp(engine):
-    x = np.eye(3, dtype="f")
-    clients = [(x, np.array([9, 1, 1], "f")), (x, np.array([-6, 2, 1], "f"))]
-    updates = np.array([START - local_sgd(START, c, 0.05, 2) for c in clients])
-    mean = updates.mean(0)
-    rate = (updates**2).sum(1).mean() / (2 * (mean @ mean + 1e-3))
-    assert rate > 2
-    assert_close(
-        run(clients, {"server.optimizer": "fedexp"}, engine=engine).weights[0][:, 0],
-        START - rate * mean,
-    )
-    alone = run(clients[:1], {"server.optimizer": "fedexp"})
-    assert_close(alone.weights[0][:, 0], START - updates[0])
-
-
-@both_engines
 def test_non_finite_client_is_dropped_and_counted(engine):
     clients = regression_clients([4, 4])
     clients[0][0][1, 1] = np.nan
@@ -184,14 +170,16 @@ def test_collapse_is_divergence_but_standing_still_is_not():
     assert run_at(1e-6).status == "completed"
 
 
-def test_kept_state_equals_central_training():
+@both_engines
+def test_kept_state_equals_central_training(engine):
     (x, y), central = regression_clients([6])[0], problems.linear_model()
     fo.simulation.train_client(
         central, fo.build_adamw(0.1), x, y, batch_size=2, epochs=2, shuffle=False
     )
     overrides = {"rounds": 2, "client.optimizer": "adamw", "client.learning_rate": 0.1}
     assert_close(
-        run([(x, y)], {**overrides, "client.keep_state": True}).weights, central.get_weights()
+        run([(x, y)], {**overrides, "client.keep_state": True}, engine=engine).weights,
+        central.get_weights(),
     )
     assert not np.allclose(run([(x, y)], overrides).weights, central.get_weights(), atol=1e-3)
 
@@ -210,7 +198,9 @@ def test_client_that_sits_out_keeps_its_state_and_proximal_restarts_each_round()
             "proximal": {"mu": 2},
         },
     }
-    training = Trainer(settings.Experiment.parse(tables), Resources(clients, problems.linear_model))
+    training = Trainer(
+        settings.Experiment.parse(tables), Resources(Given(clients, problems.linear_model))
+    )
     weight, buffers = START, np.zeros((3, 3))
     for index in range(8):
         chosen, start = cohorts.draw(training.data, training.experiment, index)[0].client, weight
@@ -220,14 +210,8 @@ def test_client_that_sits_out_keeps_its_state_and_proximal_restarts_each_round()
             )
             weight = weight - 0.05 * buffers[chosen]
         training.step()
-    assert len(training.progress.client_states) > 1
+    assert len(training.progress.clients.clients()) > 1
     assert_close(training.weights()[0][:, 0], weight, 1e-5)
-
-
-@pytest.mark.tff
-def test_tff_engine_says_it_cannot_keep_state():
-    with pytest.raises(fo.InputError, match=r"cannot offer `client.keep_state`"):
-        run(regression_clients([2]), {"client.keep_state": True}, engine="tff")
 
 
 def test_servers_average_is_what_is_evaluated_and_returned():
@@ -306,7 +290,6 @@ def test_convolutional_models_learn(name):
     strategies.integers(1, 6),
 )
 def test_threads_differ_by_no_more_than_one_client(sizes, lanes):
-    cohort = [cohorts.Assignment(i, np.zeros((1, n)), 0) for i, n in enumerate(sizes)]
-    shares = local_engine.balance(cohort, lanes, batch_size=0)
-    assert sorted(job.client for share in shares for job in share) == list(range(len(sizes)))
-    assert np.ptp([sum(job.order.size for job in share) for share in shares]) <= max(sizes)
+    shares = local_engine.balance(sizes, lanes, batch_size=0)
+    assert sorted(i for share in shares for i in share) == list(range(len(sizes)))
+    assert np.ptp([sum(sizes[i] for i in share) for share in shares]) <= max(sizes)

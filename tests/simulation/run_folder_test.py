@@ -53,7 +53,7 @@ def test_files(finished):
     ]
     assert [row["round"] for row in rows if row["test_loss"]] == ["3", "4"]
     result = json.loads((finished.folder / "result.json").read_text())
-    assert (result["format_version"], result["status"], result["rounds"]) == (1, "completed", 4)
+    assert (result["format_version"], result["status"], result["rounds"]) == (2, "completed", 4)
     assert result["metrics"]["test_accuracy"] == float(rows[-1]["test_accuracy"])
     assert_identical(
         fo.simulation.run(finished.folder / "experiment.toml").weights,
@@ -102,6 +102,22 @@ def test_changed_settings_are_refused(folder, overrides, message):
     with pytest.raises(fo.InputError, match=message):
         run(folder, overrides)
     assert snapshot(folder) == before
+
+
+@problems.both_engines
+def test_states_of_an_algorithm_and_of_clients_are_checkpointed(tmp_path, engine):
+    overrides = {"algorithm.name": "scaffold", "engine": engine}
+    run(tmp_path, {**overrides, "rounds": 2})
+    assert_identical(run(tmp_path, overrides).weights, run(None, overrides).weights)
+
+
+def test_checkpoint_holds_as_many_arrays_for_any_number_of_clients(finished, tmp_path):
+    run(tmp_path, {"data.clients": 200, "clients_per_round": 200, "rounds": 1})
+    with (
+        np.load(tmp_path / "checkpoint.npz") as many,
+        np.load(finished.folder / "checkpoint.npz") as few,
+    ):
+        assert many.files == few.files
 
 
 def test_changed_data_or_model_is_refused(tmp_path):

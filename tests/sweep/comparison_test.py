@@ -58,7 +58,7 @@ def test_candidates_have_their_own_values_and_share_the_space(compared):
 
 def test_candidate_without_ranges_searches_the_declared_ones_and_keeps_its_values():
     candidates = {"Plain": {"server.learning_rate": 1.0, "server.momentum": 0.0}, "Tuned": {}}
-    plain, tuned = plan.make({"sweep": {"candidates": candidates}}).arms
+    plain, tuned = plan.make({"sweep": {"candidates": candidates}}).candidates
     assert list(plain.space) == ["client.learning_rate"]
     assert list(tuned.space) == ["client.learning_rate", "server.learning_rate", "server.momentum"]
 
@@ -67,7 +67,7 @@ def test_candidates_take_overrides_and_paths_relative_to_their_file(tmp_path):
     path = tmp_path / "sweep.toml"
     path.write_text('[sweep.candidates.A]\ndata.path = "a.csv"\nserver.momentum = 0.5\n')
     tables = experiment_file.load(path, {"sweep.candidates.A.server.momentum": 0.9})
-    (arm,) = plan.make(tables).arms
+    (arm,) = plan.make(tables).candidates
     assert arm.base["data"]["path"] == str(tmp_path / "a.csv")
     assert arm.base["server"]["momentum"] == 0.9
 

@@ -7,9 +7,7 @@ import re
 import pytest
 
 import federated_opt as fo
-from federated_opt.core import registry
 from federated_opt.simulation.storage import files
-from federated_opt.sweep.reporting import snippet
 from tests.sweep.grids import sweep
 
 HOSTILE = "<script>alert(1)</script>$\\frac$"
@@ -54,10 +52,6 @@ def test_snippet_builds_the_same_optimizers_in_tff(tff, tmp_path):
         == fo.proximal(fo.build_sgdm(fo.schedules.InverseTime(0.1, 1)), 0.1).get_config()
     )
     assert tff_contract_test.train(scope["process"]).finalizer["step"] == 2
-
-
-def test_snippet_knows_every_wrapper():
-    assert tuple(registry.WRAPPERS) == snippet.WRAPPERS
 
 
 def test_runs_are_grouped_by_seed_and_names_stay_text(tmp_path):

@@ -164,10 +164,10 @@ def test_widened_grid_keeps_its_trials_and_runs_only_the_new_ones(tmp_path):
 @pytest.mark.parametrize("role", ["client", "server"])
 def test_every_rule_has_defaults_and_valid_ranges_in_each_role(role):
     names = [*fo.list_optimizers(), *(["fedexp"] if role == "server" else [])]
-    arms = plan.make({"sweep": {"space": {f"{role}.optimizer": names}}}).arms
+    arms = plan.make({"sweep": {"space": {f"{role}.optimizer": names}}}).candidates
     assert [arm.fixed[f"{role}.optimizer"] for arm in arms] == names
     assert all(any(key.startswith(role) for key in arm.space) for arm in arms)
-    assert plan.make({"sweep": {"space": {f"{role}.optimizer": names, "rounds": [1]}}}).arms
+    assert plan.make({"sweep": {"space": {f"{role}.optimizer": names, "rounds": [1]}}}).candidates
 
 
 def test_wrapper_can_be_swept_with_numpy_values_and_resumed(tmp_path):

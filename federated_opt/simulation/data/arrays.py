@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from federated_opt.core.errors import InputError, check_names
+from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.simulation.data import examples
 from federated_opt.simulation.data.examples import Encoded, Examples
 from federated_opt.simulation.experiment import settings
@@ -82,7 +82,7 @@ def join_clients(by_client: Mapping[Any, tuple[Any, Any]]) -> dict[str, np.ndarr
     if not filled:
         raise InputError("No client has any examples.")
     if empty := len(by_client) - len(filled):
-        examples.log.warning("Left out %d clients that have no examples.", empty)
+        log.warning("Left out %d clients that have no examples.", empty)
     xs, ys = ([np.asarray(pair[side]) for pair in filled.values()] for side in (0, 1))
     clients = np.repeat(list(filled), [len(x) for x in xs])
     return {"x": _join("x", xs), "y": _join("y", ys), "client": clients}

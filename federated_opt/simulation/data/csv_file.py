@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from federated_opt.core.errors import InputError, listing, unknown_name
+from federated_opt.core.errors import InputError, listing, log, unknown_name
 from federated_opt.simulation.data import examples
 from federated_opt.simulation.experiment import settings
 
@@ -137,7 +137,7 @@ def _data_rows(path: Path, frame: pd.DataFrame, label: str) -> pd.DataFrame:
     """Drops empty rows, repeats of the header, and columns without a name."""
     unnamed = frame.columns == ""
     if frame.loc[:, unnamed].notna().to_numpy().any():
-        examples.log.warning("Left out a column of %s that has no name.", path.name)
+        log.warning("Left out a column of %s that has no name.", path.name)
     frame = frame.loc[:, ~unnamed].dropna(how="all")
     if len(suspects := frame[frame[label] == label]):
         frame = frame.drop(suspects.index[(suspects == list(frame.columns)).all(axis=1)])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,6 @@ from federated_opt.core.errors import InputError
 MAX_CLASSES = 10_000
 MAX_BYTES = 8 * 2**30  # Of examples in memory.
 _CLIENTS_IN_SUMMARY = 100
-
-log = logging.getLogger("federated_opt")
 
 
 @dataclasses.dataclass(frozen=True)

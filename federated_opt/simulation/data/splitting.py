@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from federated_opt.core.errors import InputError
+from federated_opt.core.errors import InputError, log
 from federated_opt.simulation.data import examples, partitions
 from federated_opt.simulation.data.examples import Examples, FederatedData
 from federated_opt.simulation.experiment import seeds, settings
@@ -87,7 +87,7 @@ def split(source: Examples, data: settings.Data, seed: int) -> FederatedData:
     encoded = source.encode(rows)
     finite = is_finite(encoded, slice(None))
     if not finite.all():
-        examples.log.warning(
+        log.warning(
             "%d examples hold NaN or infinity. Evaluation skips them, and their clients will be "
             "dropped.",
             np.count_nonzero(~finite),

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn import impute, preprocessing
 
-from federated_opt.core.errors import InputError, listing
+from federated_opt.core.errors import InputError, listing, log
 from federated_opt.simulation.data import cells, csv_file, examples
 from federated_opt.simulation.data.examples import Encoded, Examples
 from federated_opt.simulation.experiment import settings
@@ -91,11 +91,9 @@ def load_csv(data: settings.Data) -> Examples:
     words = {name: columns[name].categories() for name, v in features.items() if v is None}
     categories = {k: v for k, v in words.items() if k in categorical or not _is_identifier(*v)}
     if unused := [name for name in features if name not in numbers and name not in categories]:
-        examples.log.warning(
-            "Left out columns that are empty or look like IDs: %s.", listing(unused)
-        )
+        log.warning("Left out columns that are empty or look like IDs: %s.", listing(unused))
     if guessed := [f"{k} ({len(v[1])})" for k, v in categories.items() if k not in categorical]:
-        examples.log.warning("Read as categories: %s.", listing(guessed))
+        log.warning("Read as categories: %s.", listing(guessed))
     _check_size(len(frame), numbers, categories)
     return Examples(labels, classes, _Encoder(numbers, categories, labels), clients, client_names)
 
@@ -111,9 +109,7 @@ def _complete_rows(
             raise InputError(f"The column {name!r} is empty.")
         if not present.all():
             count, first = (~present).sum(), frame.index[~present][0]
-            examples.log.warning(
-                "Left out %d rows with no %r; the first is row %d.", count, name, first
-            )
+            log.warning("Left out %d rows with no %r; the first is row %d.", count, name, first)
             frame = frame[present]
     return frame
 

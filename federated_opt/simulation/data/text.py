@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from federated_opt.core.errors import InputError
+from federated_opt.core.errors import InputError, log
 from federated_opt.simulation.data import examples
 from federated_opt.simulation.data.examples import Encoded, Examples
 from federated_opt.simulation.experiment import settings
@@ -33,7 +33,7 @@ def load_shakespeare(data: settings.Data) -> Examples:
             f"{path} has no speeches. Each starts with a line `ROLE:`, after a blank line."
         )
     if unspoken:
-        examples.log.warning("Left out %d paragraphs before the first speech.", unspoken)
+        log.warning("Left out %d paragraphs before the first speech.", unspoken)
     return from_texts(speeches, {}, data.sequence_length)
 
 

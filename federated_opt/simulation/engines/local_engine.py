@@ -2,158 +2,152 @@
 
 import functools
 import heapq
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation.round import client_work
-from federated_opt.simulation.round.client_loop import ClientData
-from federated_opt.simulation.round.client_work import Broadcast, ClientWork, ServerState, Totals
+from federated_opt.core.round_part import Nest
+from federated_opt.simulation.engines.engine import Cohort, Engine, Host, RoundResult
+from federated_opt.simulation.round.client_work import ClientWork
 from federated_opt.simulation.round.cohorts import Assignment
+from federated_opt.simulation.round.definition import Round, Start
+from federated_opt.simulation.round.server_work import ServerWork
+from federated_opt.simulation.round.state import (
+    Broadcast,
+    ClientData,
+    ClientOutput,
+    ClientState,
+    RoundMetrics,
+    RoundSettings,
+    ServerState,
+    Stack,
+    Totals,
+    add_totals,
+    zeros,
+)
+from federated_opt.simulation.tasks.graphs import specs_of, stacked_specs_of, trace
 from federated_opt.simulation.tasks.keras_task import KerasTask
-from federated_opt.simulation.tasks.task_pool import TaskPool, specs_of, trace
-
-_ORDER = tf.TensorSpec([None, None], tf.int32)
+from federated_opt.simulation.tasks.task_pool import TaskPool
 
 
-class Clients:
-    """The client side, traced for one kind of optimizer."""
+class LocalEngine(Engine):
+    """Runs clients on threads of this process."""
 
-    def __init__(
-        self, replicas: TaskPool, work: ClientWork, broadcast: Broadcast, keep_state: bool
-    ) -> None:
-        self._replicas, self._work, self._keep_state = replicas, work, keep_state
-        shared = specs_of(broadcast), *replicas.task.specs(), _ORDER
-        function: Callable[..., Any]
-        if keep_state:
-            totals = client_work.zero_totals(replicas.first, broadcast.weights)
-            state = work.initial_state(replicas.first, broadcast)
-            function, own = (
-                self._one_client,
-                (tf.TensorSpec([], tf.int64), *specs_of((totals, state))),
-            )
-        else:
-            function, own = self._many_clients, (tf.TensorSpec([None, 3], tf.int64),)
-        self._functions = [
-            trace(functools.partial(function, r), *shared, *own) for r in replicas.all
-        ]
+    def __init__(self, definition: Round, start: Start, tasks: TaskPool, host: Host) -> None:
+        self._tasks = tasks
+        # The two sides are kept apart, so a sweep traces each optimizer once, not each pair.
+        client_key, server_key = definition.graph_keys(start)
+        self._lanes = host.graphs.get(
+            ("local clients", tasks, client_key),
+            lambda: [_trace_lane(definition.client, task, start) for task in tasks.all],
+        )
+        output = specs_of(self._lanes[0].structured_outputs)
+        self._server = host.graphs.get(
+            ("local server", tasks, server_key),
+            lambda: _trace_server(definition.server, tasks, start, output),
+        )
 
-    def run(
-        self,
-        broadcast: Broadcast,
-        x: tf.Tensor,
-        y: tf.Tensor,
-        cohort: Sequence[Assignment],
-        states: Mapping[int, Any],
-    ) -> tuple[list[Totals], dict[int, Any]]:
-        """Returns each thread's totals, and the new states of clients that keep theirs."""
-        new_states: dict[int, Any] = {}
+    def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:
+        sizes = [job.order.size for job in cohort.assignments]
+        shares = balance(sizes, len(self._lanes), int(broadcast.client_settings.batch_size))
+        outputs: list[ClientOutput] = self._tasks.run(
+            [
+                functools.partial(_run_lane, lane, broadcast, cohort, share)
+                for lane, share in zip(self._lanes, shares, strict=True)
+            ]
+        )
+        stack, states = _in_cohort_order([(out.stack, out.state) for out in outputs], shares)
+        totals = [output.totals for output in outputs]
+        state, metrics = self._server(state, broadcast.settings, totals, stack)
+        return RoundResult(state, states, metrics)
 
-        def stateless_lane(function: Callable[..., Any], share: list[Assignment]) -> Totals:
-            ends = np.cumsum([0] + [job.order.shape[1] for job in share]).tolist()
-            table = [(ends[i], ends[i + 1], job.seed) for i, job in enumerate(share)]
-            order = (
-                np.concatenate([job.order for job in share], axis=1)
-                if share
-                else np.zeros((0, 0), np.int32)
-            )
-            return function(broadcast, x, y, order, np.array(table, np.int64).reshape(-1, 3))
 
-        def stateful_lane(function: Callable[..., Any], share: list[Assignment]) -> Totals:
-            totals = client_work.zero_totals(self._replicas.first, broadcast.weights)
-            for job in share:
-                state = states.get(job.client) or self._work.initial_state(
-                    self._replicas.first, broadcast
-                )
-                totals, new_states[job.client] = function(
-                    broadcast, x, y, job.order, np.int64(job.seed), totals, state
-                )
-            return totals
+def balance(sizes: Sequence[int], lanes: int, batch_size: int) -> list[list[int]]:
+    """Shares out positions in the cohort: the largest client first, to the least loaded thread."""
+    shares: list[list[int]] = [[] for _ in range(lanes)]
+    loads = [(0, lane) for lane in range(lanes)]
+    for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
+        load, lane = loads[0]
+        shares[lane].append(position)
+        # Starting and finishing a client costs about as much as one more batch.
+        heapq.heapreplace(loads, (load + sizes[position] + batch_size, lane))
+    return shares
 
-        lane = stateful_lane if self._keep_state else stateless_lane
-        shares = balance(cohort, len(self._functions), int(broadcast.batch_size))
-        jobs = [functools.partial(lane, *job) for job in zip(self._functions, shares, strict=True)]
-        return self._replicas.run(jobs), new_states
 
-    def _many_clients(
-        self,
-        replica: KerasTask,
+def _run_lane(lane: Any, broadcast: Broadcast, cohort: Cohort, share: list[int]) -> ClientOutput:
+    jobs: list[Assignment] = [cohort.assignments[position] for position in share]
+    ends = np.cumsum([0] + [job.order.shape[1] for job in jobs]).tolist()
+    table = np.array([(ends[i], ends[i + 1], job.seed) for i, job in enumerate(jobs)], np.int64)
+    order = np.concatenate([job.order for job in jobs], axis=1)
+    states = tf.nest.map_structure(lambda stacked: stacked[share], cohort.states)
+    return lane(broadcast, cohort.inputs.x, cohort.inputs.y, order, table, states)
+
+
+def _in_cohort_order(by_lane: Sequence[Nest], shares: Sequence[list[int]]) -> Nest:
+    order = np.argsort(np.concatenate(shares))
+    return tf.nest.map_structure(lambda *rows: np.concatenate(rows)[order], *by_lane)
+
+
+def _trace_lane(work: ClientWork, task: KerasTask, start: Start) -> Any:
+    """Returns a function that runs several clients, adds their totals and stacks the rest."""
+    x_spec, y_spec = task.shape.specs()
+    order_spec = tf.TensorSpec([None, None], tf.int32)
+    data_spec = ClientData(x_spec, y_spec, order_spec, tf.TensorSpec([], tf.int64))
+    one_client = trace(
+        functools.partial(work.run, task),
+        specs_of(start.broadcast),
+        data_spec,
+        specs_of(start.client),
+    )
+    output: ClientOutput = one_client.structured_outputs
+    own_specs = specs_of((output.stack, output.state))
+
+    def many_clients(
         broadcast: Broadcast,
         x: tf.Tensor,
         y: tf.Tensor,
         order: tf.Tensor,
         table: tf.Tensor,
-    ) -> Totals:
+        states: ClientState,
+    ) -> ClientOutput:
         """Each line of `table` has a client's first and last column in `order`, and its seed."""
 
-        def add_client(index: tf.Tensor, totals: Totals) -> tuple[tf.Tensor, Totals]:
-            start, end, seed = tf.unstack(table[index])
-            share, _ = self._work.update(
-                replica, broadcast, ClientData(x, y, order[:, start:end], seed)
-            )
-            return index + 1, client_work.add(totals, share)
+        def add_client(index: tf.Tensor, totals: Totals, rows: Nest) -> Nest:
+            first, end, seed = tf.unstack(table[index])
+            state = tf.nest.map_structure(lambda stacked: stacked[index], states)
+            client = one_client(broadcast, ClientData(x, y, order[:, first:end], seed), state)
+            own = tf.nest.flatten((client.stack, client.state))
+            rows = [array.write(index, row) for array, row in zip(rows, own, strict=True)]
+            return index + 1, add_totals(totals, client.totals), rows
 
-        count, initial = (
-            tf.shape(table)[0],
-            (0, client_work.zero_totals(replica, broadcast.weights)),
+        count = tf.shape(table)[0]
+        no_rows = [
+            tf.TensorArray(spec.dtype, count, element_shape=spec.shape)
+            for spec in tf.nest.flatten(own_specs)
+        ]
+        _, totals, rows = tf.while_loop(
+            lambda index, *_: index < count,
+            add_client,
+            (0, zeros(output.totals), no_rows),
+            parallel_iterations=1,
         )
-        return tf.while_loop(
-            lambda index, _: index < count, add_client, initial, parallel_iterations=1
-        )[1]
+        stacked = tf.nest.pack_sequence_as(own_specs, [array.stack() for array in rows])
+        return ClientOutput(totals, *stacked)
 
-    def _one_client(
-        self,
-        replica: KerasTask,
-        broadcast: Broadcast,
-        x: tf.Tensor,
-        y: tf.Tensor,
-        order: tf.Tensor,
-        seed: tf.Tensor,
-        totals: Totals,
-        state: Any,
-    ) -> tuple[Totals, Any]:
-        share, new_state = self._work.update(
-            replica, broadcast, ClientData(x, y, order, seed), state
-        )
-        was_dropped = share.counts[-1] > 0
-        return client_work.add(totals, share), tf.cond(
-            was_dropped, lambda: state, lambda: new_state
-        )
+    table_spec = tf.TensorSpec([None, 3], tf.int64)
+    specs = x_spec, y_spec, order_spec, table_spec, stacked_specs_of(start.client)
+    return trace(many_clients, specs_of(start.broadcast), *specs)
 
 
-def trace_server(
-    replicas: TaskPool, optimizer: Optimizer, state: ServerState
-) -> Callable[..., Any]:
-    """Returns the server's step, as a function of its state and each thread's totals."""
+def _trace_server(work: ServerWork, tasks: TaskPool, start: Start, lane: ClientOutput) -> Any:
+    """Returns the server's side, as a function that takes each thread's totals."""
 
-    def step(state: ServerState, lanes: list[Totals]) -> Any:
-        return client_work.server_update(optimizer, replicas.first, state, client_work.add(*lanes))
+    def step(
+        state: ServerState, settings: RoundSettings, totals: list[Totals], stack: Stack
+    ) -> tuple[ServerState, RoundMetrics]:
+        return work.run(tasks.first, state, settings, add_totals(*totals), stack)
 
-    totals = specs_of(client_work.zero_totals(replicas.first, state.broadcast.weights))
-    traced = trace(step, specs_of(_with_hparams(state, ())), [totals] * len(replicas.all))
-
-    def run(state: ServerState, lanes: list[Totals]) -> Any:
-        # The clients' hyperparameters go around the graph, so it serves any client optimizer.
-        new_state, metrics = traced(_with_hparams(state, ()), lanes)
-        return _with_hparams(new_state, state.broadcast.hparams), metrics
-
-    return run
-
-
-def _with_hparams(state: ServerState, hparams: Any) -> ServerState:
-    return state._replace(broadcast=state.broadcast._replace(hparams=hparams))
-
-
-def balance(cohort: Sequence[Assignment], lanes: int, batch_size: int) -> list[list[Assignment]]:
-    """Shares out the cohort: the largest client first, each to the least loaded thread."""
-    shares: list[list[Assignment]] = [[] for _ in range(lanes)]
-    loads = [(0, lane) for lane in range(lanes)]
-    for job in sorted(cohort, key=lambda job: -job.order.size):
-        load, lane = loads[0]
-        shares[lane].append(job)
-        # Starting and finishing a client costs about as much as one more batch.
-        heapq.heapreplace(loads, (load + job.order.size + batch_size, lane))
-    return shares
+    state, settings = specs_of((start.server, start.broadcast.settings))
+    return trace(step, state, settings, [lane.totals] * len(tasks.all), lane.stack)

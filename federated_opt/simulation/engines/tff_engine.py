@@ -1,79 +1,175 @@
-"""The `tff` engine: the round as a `LearningProcess`, run by TFF's own runtime."""
+"""The `tff` engine: the round as a federated computation, run by TFF's own runtime.
 
-from collections.abc import Sequence
+Only flat tuples of tensors cross into TFF, since its types cannot hold every structure that an
+algorithm may choose. Clients' states go in and come out at `CLIENTS`.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation.data.examples import Encoded
-from federated_opt.simulation.round import client_work
-from federated_opt.simulation.round.client_loop import ClientData
-from federated_opt.simulation.round.client_work import Broadcast, ClientWork, ServerState
-from federated_opt.simulation.round.cohorts import Assignment
-from federated_opt.simulation.tasks.task_pool import TaskPool, specs_of
+from federated_opt.core.round_part import Nest
+from federated_opt.simulation.engines import tff_worker
+from federated_opt.simulation.engines.engine import Cohort, Engine, Host, RoundResult
+from federated_opt.simulation.round.definition import Round, Start
+from federated_opt.simulation.round.state import (
+    Broadcast,
+    ClientData,
+    ClientOutput,
+    RoundMetrics,
+    ServerState,
+    zeros,
+)
+from federated_opt.simulation.tasks.graphs import specs_of, stacked_specs_of
+from federated_opt.simulation.tasks.task_pool import TaskPool
 
 
-def build_process(
-    replicas: TaskPool, work: ClientWork, server_optimizer: Optimizer, initial: ServerState
-) -> Any:
-    """Returns a `tff.learning.templates.LearningProcess` whose clients take `client_values`."""
-    values = as_arrays(initial)
-    state_type = tff.types.tensorflow_to_type(specs_of(initial))
-    data_specs = ClientData(
-        *replicas.task.specs(), tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([], tf.int64)
+class TffEngine(Engine):
+    """Runs clients on TFF's worker process."""
+
+    def __init__(self, definition: Round, start: Start, tasks: TaskPool, host: Host) -> None:
+        self._computation = host.graphs.get(
+            ("tff", tasks, definition.graph_keys(start)),
+            lambda: _federated_round(definition, start, tasks),
+        )
+        self._context = host.service("tff", lambda: tff_worker.execution_context(len(tasks.all)))
+
+    def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:
+        # The weights and the shared states are in the broadcast, and need not travel twice.
+        at_server = _flat((broadcast, state.optimizer))
+        at_clients = [_client_values(cohort, i) for i in range(len(cohort.assignments))]
+        with tff.framework.get_context_stack().install(self._context):
+            from_server, from_clients = self._computation(at_server, at_clients)
+        state, metrics = tf.nest.pack_sequence_as(
+            (state, RoundMetrics(0, 0, 0)), [tf.convert_to_tensor(v) for v in from_server]
+        )
+        stacked = [np.stack(rows) for rows in zip(*from_clients, strict=True)]
+        return RoundResult(state, tf.nest.pack_sequence_as(cohort.states, stacked), metrics)
+
+
+def _client_values(cohort: Cohort, position: int) -> tuple[np.ndarray, ...]:
+    """Returns a client's own examples as tensors, which TFF moves much faster than datasets."""
+    job, encoded = cohort.assignments[position], cohort.inputs.data.encoded
+    rows, order = np.unique(job.order, return_inverse=True)
+    order = order.reshape(job.order.shape).astype(np.int32)
+    data = ClientData(encoded.x[rows], encoded.y[rows], order, np.int64(job.seed))
+    state = tf.nest.map_structure(lambda stacked: stacked[position], cohort.states)
+    return _flat((data, state, np.int32(position)))
+
+
+def _flat(structure: Nest) -> tuple[np.ndarray, ...]:
+    return tuple(np.asarray(leaf) for leaf in tf.nest.flatten(structure))
+
+
+class _Computation:
+    """A TensorFlow function as a TFF computation from flat tuples to a flat tuple.
+
+    Attributes:
+        result: The specs of the function's result, in its own structure.
+    """
+
+    def __init__(self, function: Callable[..., Nest], *specs: Nest) -> None:
+        def on_flat_tuples(arguments: Any) -> tuple[tf.Tensor, ...]:
+            pairs = zip(specs, arguments, strict=True)
+            result = function(*(tf.nest.pack_sequence_as(like, list(flat)) for like, flat in pairs))
+            self.result = specs_of(result)
+            return tuple(tf.nest.flatten(result))
+
+        parameter = tff.StructType([_type_of(spec) for spec in specs])
+        self.computation = tff.tensorflow.computation(on_flat_tuples, parameter)
+
+
+def _type_of(specs: Nest) -> Any:
+    return tff.types.tensorflow_to_type(tuple(tf.nest.flatten(specs)))
+
+
+def _in_graph(function: Callable[..., Nest], *arguments: Nest) -> Nest:
+    """Calls through `tf.function`, which keeps the reads and writes of variables in order."""
+    return tf.function(function, autograph=False)(*arguments)
+
+
+def _federated_round(definition: Round, start: Start, tasks: TaskPool) -> Any:
+    server_specs = specs_of((start.broadcast, start.server.optimizer))
+    data_spec = ClientData(
+        *tasks.first.shape.specs(),
+        tf.TensorSpec([None, None], tf.int32),
+        tf.TensorSpec([], tf.int64),
     )
-    data_type = tff.types.tensorflow_to_type(data_specs)
+    client_specs = data_spec, specs_of(start.client), tf.TensorSpec([], tf.int32)
 
-    @tff.tensorflow.computation
-    def initial_state() -> ServerState:
-        return tf.nest.map_structure(tf.constant, values)
+    def run_client(broadcast: Broadcast, own: Nest) -> Nest:
+        (data, state, position), task = own, tasks.new_task()
+        output: ClientOutput = _in_graph(
+            lambda: definition.client.run(task, broadcast, data, state)
+        )
+        return output.totals, (position, output.stack), output.state
 
-    @tff.tensorflow.computation(state_type.broadcast, data_type)
-    def client_update(broadcast: Broadcast, data: ClientData) -> client_work.Totals:
-        replica = replicas.new_replica()
-        return tf.function(lambda: work.update(replica, broadcast, data)[0], autograph=False)()
+    try:
+        client = _Computation(run_client, server_specs[0], client_specs)
+    finally:
+        # Building a model in TFF's graph switches Keras 2's classes to their TensorFlow 1 bases,
+        # which breaks the program's other models. Building one out here switches them back.
+        tasks.new_task()
+    totals_spec, row_spec, state_spec = client.result
+    stacks = definition.server.aggregator.stacks
 
-    @tff.tensorflow.computation(state_type, client_update.type_signature.result)
-    @tf.function(autograph=False)
-    def server_update(state: ServerState, totals: client_work.Totals) -> Any:
-        return client_work.server_update(server_optimizer, replicas.first, state, totals)
+    def run_server(own: Nest, totals: Nest, rows: Nest = None) -> Nest:
+        (broadcast, optimizer), stack = own, ()
+        if rows is not None:
+            positions, stack = rows
+            stack = tf.nest.map_structure(lambda t: tf.gather(t, tf.argsort(positions)), stack)
+        state = ServerState(broadcast.weights, optimizer, broadcast.shared)
+        return _in_graph(
+            lambda: definition.server.run(tasks.first, state, broadcast.settings, totals, stack)
+        )
 
-    @tff.federated_computation
-    def initialize() -> Any:
-        return tff.federated_eval(initial_state, tff.SERVER)
+    stack_specs = [stacked_specs_of(row_spec)] if stacks else []
+    server = _Computation(run_server, server_specs, totals_spec, *stack_specs)
 
     @tff.federated_computation(
-        tff.FederatedType(state_type, tff.SERVER), tff.FederatedType(data_type, tff.CLIENTS)
+        tff.FederatedType(_type_of(server_specs), tff.SERVER),
+        tff.FederatedType(_type_of(client_specs), tff.CLIENTS),
     )
-    def next_round(state: Any, data: Any) -> Any:
-        shares = tff.federated_map(client_update, (tff.federated_broadcast(state.broadcast), data))
-        state, metrics = tff.federated_map(server_update, (state, tff.federated_sum(shares)))
-        return tff.learning.templates.LearningProcessOutput(state, metrics)
+    def run_round(at_server: Any, at_clients: Any) -> Any:
+        broadcast = tff.federated_broadcast(_select(at_server, server_specs, 0))
+        outputs = tff.federated_map(client.computation, (broadcast, at_clients))
+        aggregates = [tff.federated_sum(_select(outputs, client.result, 0))]
+        if stacks:
+            aggregates.append(_stack(_select(outputs, client.result, 1), row_spec))
+        from_server = tff.federated_map(server.computation, (at_server, *aggregates))
+        has_state = bool(tf.nest.flatten(state_spec))
+        return from_server, _select(outputs, client.result, 2) if has_state else ()
 
-    @tff.tensorflow.computation(state_type)
-    def get_weights(state: ServerState) -> Any:
-        return state.broadcast.weights
-
-    @tff.tensorflow.computation(state_type, state_type.broadcast.weights)
-    def set_weights(state: ServerState, weights: Any) -> ServerState:
-        return state._replace(broadcast=state.broadcast._replace(weights=weights))
-
-    return tff.learning.templates.LearningProcess(initialize, next_round, get_weights, set_weights)
+    return run_round
 
 
-def client_values(encoded: Encoded, cohort: Sequence[Assignment]) -> list[ClientData]:
-    """Returns each client's own examples as tensors, which TFF moves much faster than datasets."""
-    values = []
-    for job in cohort:
-        rows, order = np.unique(job.order, return_inverse=True)
-        order = order.reshape(job.order.shape).astype(np.int32)
-        values.append(ClientData(encoded.x[rows], encoded.y[rows], order, np.int64(job.seed)))
-    return values
+def _select(value: Any, structures: Nest, index: int) -> Any:
+    """Returns the tensors of one structure, from a placed value that holds several end to end."""
+    sizes = [len(tf.nest.flatten(structure)) for structure in structures]
+    positions = range(sum(sizes[:index]), sum(sizes[: index + 1]))
+    pick = tff.federated_computation(
+        lambda flat: tuple(flat[i] for i in positions), value.type_signature.member
+    )
+    return tff.federated_map(pick, value)
 
 
-def as_arrays(structure: Any) -> Any:
-    """Returns a structure of tensors as NumPy values."""
-    return tf.nest.map_structure(lambda tensor: tensor.numpy(), structure)
+def _stack(rows: Any, row_spec: Nest) -> Any:
+    """Gathers the clients' values at the server, along a new first axis and in any order."""
+    stack_spec = stacked_specs_of(row_spec)
+
+    def join(stack: Nest, more: Nest) -> Nest:
+        return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), stack, more)
+
+    def append(stack: Nest, row: Nest) -> Nest:
+        return join(stack, tf.nest.map_structure(lambda tensor: tensor[None], row))
+
+    return tff.federated_aggregate(
+        rows,
+        tff.tensorflow.computation(lambda: tuple(tf.nest.flatten(zeros(stack_spec))))(),
+        _Computation(append, stack_spec, row_spec).computation,
+        _Computation(join, stack_spec, stack_spec).computation,
+        tff.federated_computation(lambda stack: stack, _type_of(stack_spec)),
+    )

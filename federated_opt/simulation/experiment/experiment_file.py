@@ -1,12 +1,16 @@
 """Reads experiment files, and applies `--set`. Loads no TensorFlow."""
 
+import json
 import os
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import tomli_w
+
 from federated_opt.core.errors import InputError
+from federated_opt.simulation.experiment import settings
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -17,7 +21,8 @@ else:
 ExperimentSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 
 _MAX_BYTES = 1_000_000
-_NAME_KEYS = ("data.source", "model.name", "client.optimizer", "server.optimizer")
+_KEYS_WITH_PATHS = ("data.path", *settings.NAME_KEYS)
+_WRITTEN_IN = "# Should the project move, paths are found from where this file was written: "
 # Below these tables, the keys are an experiment's own dotted keys.
 _DEPTH_OF_DOTTED_KEYS = {"sweep.space": 2, "sweep.candidates": 3}
 
@@ -34,11 +39,11 @@ def load(source: ExperimentSource, overrides: Mapping[str, Any] | None = None) -
         tables = _plain(source)
     elif source is not None:
         tables, folder = read_toml(Path(source)), Path(source).absolute().parent
-    _anchor(tables, [folder])
+        tables = _follow_move(tables, Path(source))
+    tables = _anchor(tables, [folder])
     for name, value in (overrides or {}).items():
         set_key(tables, name, value)
-    _anchor(tables, [Path.cwd(), folder])
-    return tables
+    return _anchor(tables, [Path.cwd(), folder])
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -53,6 +58,12 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
+
+
+def dumps(tables: Mapping[str, Any], folder: Path) -> str:
+    """Returns the text of an experiment file that is to be kept in `folder`."""
+    where = f"\n{_WRITTEN_IN}{json.dumps(os.path.abspath(folder))}\n" if paths_in(tables) else ""
+    return tomli_w.dumps(tables) + where
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
@@ -92,14 +103,75 @@ def flatten(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def changes(
     before: Mapping[str, Any], after: Mapping[str, Any], free: Collection[str]
-) -> list[str]:
-    """Describes each key that differs, leaving out those in `free`."""
+) -> dict[str, str]:
+    """Returns each key that differs with a description, leaving out those in `free`."""
     old, new = dict(flatten(before)), dict(flatten(after))
-    return [
-        f"{name} was {old.get(name, 'not set')} and is now {new.get(name, 'not set')}"
+    return {
+        name: f"{name} was {old.get(name, 'not set')} and is now {new.get(name, 'not set')}"
         for name in {**old, **new}
         if name not in free and old.get(name) != new.get(name)
-    ]
+    }
+
+
+def map_values(tables: Mapping[str, Any], convert: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """Returns a copy with `convert(key, value)` for each value, swept ones included."""
+
+    def walk(value: Any, path: list[str]) -> Any:
+        if isinstance(value, Mapping):
+            return {name: walk(item, [*path, str(name)]) for name, item in value.items()}
+        if isinstance(value, list):
+            return [walk(item, path) for item in value]
+        return convert(".".join(path[_DEPTH_OF_DOTTED_KEYS.get(".".join(path[:2]), 0) :]), value)
+
+    return walk(tables, [])
+
+
+def values_of(tables: Mapping[str, Any], keys: Collection[str]) -> list[tuple[str, Any]]:
+    """Returns every value that these keys take, swept ones included, each with its key."""
+    found: list[tuple[str, Any]] = []
+    map_values(tables, lambda key, value: found.append((key, value)) if key in keys else None)
+    return found
+
+
+def paths_in(tables: Mapping[str, Any]) -> list[str]:
+    """Returns the absolute paths of the data and the code files that an experiment names."""
+    paths = (_split_path(key, value)[0] for key, value in values_of(tables, _KEYS_WITH_PATHS))
+    return list(dict.fromkeys(filter(None, paths)))
+
+
+def map_paths(tables: Mapping[str, Any], convert: Callable[[str], str]) -> dict[str, Any]:
+    """Returns a copy in which each of `paths_in` is converted."""
+
+    def in_value(key: str, value: Any) -> Any:
+        path, rest = _split_path(key, value)
+        return convert(path) + rest if path else value
+
+    return map_values(tables, in_value)
+
+
+def _split_path(key: str, value: Any) -> tuple[str | None, str]:
+    """Returns the absolute path with which a value begins, if it does, and what follows it."""
+    if key not in _KEYS_WITH_PATHS or not isinstance(value, str) or not os.path.isabs(value):
+        return None, ""
+    if key == "data.path":
+        return value, ""
+    file, _, function = value.rpartition(":")
+    return file, f":{function}"
+
+
+def _follow_move(tables: Mapping[str, Any], file: Path) -> dict[str, Any]:
+    """Finds the paths that are gone, if `dumps` wrote the file and they have moved with it."""
+    _, is_noted, note = file.read_text(encoding="utf-8-sig").rpartition(_WRITTEN_IN)
+    try:
+        written_in = json.loads(note.partition("\n")[0]) if is_noted else file.parent
+    except ValueError:
+        written_in = file.parent
+
+    def find(path: str) -> str:
+        moved = os.path.abspath(file.parent / os.path.relpath(path, written_in))
+        return moved if not os.path.exists(path) and os.path.exists(moved) else path
+
+    return map_paths(tables, find)
 
 
 def _plain(value: Any) -> Any:
@@ -113,33 +185,22 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value  # NumPy's arrays and numbers.
 
 
-def _anchor(tables: dict[str, Any], folders: list[Path]) -> None:
+def _anchor(tables: Mapping[str, Any], folders: list[Path]) -> dict[str, Any]:
     def resolve(name: str, value: Any) -> Any:
         if name == "data.path" and isinstance(value, str):
             paths = [folder / Path(value).expanduser() for folder in folders]
             return os.path.abspath(next((path for path in paths if path.exists()), paths[0]))
-        if name in _NAME_KEYS and isinstance(value, str):
+        if name in settings.NAME_KEYS and isinstance(value, str):
             return _resolve_name(value.strip(), folders)
         return value
 
-    def walk(table: dict[str, Any], path: list[str]) -> None:
-        depth = _DEPTH_OF_DOTTED_KEYS.get(".".join(path[:2]), 0)
-        for last, value in table.items():
-            name = ".".join([*path[depth:], str(last)])
-            if isinstance(value, dict):
-                walk(value, [*path, str(last)])
-            elif isinstance(value, list):
-                value[:] = [resolve(name, item) for item in value]
-            else:
-                table[last] = resolve(name, value)
-
-    walk(tables, [])
+    return map_values(tables, resolve)
 
 
 def _resolve_name(name: str, folders: list[Path]) -> str:
     """Lower-cases a built-in name, and points `module:function` at a file in `folders`."""
     module, colon, function = name.rpartition(":")
-    if not colon or module.lower() == "tff":
+    if not colon or module.lower() in ("tff", "federated_opt"):
         return name.lower()
     file = module if module.endswith(".py") else module.replace(".", "/") + ".py"
     found = [folder / file for folder in folders if (folder / file).is_file()]

@@ -3,35 +3,19 @@
 import dataclasses
 import math
 import numbers
-import os
 import typing
-from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
+from typing_extensions import Self
+
+from federated_opt.core import validation
 from federated_opt.core.errors import InputError, check_names
+from federated_opt.core.validation import between, option
 
 MAX_CLIENTS = 1_000_000
-
-_T = TypeVar("_T", bound="Table")
-_KINDS: dict[Any, str] = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text in quotes",
-    list: "a list",
-    dict: "a table",
-}
-
-
-def key(
-    default: Any,
-    low: float = -math.inf,
-    high: float = math.inf,
-    *,
-    choices: tuple[str, ...] = (),
-) -> Any:
-    """Declares a key with its default, and its closed range or its choices."""
-    return dataclasses.field(default=default, metadata={"range": (low, high), "choices": choices})
+_SEEDS = between(0, 2**31 - 1)
+_COUNT = between(1, 10**9)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +25,18 @@ class Table:
     prefix: ClassVar[str] = ""
 
     @classmethod
-    def parse(cls: type[_T], table: Mapping[str, Any]) -> _T:
+    def parse(cls, table: Mapping[str, Any]) -> Self:
         """Checks names, types and ranges."""
         fields = {field.name: field for field in dataclasses.fields(cls)}
         check_names("key", [cls.prefix + str(k) for k in table], [cls.prefix + k for k in fields])
         return cls(**{k: _check(cls.prefix + k, v, fields[k]) for k, v in table.items()})
+
+    @classmethod
+    def keys(cls) -> Iterator[tuple[str, type]]:
+        """Yields every declared key, with its type, as `--set` spells it."""
+        for field in dataclasses.fields(cls):
+            kind = _kind(field)
+            yield from kind.keys() if issubclass(kind, Table) else [(cls.prefix + field.name, kind)]
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the table that `parse` reads, without the keys that are `None`."""
@@ -53,38 +44,27 @@ class Table:
         return {k: v.to_dict() if isinstance(v, Table) else v for k, v in items if v is not None}
 
 
+def _kind(field: dataclasses.Field) -> Any:
+    return typing.get_args(field.type)[0] if field.default is None else field.type
+
+
 def _check(name: str, value: Any, field: dataclasses.Field) -> Any:
-    kind = typing.get_args(field.type)[0] if field.default is None else field.type
+    kind = _kind(field)
     if value is None and field.default is None:
         return None
-    if isinstance(kind, type) and issubclass(kind, Table):
+    if issubclass(kind, Table):
         if not isinstance(value, Mapping):
             raise InputError(f"`{name}` is a table: write [{name}] and its keys below it.")
         return kind.parse(value)
-    value = _convert(value, kind, is_column=field.name in ("label", "client"))
-    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
-        raise InputError(f"`{name}` must be {_KINDS[kind]}, found {value!r}.")
-    if choices := field.metadata.get("choices"):
-        value = value.strip().lower()
-        check_names(f"`{name}`", [value], choices)
-    low, high = field.metadata.get("range", (-math.inf, math.inf))
-    if kind in (int, float) and not low <= value <= high:
-        raise InputError(f"`{name}` must be from {low:,} to {high:,}, found {value}.")
-    return value
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if is_number and "names_a_column" in field.metadata:
+        value = str(value)
+    return validation.check_field(name, value, kind, field)
 
 
-def _convert(value: Any, kind: type, is_column: bool) -> Any:
-    """Accepts the spellings of a value that have only one meaning."""
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        if kind is float:
-            return float(value)
-        if kind is int and float(value).is_integer():
-            return int(value)  # type: ignore[call-overload]
-        if is_column:
-            return str(value)
-    if kind is list and isinstance(value, str | tuple):
-        return [value] if isinstance(value, str) else list(value)
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def _column() -> Any:
+    """Declares a key that names a column, which may be called by a number."""
+    return dataclasses.field(default=None, metadata={"names_a_column": True})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,25 +75,25 @@ class Data(Table):
 
     source: str = "digits"
     path: str | None = None
-    task: str | None = key(None, choices=("classification", "regression"))
-    partition: str | None = key(None, choices=("iid", "dirichlet", "shards"))
-    clients: int | None = key(None, 1, MAX_CLIENTS)
-    alpha: float | None = key(None, 1e-6, 1e9)
+    task: str | None = option(None, choices=("classification", "regression"))
+    partition: str | None = option(None, choices=("iid", "dirichlet", "shards"))
+    clients: int | None = option(None, between(1, MAX_CLIENTS))
+    alpha: float | None = option(None, between(1e-6, 1e9))
     capped: bool | None = None
-    shards_per_client: int | None = key(None, 1, 10_000)
-    test_fraction: float | None = key(None, 0, 0.99)
-    validation_fraction: float | None = key(None, 0, 0.99)
-    holdout: str | None = key(None, choices=("rows", "clients"))
-    test_seed: int | None = key(None, 0, 2**31 - 1)
-    label: str | None = None
-    client: str | None = None
+    shards_per_client: int | None = option(None, between(1, 10_000))
+    test_fraction: float | None = option(None, between(0, 0.99))
+    validation_fraction: float | None = option(None, between(0, 0.99))
+    holdout: str | None = option(None, choices=("rows", "clients"))
+    test_seed: int | None = option(None, _SEEDS)
+    label: str | None = _column()
+    client: str | None = _column()
     drop: list | None = None
     categorical: list | None = None
     missing: list | None = None
-    threshold: float | None = key(None)
-    decimal: str | None = key(None, choices=(".", ","))
+    threshold: float | None = option(None, between(-math.inf))
+    decimal: str | None = option(None, choices=(".", ","))
     encoding: str | None = None
-    sequence_length: int | None = key(None, 1, 10_000)
+    sequence_length: int | None = option(None, between(1, 10_000))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,25 +103,41 @@ class Model(Table):
     prefix = "model."
 
     name: str = "mlp"
-    units: int | None = key(None, 1, 4096)
+    units: int | None = option(None, between(1, 4096))
 
 
 @dataclasses.dataclass(frozen=True)
-class Role(Table):
-    """A table in which every key that is not declared belongs to the optimizer."""
+class NamingTable(Table):
+    """A table that names an optimizer, algorithm or aggregator, whose keywords stand beside it.
 
-    config: dict = dataclasses.field(default_factory=lambda: {"optimizer": "sgdm"})
+    Attributes:
+        name_key: The key that holds the name.
+        default_name: The name if none is given.
+        config: That key and the keywords: all that the table does not declare for itself.
+    """
+
+    name_key: ClassVar[str] = "optimizer"
+    default_name: ClassVar[str] = "sgdm"
+
+    config: dict = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        vars(self)["config"] = {self.name_key: self.default_name, **self.config}
+
+    @property
+    def name(self) -> Any:
+        return self.config[self.name_key]
 
     @classmethod
     def own_keys(cls) -> list[str]:
-        """Returns the keys that are not the optimizer's."""
+        """Returns the keys that are no part of `config`."""
         return [field.name for field in dataclasses.fields(cls) if field.name != "config"]
 
     @classmethod
-    def parse(cls: type[_T], table: Mapping[str, Any]) -> _T:
-        own = {k: v for k, v in table.items() if k in typing.cast(Role, cls).own_keys()}
-        config = {"optimizer": "sgdm", **{k: v for k, v in table.items() if k not in own}}
-        return super().parse({**own, "config": config})  # type: ignore[misc]
+    def parse(cls, table: Mapping[str, Any]) -> Self:
+        own = {key: value for key, value in table.items() if key in cls.own_keys()}
+        config = {key: value for key, value in table.items() if key not in own}
+        return super().parse({**own, "config": config})
 
     def to_dict(self) -> dict[str, Any]:
         table = super().to_dict()
@@ -149,42 +145,83 @@ class Role(Table):
 
 
 @dataclasses.dataclass(frozen=True)
-class Client(Role):
+class Client(NamingTable):
     """The `[client]` table."""
 
     prefix = "client."
 
-    batch_size: int = key(20, 1, 10**9)
-    epochs: int = key(1, 1, 10_000)
+    batch_size: int = option(20, _COUNT)
+    epochs: int = option(1, between(1, 10_000))
     shuffle: bool = True
     keep_state: bool = False
-    schedule_by: str = key("step", choices=("step", "round"))
+    schedule_by: str = option("step", choices=("step", "round"))
 
 
 @dataclasses.dataclass(frozen=True)
-class Server(Role):
+class Server(NamingTable):
     """The `[server]` table."""
 
     prefix = "server."
 
 
 @dataclasses.dataclass(frozen=True)
+class Algorithm(NamingTable):
+    """The `[algorithm]` table."""
+
+    prefix = "algorithm."
+    name_key = "name"
+    default_name = "fedavg"
+
+
+@dataclasses.dataclass(frozen=True)
+class Aggregator(NamingTable):
+    """The `[aggregator]` table."""
+
+    prefix = "aggregator."
+    name_key = "name"
+    default_name = "mean"
+
+
+@dataclasses.dataclass(frozen=True)
 class Experiment(Table):
     """Every setting of one run."""
 
-    seed: int = key(0, 0, 2**31 - 1)
-    rounds: int = key(50, 1, 10_000_000)
-    clients_per_round: int = key(10, 1, 10**9)
-    eval_every: int = key(10, 1, 10**9)
-    engine: str = key("local", choices=("local", "tff"))
-    divergence_factor: float = key(100.0, 1)
-    threads: int | None = key(None, 1, 1024)
-    checkpoint_every: int | None = key(None, 1, 10**9)
+    seed: int = option(0, _SEEDS)
+    rounds: int = option(50, between(1, 10_000_000))
+    clients_per_round: int = option(10, _COUNT)
+    eval_every: int = option(10, _COUNT)
+    engine: str = option("local", choices=("local", "tff"))
+    divergence_factor: float = option(100.0, between(1))
+    threads: int | None = option(None, between(1, 1024))
+    checkpoint_every: int | None = option(None, _COUNT)
     tensorboard: bool = False
     data: Data = dataclasses.field(default_factory=Data)
     model: Model = dataclasses.field(default_factory=Model)
     client: Client = dataclasses.field(default_factory=Client)
     server: Server = dataclasses.field(default_factory=Server)
+    algorithm: Algorithm = dataclasses.field(default_factory=Algorithm)
+    aggregator: Aggregator = dataclasses.field(default_factory=Aggregator)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Leaves out plain FedAvg and the plain mean, as folders of format 1 do."""
+        tables = super().to_dict()
+        for name in ROUND_TABLES:
+            if getattr(self, name) == NAMING_TABLES[name]():
+                del tables[name]
+        return tables
+
+
+NAMING_TABLES: dict[str, type[NamingTable]] = {
+    field.name: _kind(field)
+    for field in dataclasses.fields(Experiment)
+    if issubclass(_kind(field), NamingTable)
+}
+ROLES = tuple(name for name, table in NAMING_TABLES.items() if table.name_key == "optimizer")
+ROUND_TABLES = tuple(name for name in NAMING_TABLES if name not in ROLES)
+# The keys that choose the optimizers, the algorithm and the aggregator.
+METHOD_KEYS = tuple(table.prefix + table.name_key for table in NAMING_TABLES.values())
+# The keys that may hold `module:function`.
+NAME_KEYS = ("data.source", "model.name", *METHOD_KEYS)
 
 
 # Keys that may change when a folder is resumed: the weights of no round depend on them. The data

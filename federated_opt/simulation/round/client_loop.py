@@ -1,113 +1,144 @@
-"""A client's local steps as one graph loop.
+"""A client's local steps, as one graph loop."""
 
-For a small model, a step's cost is largely the number of operations in it. Each tensor that the
-loop carries adds four, so it carries as few as it can.
-"""
-
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from federated_opt.core import rule_optimizer
-from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation.data.examples import log
-from federated_opt.simulation.tasks.keras_task import KerasTask
-
-_UNSEEDED_OPS = {
-    "RandomUniform",
-    "RandomUniformInt",
-    "RandomStandardNormal",
-    "TruncatedNormal",
-    "RandomShuffle",
-}
+from federated_opt.algorithms import Algorithm, Client, Step
+from federated_opt.core import randomness
+from federated_opt.core.round_part import Nest, Weights
+from federated_opt.simulation.round import hooks
+from federated_opt.simulation.round.client_optimizer import Descent
+from federated_opt.simulation.round.state import ClientData
+from federated_opt.simulation.tasks.task import Batch, Task
 
 
-class ClientData(NamedTuple):
-    """Examples, the rows to train on with a line per epoch, and a seed for random layers."""
+class LoopState(NamedTuple):
+    """What one step hands to the next.
 
-    x: tf.Tensor
-    y: tf.Tensor
-    order: tf.Tensor
-    seed: tf.Tensor
-
-
-def train(
-    replica: KerasTask,
-    optimizer: Optimizer,
-    state: Any,
-    data: ClientData,
-    batch_size: tf.Tensor,
-    clock: tf.Tensor | None,
-) -> tuple[Any, tf.Tensor]:
-    """Trains the replica in place, and returns the optimizer's state and the mean loss.
-
-    Schedules follow `clock` if it is given, and otherwise the optimizer's own step.
+    Attributes:
+        position: The number of examples used so far, over all epochs.
+        weights: The trainable weights.
+        buffers: The task's buffers.
+        optimizer: The optimizer's state. Inside the loop it is only the part that changes.
+        memory: The algorithm's `client.memory`.
+        scratch: The algorithm's `client.scratch`.
+        loss_sum: The sum of the losses of the examples used so far.
     """
-    variables = replica.trainable_variables()
-    order, size = tf.reshape(data.order, [-1]), tf.shape(data.order)[1]
-    total, initial = tf.size(order), tf.nest.flatten(state)
 
-    @tf.function(autograph=False)  # Both loops below share one trace of the model.
-    def loss_and_gradients(x: tf.Tensor, y: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        result = replica.loss_and_gradients(x, y, count)
-        _warn_of_unseeded_ops()
-        return result
+    position: tf.Tensor
+    weights: Weights
+    buffers: Nest
+    optimizer: Nest
+    memory: Nest
+    scratch: Nest
+    loss_sum: tf.Tensor
 
-    def loop(zeros: Sequence[str]) -> tuple[Any, tf.Tensor]:
-        def with_leaves(leaves: dict[int, Any]) -> Any:
-            return tf.nest.pack_sequence_as(
-                state, [leaves.get(i, t) for i, t in enumerate(initial)]
-            )
 
-        def descend(leaves: dict[int, Any], weights: Any, gradients: Any) -> tuple[list[Any], Any]:
-            current = optimizer.set_hparams(with_leaves(leaves), dict.fromkeys(zeros, 0.0))
-            if clock is not None and isinstance(optimizer, rule_optimizer.RuleOptimizer):
-                current, weights = rule_optimizer.next_at(
-                    optimizer, current, weights, gradients, clock
-                )
-            else:
-                current, weights = optimizer.next(current, weights, gradients)
-            return tf.nest.flatten(current), weights
+@dataclasses.dataclass(frozen=True)
+class Batches:
+    """Cuts a client's epochs into batches. An epoch's last batch is short, never padded."""
 
-        def step(start: tf.Tensor, leaves: dict[int, Any], loss_sum: tf.Tensor) -> tuple[Any, ...]:
-            # An epoch's last batch is short, never padded or filled from the next epoch.
-            count = tf.minimum(batch_size, size - start % size)
-            rows = tf.slice(order, [start], [count])
-            loss, gradients = loss_and_gradients(
-                tf.gather(data.x, rows), tf.gather(data.y, rows), count
-            )
-            new_leaves, weights = descend(leaves, variables, gradients)
-            for variable, weight in zip(variables, weights, strict=True):
-                variable.assign(variable.constraint(weight) if variable.constraint else weight)
-            return start + count, {i: new_leaves[i] for i in leaves}, loss_sum + loss
+    data: ClientData
+    rows: tf.Tensor
+    epoch_size: tf.Tensor
+    batch_size: tf.Tensor
 
-        # A step that is traced but never run shows which parts of the state change.
-        stand_ins = tuple(tf.zeros(variable.shape, variable.dtype) for variable in variables)
-        stepped = zip(initial, descend({}, stand_ins, stand_ins)[0], strict=True)
-        changing = {
-            i: old for i, (old, new) in enumerate(stepped) if tf.is_tensor(new) and new is not old
-        }
-        _, leaves, loss_sum = tf.while_loop(
-            lambda start, *_: start < total,
-            step,
-            (0, changing, tf.zeros((), tf.float64)),
+    @classmethod
+    def of(cls, data: ClientData, batch_size: tf.Tensor) -> "Batches":
+        """Puts the epochs end to end."""
+        return cls(data, tf.reshape(data.order, [-1]), tf.shape(data.order)[1], batch_size)
+
+    def at(self, position: tf.Tensor) -> Batch:
+        """Returns the batch that starts after this many examples."""
+        size = tf.minimum(self.batch_size, self.epoch_size - position % self.epoch_size)
+        rows = tf.slice(self.rows, [position], [size])
+        return Batch(tf.gather(self.data.x, rows), tf.gather(self.data.y, rows), size)
+
+    def count_before(self, position: tf.Tensor) -> tf.Tensor:
+        """Returns the number of batches in this many examples."""
+        per_epoch = (self.epoch_size - 1) // self.batch_size + 1
+        epochs, rest = position // self.epoch_size, position % self.epoch_size
+        return epochs * per_epoch + rest // self.batch_size
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientLoop:
+    """One client's training in one round."""
+
+    task: Task
+    algorithm: Algorithm
+    client: Client
+    batches: Batches
+
+    def run(self, weights: Weights, buffers: Nest, descent: Descent) -> LoopState:
+        """Takes a step for every batch."""
+        first = LoopState(
+            position=tf.constant(0),
+            weights=weights,
+            buffers=buffers,
+            optimizer=descent.first_carried(),
+            memory=self.client.memory,
+            scratch=self.client.scratch,
+            loss_sum=tf.zeros((), tf.float64),
+        )
+        end = tf.size(self.batches.rows)
+        (last,) = tf.while_loop(
+            lambda state: state.position < end,
+            lambda state: [self._step(state, descent)],
+            [first],
             parallel_iterations=1,
         )
-        return with_leaves(leaves), loss_sum / tf.cast(total, tf.float64)
+        return last._replace(optimizer=descent.whole_state(last.optimizer))
 
-    # Whether momentum and the like are off is tested once, not at every step: a second loop has
-    # them as constant zeros.
-    optional = rule_optimizer.skippable(optimizer)
-    if not optional:
-        return loop([])
-    all_off = tf.reduce_all([tf.equal(state[name], 0) for name in optional])
-    return tf.cond(all_off, lambda: loop(optional), lambda: loop([]))
+    def _step(self, state: LoopState, descent: Descent) -> LoopState:
+        task, algorithm = self.task, self.algorithm
+        dtype = hooks.client_dtype(state.weights)
+        client = dataclasses.replace(self.client, memory=state.memory, scratch=state.scratch)
+        steps_taken = self.batches.count_before(state.position)
 
-
-def _warn_of_unseeded_ops() -> None:
-    if any(op.type in _UNSEEDED_OPS for op in tf.compat.v1.get_default_graph().get_operations()):
-        log.warning(
-            "The model calls `tf.random` itself, so this run will not repeat exactly. Keras's "
-            "random layers, such as Dropout, do."
+        # The model gives the batch's gradient.
+        batch = self.batches.at(state.position)
+        result = task.gradient_at(state.weights, state.buffers, batch)
+        step = Step(
+            number=tf.cast(steps_taken + 1, dtype),
+            weights=hooks.floats_as(dtype, result.weights),
+            gradient=_filled(result.gradient, state.weights),
+            gradient_at=lambda weights: self._gradient_at(weights, state, batch),
+            _rate=lambda: tf.cast(descent.rate(steps_taken), dtype),
         )
+
+        with randomness.seeded(self.batches.data.seed, hooks.Noise.STEP, state.position):
+            # The algorithm chooses the gradient. A weight that the loss does not reach has none.
+            chosen = algorithm.gradient(client, step)
+            chosen = hooks.conform(algorithm, "the result of `gradient`", chosen, state.weights)
+            pairs = zip(chosen, result.gradient, strict=True)
+            gradient = tuple(None if raw is None else tensor for tensor, raw in pairs)
+
+            # The optimizer steps, and then the algorithm may move the weights further.
+            optimizer, weights = descent.step(state.optimizer, result.weights, gradient)
+            weights = algorithm.after_step(client, step, hooks.floats_as(dtype, weights))
+            weights = hooks.conform(algorithm, "the result of `after_step`", weights, state.weights)
+
+        return LoopState(
+            position=state.position + batch.size,
+            weights=task.constrain(weights),
+            buffers=result.buffers,
+            optimizer=optimizer,
+            memory=hooks.conform(algorithm, "`client.memory`", client.memory, state.memory),
+            scratch=hooks.conform(algorithm, "`client.scratch`", client.scratch, state.scratch),
+            loss_sum=state.loss_sum + result.loss_sum,
+        )
+
+    def _gradient_at(self, weights: Weights, state: LoopState, batch: Batch) -> Weights:
+        what = "the argument of `gradient_at`"
+        weights = hooks.conform(self.algorithm, what, weights, state.weights)
+        return _filled(self.task.gradient_at(weights, state.buffers, batch).gradient, weights)
+
+
+def _filled(gradient: tuple[tf.Tensor | None, ...], weights: Weights) -> Weights:
+    """Returns a gradient as an algorithm sees it: in one dtype, with zeros in place of `None`."""
+    pairs = zip(gradient, weights, strict=True)
+    dense = tuple(tf.zeros_like(weight) if part is None else part for part, weight in pairs)
+    return hooks.floats_as(hooks.client_dtype(weights), dense)

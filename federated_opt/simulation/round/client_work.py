@@ -1,162 +1,165 @@
-"""A round of federated averaging, defined once: client update, aggregation, server update.
-
-These are plain TensorFlow functions. The engines only decide where they run.
-"""
+"""The client's side of a round: train, upload, encode."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from federated_opt.core import rule_optimizer
-from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation import fedexp
-from federated_opt.simulation.round import client_loop
-from federated_opt.simulation.round.client_loop import ClientData
-from federated_opt.simulation.tasks.keras_task import KerasTask
+from federated_opt.aggregators import Aggregator
+from federated_opt.algorithms import Algorithm, Client
+from federated_opt.core import randomness
+from federated_opt.core.errors import InputError
+from federated_opt.core.round_part import Nest, Weights
+from federated_opt.simulation.round import hooks
+from federated_opt.simulation.round.client_loop import Batches, ClientLoop
+from federated_opt.simulation.round.client_optimizer import ClientOptimizer, Descent
+from federated_opt.simulation.round.state import (
+    Broadcast,
+    ByPart,
+    ClientData,
+    ClientOutput,
+    ClientState,
+    Stack,
+    Totals,
+)
+from federated_opt.simulation.tasks.task import Task, replaced
 
 
-class Broadcast(NamedTuple):
-    """What every client of a round receives. All are tensors, so changing one never retraces."""
-
-    weights: tuple[tf.Tensor, ...]
-    hparams: Any
-    batch_size: tf.Tensor
-    rounds_done: tf.Tensor
-
-
-class ServerState(NamedTuple):
-    """What the server keeps between rounds."""
-
-    broadcast: Broadcast
-    optimizer: Any
-
-
-class Totals(NamedTuple):
-    """Sums over clients, each weighted by its examples. Aggregation is adding these up.
-
-    In float64, sums of float32 updates are as good as exact, so the order of adding, and with it
-    the number of threads, does not show in the weights.
+class Trained(NamedTuple):
+    """A client after its last step.
 
     Attributes:
-        update: `initial - trained`, for each weight in `KerasTask.averaged`.
-        counts: Examples, loss, squared norm of the update (for FedExP), and dropped clients.
+        weights: All of the model's weights.
+        optimizer: The optimizer's state.
+        loss: The mean loss over the steps' examples.
+        client: What the algorithm knows of the client.
     """
 
-    update: tuple[tf.Tensor, ...]
-    counts: tf.Tensor
-
-
-class RoundMetrics(NamedTuple):
-    """What a round reports."""
-
-    train_loss: tf.Tensor
-    dropped_clients: tf.Tensor
-    weights_are_finite: tf.Tensor
+    weights: tuple[tf.Tensor, ...]
+    optimizer: Nest
+    loss: tf.Tensor
+    client: Client
 
 
 @dataclasses.dataclass(frozen=True)
 class ClientWork:
-    """The client's side of a round.
+    """What every client does."""
 
-    Attributes:
-        optimizer: The client optimizer.
-        schedule_by_round: Whether its schedules count rounds instead of local steps.
-        reports_norm: Whether the server needs the squared norm of each update.
-    """
+    optimizer: ClientOptimizer
+    algorithm: Algorithm
+    aggregator: Aggregator
 
-    optimizer: Optimizer
-    schedule_by_round: bool = False
-    reports_norm: bool = False
-
-    def initial_state(self, replica: KerasTask, broadcast: Broadcast) -> Any:
-        """Returns a new optimizer state with the round's hyperparameters."""
-        specs = tuple(tf.TensorSpec(v.shape, v.dtype) for v in replica.trainable_variables())
-        state = self.optimizer.set_hparams(self.optimizer.initialize(specs), broadcast.hparams)
-        return tf.nest.map_structure(tf.convert_to_tensor, state)
-
-    def update(
-        self, replica: KerasTask, broadcast: Broadcast, data: ClientData, kept_state: Any = None
-    ) -> tuple[Totals, Any]:
-        """Trains one client, and returns its share of the totals and its optimizer state."""
-        replica.load(broadcast.weights)
-        replica.reseed(data.seed)
-        if kept_state is None:
-            state = self.initial_state(replica, broadcast)
-        elif isinstance(self.optimizer, rule_optimizer.RuleOptimizer):
-            state = rule_optimizer.begin_round(
-                self.optimizer, kept_state, [broadcast.weights[i] for i in replica.trainable]
+    def run(
+        self, task: Task, broadcast: Broadcast, data: ClientData, state: ClientState
+    ) -> ClientOutput:
+        """Runs one client's round. If it sends anything that is not finite, it is dropped."""
+        with randomness.seeded(data.seed, hooks.Noise.CLIENT):
+            trained = self.train(task, broadcast, data, state)
+            update, statistics = (
+                tuple(broadcast.weights[i] - trained.weights[i] for i in positions)
+                for positions in (task.trainable, task.statistics)
             )
-        else:
-            state = kept_state
-        clock = broadcast.rounds_done if self.schedule_by_round else None
-        state, loss = client_loop.train(
-            replica, self.optimizer, state, data, broadcast.batch_size, clock
+            extras, algorithm_memory = self._upload(broadcast, trained.client, update)
+            sent = extras.pop("update")
+            message, aggregator_memory = self._encode(broadcast, trained.client, sent, state)
+
+        reported = hooks.all_finite([update, statistics, sent, extras, message])
+        clients = tf.cast(reported, tf.float64)
+        examples = clients * tf.cast(tf.shape(data.order)[1], tf.float64)
+        weight = clients if self.aggregator.weighting == "uniform" else examples
+        totals = Totals(
+            clients=clients,
+            examples=examples,
+            loss=_times(examples, trained.loss),
+            message=() if self.aggregator.stacks else _times(weight, message),
+            extras=_times(weight, extras),
+            statistics=_times(weight, statistics),
+        )
+        new_state = ClientState(
+            trained.optimizer if self.optimizer.keep_state else (),
+            ByPart(algorithm_memory, aggregator_memory),
+        )
+        return ClientOutput(
+            totals,
+            Stack(reported, message) if self.aggregator.stacks else (),
+            tf.nest.map_structure(lambda new, old: tf.where(reported, new, old), new_state, state),
         )
 
-        trained = replica.read()
-        update = {i: broadcast.weights[i] - trained[i] for i in replica.averaged}
-        finite = all_finite(list(update.values()))
-        norm = tf.zeros((), tf.float64)
-        if self.reports_norm:
-            norm = fedexp.squared_norm([update[i] for i in replica.trainable])
-        dropped = tf.cast(~finite, tf.float64)
-        examples = tf.cast(tf.shape(data.order)[1], tf.float64) * (1 - dropped)
-
-        def weighted(value: tf.Tensor) -> tf.Tensor:
-            return tf.math.multiply_no_nan(tf.cast(value, tf.float64), examples)
-
-        counts = tf.stack([examples, weighted(loss), weighted(norm), dropped])
-        return Totals(tuple(map(weighted, update.values())), counts), state
-
-
-def zero_totals(replica: KerasTask, weights: Sequence[tf.Tensor]) -> Totals:
-    """Returns the totals of no clients."""
-    update = tuple(tf.zeros(weights[index].shape, tf.float64) for index in replica.averaged)
-    return Totals(update, tf.zeros([4], tf.float64))
-
-
-def add(*totals: Totals) -> Totals:
-    """Aggregates."""
-    return tf.nest.map_structure(lambda *terms: tf.add_n(terms), *totals)
-
-
-def server_update(
-    optimizer: Optimizer, replica: KerasTask, state: ServerState, totals: Totals
-) -> tuple[ServerState, RoundMetrics]:
-    """Steps the trainable weights by the mean update, and averages the others directly."""
-    examples, loss_sum, norm_sum, dropped = tf.unstack(totals.counts)
-    old = state.broadcast.weights
-
-    def step() -> tuple[tuple[tf.Tensor, ...], Any]:
-        mean = dict(
-            zip(replica.averaged, (total / examples for total in totals.update), strict=True)
+    def train(
+        self, task: Task, broadcast: Broadcast, data: ClientData, state: ClientState
+    ) -> Trained:
+        """Takes one client's local steps."""
+        received = tuple(broadcast.weights[i] for i in task.trainable)
+        dtype = hooks.client_dtype(received)
+        algorithm = hooks.bound(self.algorithm, broadcast.settings.hparams.algorithm, dtype)
+        batches = Batches.of(data, broadcast.client_settings.batch_size)
+        steps = batches.count_before(tf.size(batches.rows))
+        descent = self.optimizer.begin(broadcast, received, state.optimizer)
+        client = Client(
+            weights=hooks.floats_as(dtype, received),
+            shared=broadcast.shared.algorithm,
+            memory=state.memory.algorithm,
+            scratch=(),
+            round=tf.cast(broadcast.settings.rounds_done + 1, dtype),
+            examples=tf.cast(batches.epoch_size, dtype),
+            steps=tf.cast(steps, dtype),
+            _mean_rate=lambda: tf.cast(_mean_rate(descent, steps), dtype),
         )
-        update = [mean.pop(index) for index in replica.trainable]
-        if fedexp.is_fedexp(optimizer):
-            epsilon = rule_optimizer.value_now(optimizer, state.optimizer, "epsilon")  # type: ignore[arg-type]
-            factor = fedexp.extrapolation(update, norm_sum / examples, epsilon)
-            update = [factor * part for part in update]
-        trainable = tuple(old[index] for index in replica.trainable)
-        gradients = tuple(tf.cast(u, w.dtype) for u, w in zip(update, trainable, strict=True))
-        optimizer_state, stepped = optimizer.next(state.optimizer, trainable, gradients)
-        new = {index: old[index] - tf.cast(part, old[index].dtype) for index, part in mean.items()}
-        new.update(zip(replica.trainable, stepped, strict=True))
-        return tuple(new.get(index, weight) for index, weight in enumerate(old)), optimizer_state
 
-    # A round in which every client was dropped changes nothing.
-    weights, optimizer_state = tf.cond(examples > 0, step, lambda: (old, state.optimizer))
-    broadcast = state.broadcast._replace(
-        weights=weights, rounds_done=state.broadcast.rounds_done + 1
+        first = hooks.conform(algorithm, "the result of `begin`", algorithm.begin(client), received)
+        client.memory = hooks.conform(
+            algorithm, "`client.memory`", client.memory, state.memory.algorithm
+        )
+        client.scratch = hooks.as_tensors(algorithm, "`client.scratch`", client.scratch)
+        buffers = task.start(broadcast.weights, data.seed)
+        loop = ClientLoop(task, algorithm, client, batches)
+        last = descent.with_shortcuts(lambda quickest: loop.run(first, buffers, quickest))
+
+        client.memory, client.scratch = last.memory, last.scratch
+        changed = dict(zip(task.trainable, last.weights, strict=True))
+        weights = replaced(broadcast.weights, {**changed, **task.non_trainable(last.buffers)})
+        loss = last.loss_sum / tf.cast(tf.size(batches.rows), tf.float64)
+        return Trained(weights, last.optimizer, loss, client)
+
+    def _upload(
+        self, broadcast: Broadcast, client: Client, update: Weights
+    ) -> tuple[dict[str, Nest], Nest]:
+        """Returns the algorithm's entries, and its new memory."""
+        dtype, memory = hooks.client_dtype(update), client.memory
+        algorithm = hooks.bound(self.algorithm, broadcast.settings.hparams.algorithm, dtype)
+        update = hooks.floats_as(dtype, update)
+        entries = algorithm.upload(client, update)
+        if not isinstance(entries, Mapping) or "update" not in entries:
+            raise InputError(
+                f'In {algorithm.name}, `upload` must return a dictionary with an entry "update".'
+            )
+        sent = hooks.conform(algorithm, 'the uploaded "update"', entries["update"], update)
+        tensors = hooks.as_tensors(algorithm, "the result of `upload`", {**entries, "update": sent})
+        return tensors, hooks.conform(algorithm, "`client.memory`", client.memory, memory)
+
+    def _encode(
+        self, broadcast: Broadcast, client: Client, update: Weights, state: ClientState
+    ) -> tuple[Nest, Nest]:
+        """Returns the aggregator's message, and its new memory."""
+        dtype, memory = hooks.client_dtype(update), state.memory.aggregator
+        aggregator = hooks.bound(self.aggregator, broadcast.settings.hparams.aggregator, dtype)
+        client = dataclasses.replace(
+            client, shared=broadcast.shared.aggregator, memory=memory, scratch=()
+        )
+        message = aggregator.encode(client, update)
+        return (
+            hooks.as_tensors(aggregator, "the result of `encode`", message),
+            hooks.conform(aggregator, "`client.memory`", client.memory, memory),
+        )
+
+
+def _mean_rate(descent: Descent, steps: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(tf.map_fn(descent.rate, tf.range(steps), fn_output_signature=tf.float64))
+
+
+def _times(weight: tf.Tensor, structure: Nest) -> Nest:
+    """Weights in float64. With a weight of zero, even NaN becomes zero."""
+    return tf.nest.map_structure(
+        lambda tensor: tf.math.multiply_no_nan(tf.cast(tensor, tf.float64), weight), structure
     )
-    finite = all_finite([weights[index] for index in replica.averaged])
-    return ServerState(broadcast, optimizer_state), RoundMetrics(
-        loss_sum / examples, dropped, finite
-    )
-
-
-def all_finite(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Returns whether no element is NaN or infinite, either of which would show in a sum."""
-    sums = [tf.reduce_sum(t if t.dtype == tf.float64 else tf.cast(t, tf.float32)) for t in tensors]
-    return tf.math.is_finite(tf.add_n([tf.cast(total, tf.float64) for total in sums]))

@@ -3,86 +3,113 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from federated_opt.core import structures
 from federated_opt.core.errors import InputError
+from federated_opt.simulation.round.progress import Progress
+from federated_opt.simulation.round.state import ByPart, ClientState, ServerState
 from federated_opt.simulation.storage import files
-from federated_opt.simulation.trainer import Progress, Trainer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SIGNS_OF_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    ValueError,
+    NotImplementedError,
+)
 
 
-def save(path: Path, training: Trainer, identity: Mapping[str, Any]) -> None:
+class Checkpoint(NamedTuple):
+    """The content of a checkpoint, with the arrays of any format as the newest names them."""
+
+    path: Path
+    record: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+
+def save(path: Path, progress: Progress, identity: Mapping[str, Any]) -> None:
     """Replaces the checkpoint. `identity` is what a resumed run has to match."""
-    progress = training.progress
+    clients = progress.clients.clients()
     record = {
         "format_version": FORMAT_VERSION,
         **identity,
-        "history": training.history[: progress.rounds],
+        "history": progress.history,
         "divergence": progress.divergence,
-        "clients_with_state": sorted(progress.client_states),
+        "clients_with_state": clients,
     }
-    stored = _stored(progress)
+    stored = _stored(progress.server, progress.clients.states_of(clients))
     named = zip(structures.labels("state", stored), tf.nest.flatten(stored), strict=True)
-    encoded = np.frombuffer(json.dumps(record).encode(), np.uint8)
-    files.write_npz(path, {"record": encoded, **{name: tensor.numpy() for name, tensor in named}})
+    files.write_npz(
+        path, {"record": np.frombuffer(json.dumps(record).encode(), np.uint8), **dict(named)}
+    )
 
 
-def load(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Returns a checkpoint's record and arrays. The archive's checksums catch damage."""
+def load(path: Path) -> Checkpoint:
+    """Reads a checkpoint. The archive's checksums catch damage."""
     try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            arrays = dict(archive)
+        arrays = files.read_npz(path)
         record = json.loads(arrays.pop("record").tobytes())
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        KeyError,
-        ValueError,
-        NotImplementedError,
-    ) as error:
+        version = record["format_version"]
+        if version == 1:
+            arrays = _with_stacked_clients(arrays, record["clients_with_state"])
+    except _SIGNS_OF_DAMAGE as error:
         raise _damaged(path) from error
-    files.check_format(path, record["format_version"], FORMAT_VERSION)
-    return record, arrays
+    files.check_format(path, version, FORMAT_VERSION)
+    return Checkpoint(path, record, arrays)
 
 
-def restore(
-    path: Path, training: Trainer, record: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
-) -> None:
-    """Puts a new `Trainer` where the checkpoint left off."""
-    fresh = training.progress.server
-    client_states = dict.fromkeys(record["clients_with_state"], training.new_client_state())
-    template = _stored(Progress(fresh, client_states))
+def restore(checkpoint: Checkpoint, fresh: Progress) -> Progress:
+    """Returns the stored progress, in the structures of a run that has not begun."""
+    path, record, arrays = checkpoint
+    clients = record["clients_with_state"]
+    template = _stored(fresh.server, fresh.clients.states_of(clients))
     tensors = []
     for name, like in zip(
         structures.labels("state", template), tf.nest.flatten(template), strict=True
     ):
-        if name not in arrays or arrays[name].shape != like.shape:
+        array = arrays.get(name, like if 0 in like.shape else None)
+        if array is None or array.shape != like.shape:
             raise _damaged(path)
-        tensors.append(tf.cast(arrays[name], like.dtype))
+        tensor = tf.convert_to_tensor(array)
+        tensors.append(tensor if tensor.dtype == like.dtype else tf.cast(tensor, like.dtype))
     stored = tf.nest.pack_sequence_as(template, tensors)
-    training.history = list(record["history"])
-    rounds = len(training.history)
-    broadcast = fresh.broadcast._replace(weights=stored["weights"], rounds_done=tf.constant(rounds))
-    server = fresh._replace(broadcast=broadcast, optimizer=stored["server"])
-    training.progress = Progress(server, stored["clients"], rounds, record["divergence"])
+    server = ServerState(stored["weights"], stored["server"], ByPart(**stored["shared"]))
+    states = ClientState(stored["clients"], ByPart(**stored["memory"]))
+    rows = list(record["history"])
+    store = fresh.clients.with_states(clients, states)
+    return Progress(server, store, rows, len(rows), record["divergence"])
 
 
-def _stored(progress: Progress) -> dict[str, Any]:
+def _stored(server: ServerState, clients: ClientState) -> dict[str, Any]:
     """The paths in this structure name the arrays, so they are part of the format."""
-    server = progress.server
     return {
-        "weights": server.broadcast.weights,
+        "weights": server.weights,
         "server": server.optimizer,
-        "clients": dict(progress.client_states),
+        "shared": server.shared._asdict(),
+        "clients": clients.optimizer,
+        "memory": clients.memory._asdict(),
     }
+
+
+def _with_stacked_clients(
+    arrays: dict[str, np.ndarray], clients: Sequence[int]
+) -> dict[str, np.ndarray]:
+    """Migrates format 1, which has an array for each client where format 2 has a row."""
+    root = "state['clients']"
+    migrated = {name: array for name, array in arrays.items() if not name.startswith(root)}
+    for first in clients[:1]:
+        prefix = f"{root}[{first}]"
+        for leaf in [name.removeprefix(prefix) for name in arrays if name.startswith(prefix)]:
+            migrated[root + leaf] = np.stack([arrays[f"{root}[{c}]{leaf}"] for c in clients])
+    return migrated
 
 
 def _damaged(path: Path) -> InputError:

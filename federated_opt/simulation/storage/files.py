@@ -48,6 +48,15 @@ def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
                 np.save(member, array, allow_pickle=False)
 
 
+def read_npz(path: Path) -> dict[str, np.ndarray]:
+    """Reads an NPZ file whole. `np.load` would search the list of names anew for each array."""
+    with zipfile.ZipFile(path) as archive:
+        return {
+            name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
+            for name in archive.namelist()
+        }
+
+
 def write_json(path: Path, value: Any) -> None:
     """Replaces a JSON file. NaN and infinity, which JSON lacks, become null."""
     write_text(path, json.dumps(_finite(value), indent=1, allow_nan=False) + "\n")

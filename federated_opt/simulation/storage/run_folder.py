@@ -5,22 +5,43 @@ import importlib.metadata
 import platform
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-import tomli_w
 
 import federated_opt
-from federated_opt.simulation.experiment import experiment_file, settings
-from federated_opt.simulation.storage import checkpoints, files
-from federated_opt.simulation.trainer import Row, Trainer
+from federated_opt.simulation.data.examples import FederatedData
+from federated_opt.simulation.experiment import experiment_file, moves, names, settings
+from federated_opt.simulation.experiment.code_record import CodeRecord
+from federated_opt.simulation.round.progress import Progress, Row
+from federated_opt.simulation.storage import checkpoints, code_copies, files
 
 CHECKPOINT = "checkpoint.npz"
-_OUTPUTS = ("experiment.toml", "metrics.csv", "result.json", "weights.npz", "data.json")
+_OUTPUTS = (
+    "experiment.toml",
+    "metrics.csv",
+    "result.json",
+    "weights.npz",
+    "data.json",
+    code_copies.FOLDER,
+)
 # Unless `checkpoint_every` is set, training runs this many times as long as a checkpoint took.
 _TRAINING_PER_CHECKPOINT = 50
 _SHORTEST_PAUSE_SECONDS = 1.0
+
+
+class Identity(NamedTuple):
+    """What decides a run's results, and so must not change when it is resumed.
+
+    Attributes:
+        model: A hash of the initial weights and the layers.
+    """
+
+    experiment: settings.Experiment
+    data: FederatedData
+    model: str
+    code: CodeRecord
 
 
 def claim(folder: Path) -> contextlib.AbstractContextManager[None]:
@@ -29,48 +50,62 @@ def claim(folder: Path) -> contextlib.AbstractContextManager[None]:
 
 
 class RunFolder(contextlib.ExitStack):
-    """Records a `Trainer` in a claimed folder, after resuming it from what is there."""
+    """Records a run in a claimed folder. Call `resume`, `begin`, `record` and then `finish`."""
 
-    def __init__(self, folder: Path, training: Trainer) -> None:
+    def __init__(self, folder: Path, identity: Identity) -> None:
         super().__init__()
-        self._folder, self._training = folder, training
-        self._identity: dict[str, Any] = {
-            "experiment": training.experiment.to_dict(),
-            "data": training.data.fingerprint(),
-            "model": training.replicas.fingerprint(training.experiment.seed),
+        self._folder, self._identity = folder, identity
+        self._stored_identity: dict[str, Any] = {
+            "experiment": identity.experiment.to_dict(),
+            "data": identity.data.fingerprint(),
+            "model": identity.model,
+            "code": code_copies.digests(identity.code),
         }
-        if (folder / CHECKPOINT).exists():
-            self._resume()
-        # The checkpoint comes first: it marks the folder as a run, and all else derives from it.
-        self.checkpoint()
-        if not training.finished:
-            (folder / "result.json").unlink(missing_ok=True)
-        files.write_text(folder / "experiment.toml", tomli_w.dumps(self._identity["experiment"]))
-        files.write_json(folder / "data.json", training.data.summary())
-
-        scores = ("loss", "accuracy") if training.data.classes else ("loss", "rmse", "mae")
+        scores = ("loss", "accuracy") if identity.data.classes else ("loss", "rmse", "mae")
         self._columns = ["round", "train_loss", "round_seconds", "dropped_clients"]
-        self._columns += [f"{name}_{score}" for name in training.data.held_out for score in scores]
-        rows = [self._columns, *map(self._cells, training.history)]
+        self._columns += [f"{name}_{score}" for name in identity.data.held_out for score in scores]
+
+    def resume(self, fresh: Progress) -> Progress:
+        """Returns the progress that the folder holds, if any, and refuses that of another run."""
+        if not (self._folder / CHECKPOINT).exists():
+            return fresh
+        checkpoint = checkpoints.load(self._folder / CHECKPOINT)
+        files.refuse_changes(self._folder, "run", self._changes(checkpoint.record))
+        return checkpoints.restore(checkpoint, fresh)
+
+    def begin(self, progress: Progress, is_finished: bool) -> None:
+        """Brings every file up to this progress."""
+        folder, experiment = self._folder, self._identity.experiment
+        # The checkpoint comes first: it marks the folder as a run, and all else derives from it.
+        self.checkpoint(progress)
+        if not is_finished:
+            (folder / "result.json").unlink(missing_ok=True)
+        code_copies.write(folder, self._identity.code)
+        files.write_text(
+            folder / "experiment.toml", experiment_file.dumps(experiment.to_dict(), folder)
+        )
+        files.write_json(folder / "data.json", self._identity.data.summary())
+        rows = [self._columns, *map(self._cells, progress.history)]
         files.write_text(folder / "metrics.csv", files.csv_lines(rows))
-        self._board = self._open_board() if training.experiment.tensorboard else None
-        for row in training.history:
+        self._board = self._open_board() if experiment.tensorboard else None
+        for row in progress.history:
             self._write_scalars(row)
 
-    def record(self, row: Row) -> None:
-        """Adds a finished round, and checkpoints if that is due."""
+    def record(self, progress: Progress, is_finished: bool) -> None:
+        """Adds the latest round, and checkpoints if that is due."""
+        row = progress.rows[progress.rounds - 1]
         with (self._folder / "metrics.csv").open("a", newline="") as file:
             file.write(files.csv_lines([self._cells(row)]))
         self._write_scalars(row)
-        every = self._training.experiment.checkpoint_every
+        every = self._identity.experiment.checkpoint_every
         due = row["round"] % every == 0 if every else time.perf_counter() >= self._next_checkpoint
-        if due or self._training.finished:
-            self.checkpoint()
+        if due or is_finished:
+            self.checkpoint(progress)
 
-    def checkpoint(self) -> None:
+    def checkpoint(self, progress: Progress) -> None:
         """Saves the progress now."""
         start = time.perf_counter()
-        checkpoints.save(self._folder / CHECKPOINT, self._training, self._identity)
+        checkpoints.save(self._folder / CHECKPOINT, progress, self._stored_identity)
         pause = _TRAINING_PER_CHECKPOINT * (time.perf_counter() - start)
         self._next_checkpoint = time.perf_counter() + max(pause, _SHORTEST_PAUSE_SECONDS)
 
@@ -82,21 +117,20 @@ class RunFolder(contextlib.ExitStack):
         record = {"format_version": checkpoints.FORMAT_VERSION, **result, "versions": versions()}
         files.write_json(self._folder / "result.json", record)
 
-    def _resume(self) -> None:
-        path = self._folder / CHECKPOINT
-        record, arrays = checkpoints.load(path)
-        changes = experiment_file.changes(
-            record["experiment"], self._identity["experiment"], settings.FREE_KEYS
-        )
-        changes = changes or [
-            f"the {part} has changed"
-            for part in ("data", "model")
-            if record[part] != self._identity[part]
-        ]
-        if (done := len(record["history"])) > self._training.experiment.rounds:
+    def _changes(self, record: dict[str, Any]) -> list[str]:
+        """Describes how this run differs from the one in a checkpoint's record."""
+        now = self._stored_identity
+        moved = moves.find(record["experiment"], now["experiment"])
+        before, after = moves.follow(record["experiment"], moved), now["experiment"]
+        before, after = (experiment_file.map_values(t, _comparable) for t in (before, after))
+        differences = experiment_file.changes(before, after, settings.FREE_KEYS)
+        changes = list(differences.values())
+        if not changes:
+            changes = code_copies.edits(self._folder, record.get("code"), self._identity.code)
+            changes += [f"the {p} has changed" for p in ("data", "model") if record[p] != now[p]]
+        if (done := len(record["history"])) > self._identity.experiment.rounds:
             changes.append(f"it has run {done} rounds, and `rounds` is now lower")
-        files.refuse_changes(self._folder, "run", changes)
-        checkpoints.restore(path, self._training, record, arrays)
+        return changes
 
     def _cells(self, row: Row) -> list[Any]:
         return [row.get(column, "") for column in self._columns]
@@ -119,6 +153,13 @@ class RunFolder(contextlib.ExitStack):
                 tf.summary.experimental.write_raw_pb(
                     tf.compat.v1.Summary(value=values).SerializeToString(), row["round"]
                 )
+
+
+def _comparable(key: str, value: Any) -> Any:
+    """Drops a name's letter case and its mark as the user's own, which the code's record shows."""
+    if key not in settings.METHOD_KEYS or ":" in value:
+        return value
+    return (names.unmarked(value) if names.mark_of(value) == "own" else value).lower()
 
 
 def versions() -> dict[str, str]:

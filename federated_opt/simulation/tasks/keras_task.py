@@ -1,88 +1,137 @@
-"""One Keras model as a round sees it: weights in, losses out, randomness from a seed."""
+"""A Keras model as a task: weights in, losses out, randomness from a seed."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core.errors import InputError
+from federated_opt.core import structures
+from federated_opt.core.errors import InputError, log
+from federated_opt.core.round_part import Weights
+from federated_opt.simulation.tasks.graphs import trace
 from federated_opt.simulation.tasks.models import DataShape
+from federated_opt.simulation.tasks.task import Batch, BatchResult
 
 _TINY = 1e-30  # Keeps the logarithm of a probability finite.
+_UNSEEDED_OPERATIONS = {
+    "RandomUniform",
+    "RandomUniformInt",
+    "RandomStandardNormal",
+    "TruncatedNormal",
+    "RandomShuffle",
+}
+_READING_OPERATIONS = {"ReadVariableOp", "ResourceGather"}
+
+
+class ModelFacts(NamedTuple):
+    """What is found out from a model's first copy, and holds for the others.
+
+    Attributes:
+        probabilities: Whether the model ends in a softmax or sigmoid.
+        changed_by_training: The positions of the non-trainable weights that a pass changes.
+    """
+
+    probabilities: bool
+    changed_by_training: tuple[int, ...]
 
 
 class KerasTask:
-    """A model whose variables belong to one thread, or to one TFF computation.
+    """A `Task` whose variables belong to one thread, or to one TFF computation."""
 
-    Attributes:
-        trainable: The positions in `model.weights` that optimizers change.
-        averaged: Those, and the positions of other floats, such as BatchNorm's statistics.
-    """
-
-    def __init__(self, model: Any, task: DataShape, probabilities: bool | None = None) -> None:
-        """`probabilities` says whether the model ends in a softmax or sigmoid; `None` finds out."""
+    def __init__(self, model: Any, shape: DataShape, facts: ModelFacts | None = None) -> None:
         if not isinstance(model, tf.keras.Model):
             raise InputError(
                 f"The model function must return a Keras model, not {type(model).__name__}."
             )
-        self.model, self.task = model, task
+        self.model, self.shape = model, shape
         outputs = self._trial_run()
-        self.probabilities = (
-            self._gives_probabilities(outputs) if probabilities is None else probabilities
-        )
         self._variables = list(model.weights)
         learnable = {id(variable) for variable in model.trainable_weights}
-        self.trainable = [i for i, v in enumerate(self._variables) if id(v) in learnable]
-        self.averaged = [
-            i for i, v in enumerate(self._variables) if tf.as_dtype(v.dtype).is_floating
+        self.trainable: Sequence[int] = [
+            i for i, v in enumerate(self._variables) if id(v) in learnable
         ]
         if not self.trainable:
             raise InputError("The model has no trainable weights.")
-        self._random_states = _random_states(model)
+        others = [i for i, v in enumerate(self._variables) if id(v) not in learnable]
+        random_states = _random_states(model)
+        self.facts = facts or ModelFacts(
+            self._gives_probabilities(outputs), self._changed_by_training(others)
+        )
+        changed = self.facts.changed_by_training
+        self.statistics: Sequence[int] = [
+            i for i in changed if tf.as_dtype(self._variables[i].dtype).is_floating
+        ]
+        self._frozen = [i for i in others if i not in changed]
+        self._trainable_variables = [self._variables[i] for i in self.trainable]
+        self._buffer_variables = [*(self._variables[i] for i in changed), *random_states]
+        self._random_states = random_states
+        # Every loop and every extra evaluation shares one trace of the model.
+        self._traced_pass = tf.function(self._training_pass, autograph=False)
 
     def read(self) -> tuple[tf.Tensor, ...]:
         """Returns the current weights, in the model's order."""
-        return tuple(tf.convert_to_tensor(variable) for variable in self._variables)
+        return _read(self._variables)
 
-    def load(self, weights: Sequence[tf.Tensor]) -> None:
+    def load(self, all_weights: Sequence[tf.Tensor]) -> None:
         """Sets all weights."""
-        for variable, weight in zip(self._variables, weights, strict=True):
-            variable.assign(weight)
+        _assign(self._variables, all_weights)
 
-    def reseed(self, seed: tf.Tensor) -> None:
-        """Makes every random layer a function of this int64 seed."""
+    def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        # Frozen weights are set only once, since a large embedding is copied each time.
+        for position in self._frozen:
+            self._variables[position].assign(all_weights[position])
+        buffers = [all_weights[position] for position in self.facts.changed_by_training]
         for index, state in enumerate(self._random_states):
             key = tf.stack([seed, tf.constant(index, tf.int64)])
             fresh = tf.random.stateless_uniform(state.shape, key, 0, 2**30, tf.int64)
-            state.assign(tf.cast(fresh, state.dtype))
+            buffers.append(tf.cast(fresh, state.dtype))
+        return tuple(buffers)
 
-    def trainable_variables(self) -> tuple[Any, ...]:
-        """Returns the variables at the positions `trainable`."""
-        return tuple(self._variables[index] for index in self.trainable)
+    def gradient_at(
+        self, weights: Weights, buffers: tuple[tf.Tensor, ...], batch: Batch
+    ) -> BatchResult:
+        return self._traced_pass(weights, buffers, batch)
 
-    def loss_and_gradients(
-        self, x: tf.Tensor, y: tf.Tensor, count: tf.Tensor
-    ) -> tuple[tf.Tensor, Any]:
-        """Returns `count` times the mean loss of that many examples, and the mean's gradients.
+    def constrain(self, weights: Weights) -> Weights:
+        return tuple(
+            variable.constraint(weight) if variable.constraint else weight
+            for variable, weight in zip(self._trainable_variables, weights, strict=True)
+        )
 
-        The loss includes the model's own regularization.
-        """
+    def non_trainable(self, buffers: tuple[tf.Tensor, ...]) -> dict[int, tf.Tensor]:
+        return dict(zip(self.facts.changed_by_training, buffers, strict=False))
+
+    def _training_pass(
+        self, weights: Weights, buffers: tuple[tf.Tensor, ...], batch: Batch
+    ) -> BatchResult:
+        _assign(self._trainable_variables, weights)
+        _assign(self._buffer_variables, buffers)
+        loss, gradient = self._loss_and_gradient(batch.x, batch.y)
+        _warn_of_unseeded_operations()
+        return BatchResult(
+            tf.cast(loss, tf.float64) * tf.cast(batch.size, tf.float64),
+            tuple(structures.flatten_gradients(gradient, weights, weights)),
+            _read(self._trainable_variables),
+            _read(self._buffer_variables),
+        )
+
+    def _loss_and_gradient(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        """Returns the mean loss, with the model's own regularization, and its gradient."""
         with tf.GradientTape() as tape:
             losses = self._losses(self._predict(x, training=True), y)
             penalties = [tf.cast(tf.reduce_sum(p), losses.dtype) for p in self.model.losses]
-        terms = tf.reduce_sum(tf.cast(y >= 0, tf.int32)) if self.task.is_sequence else tf.size(y)
+        terms = tf.reduce_sum(tf.cast(y >= 0, tf.int32)) if self.shape.is_sequence else tf.size(y)
         share = tf.math.divide_no_nan(tf.ones((), losses.dtype), tf.cast(terms, losses.dtype))
         # Seeding the gradient with each term's share takes far fewer operations than a mean does.
         seeds = [tf.fill(tf.shape(y), share), *map(tf.ones_like, penalties)]
-        gradients = tape.gradient([losses, *penalties], self.trainable_variables(), seeds)
-        loss = sum(penalties, tf.reduce_sum(losses) * share)
-        return tf.cast(loss, tf.float64) * tf.cast(count, tf.float64), gradients
+        gradients = tape.gradient([losses, *penalties], self._trainable_variables, seeds)
+        return sum(penalties, tf.reduce_sum(losses) * share), gradients
 
     def evaluation_sums(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         """Returns the number of labels, their loss, and their hits or absolute errors."""
         outputs = self._predict(x, training=False)
-        if self.task.is_regression:
+        if self.shape.is_regression:
             counted, scores = tf.ones_like(y), tf.abs(outputs - tf.cast(y, outputs.dtype))
         else:
             counted, scores = y >= 0, tf.equal(tf.argmax(outputs, -1, tf.int32), y)
@@ -99,43 +148,57 @@ class KerasTask:
             outputs = tf.cast(outputs, tf.float32)
         if outputs.shape.rank == 1:
             outputs = outputs[:, None]
-        if self.task.is_regression:
+        if self.shape.is_regression:
             return outputs
         if outputs.shape[-1] == 1:
-            outputs = tf.concat([1 - outputs if self.probabilities else 0 * outputs, outputs], -1)
-        return tf.math.log(outputs + _TINY) if self.probabilities else outputs
+            outputs = tf.concat(
+                [1 - outputs if self.facts.probabilities else 0 * outputs, outputs], -1
+            )
+        return tf.math.log(outputs + _TINY) if self.facts.probabilities else outputs
 
     def _losses(self, outputs: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        if self.task.is_regression:
+        if self.shape.is_regression:
             return tf.math.squared_difference(outputs, tf.cast(y, outputs.dtype))
-        if not self.task.is_sequence:
+        if not self.shape.is_sequence:
             return tf.nn.sparse_softmax_cross_entropy_with_logits(y, outputs)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(y, 0), outputs)
         return losses * tf.cast(y >= 0, losses.dtype)
 
     def _trial_run(self) -> tf.Tensor:
         """Builds the model on a made-up batch, and checks that its output suits the task."""
-        task = self.task
-        x = np.random.default_rng(0).random((3, *task.input_shape)).astype(task.input_dtype)
+        shape = self.shape
+        x = np.random.default_rng(0).random((3, *shape.input_shape)).astype(shape.input_dtype)
         try:
             outputs = self._call(tf.constant(x), training=False)
         except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
             reason = " ".join(str(error).split())[:300]
             raise InputError(
-                f"The model does not take inputs of shape {task.input_shape}: {reason}"
+                f"The model does not take inputs of shape {shape.input_shape}: {reason}"
             ) from error
         if not tf.is_tensor(outputs):
             raise InputError("The model must have a single output.")
         *positions, width = outputs.shape[1:].as_list() or [1]
-        fits = width == task.num_outputs
-        if not task.is_regression:
-            fits = width >= task.num_outputs or (width, task.num_outputs) == (1, 2)
-        if not fits or len(positions) != task.is_sequence:
+        fits = width == shape.num_outputs
+        if not shape.is_regression:
+            fits = width >= shape.num_outputs or (width, shape.num_outputs) == (1, 2)
+        if not fits or len(positions) != shape.is_sequence:
             raise InputError(
                 f"The model's output has shape {outputs.shape[1:]} per example, and the data needs "
-                f"{task.num_outputs} outputs per label. Change its last layer."
+                f"{shape.num_outputs} outputs per label. Change its last layer."
             )
         return outputs
+
+    def _changed_by_training(self, positions: Sequence[int]) -> tuple[int, ...]:
+        """Returns those of these weights that a traced training pass does more than read."""
+        if not positions:
+            return ()
+        graph = trace(lambda x: self._call(x, training=True), self.shape.specs()[0]).graph
+        changed = {
+            id(handle)
+            for handle, inside in graph.captures
+            if any(operation.type not in _READING_OPERATIONS for operation in inside.consumers())
+        }
+        return tuple(i for i in positions if id(self._variables[i].handle) in changed)
 
     def _gives_probabilities(self, outputs: tf.Tensor) -> bool:
         if outputs.shape.rank == 1 or outputs.shape[-1] == 1:
@@ -145,6 +208,24 @@ class KerasTask:
             return getattr(last, "activation", None) is tf.keras.activations.sigmoid
         values = outputs.numpy().astype(np.float64)
         return bool((values >= 0).all() and np.allclose(values.sum(-1), 1, atol=1e-2))
+
+
+def _read(variables: Sequence[Any]) -> tuple[tf.Tensor, ...]:
+    return tuple(tf.convert_to_tensor(variable) for variable in variables)
+
+
+def _assign(variables: Sequence[Any], values: Sequence[tf.Tensor]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+def _warn_of_unseeded_operations() -> None:
+    operations = tf.compat.v1.get_default_graph().get_operations()
+    if any(operation.type in _UNSEEDED_OPERATIONS for operation in operations):
+        log.warning(
+            "The model calls `tf.random` itself, so this run will not repeat exactly. Keras's "
+            "random layers, such as Dropout, do."
+        )
 
 
 def _random_states(model: Any) -> list[Any]:

@@ -116,7 +116,7 @@ _BUILT_IN: dict[str, Callable[..., list[Any]]] = {
 
 def check(model: settings.Model) -> None:
     """Refuses a misspelt model, before any data is loaded."""
-    if ":" in model.name:
+    if user_code.is_reference(model.name):
         user_code.load(model.name)
     elif model.name not in _BUILT_IN and not model.name.startswith("<"):
         raise InputError(unknown_name("`model.name`", model.name, [*_BUILT_IN, "module:function"]))

@@ -34,7 +34,7 @@ def run(queue: TrialQueue, resources: Resources, metric: str, side_by_side: bool
     if lanes <= 1:
         return work(TrialRunner(resources, queue.seeds, metric))
     runners = [
-        TrialRunner(resources.lane(resources.cores // lanes), queue.seeds, metric)
+        TrialRunner(resources.for_thread(resources.cores // lanes), queue.seeds, metric)
         for _ in range(lanes)
     ]
     policy = tf.keras.mixed_precision.global_policy()

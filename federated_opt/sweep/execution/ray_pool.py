@@ -5,7 +5,7 @@ import importlib.util
 import os
 import socket
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from federated_opt.core.errors import InputError
@@ -13,7 +13,8 @@ from federated_opt.simulation.experiment import user_code
 from federated_opt.sweep.results.outcomes import Outcome
 
 if TYPE_CHECKING:
-    from federated_opt.simulation.resources import Resources
+    from federated_opt.simulation.data.examples import Examples
+    from federated_opt.simulation.given import Given
     from federated_opt.sweep.execution.trial_runner import TrialQueue
 
 _ATTEMPTS = 3
@@ -21,23 +22,44 @@ _ATTEMPTS = 3
 _SHARED_VARIABLES = ("TF_ENABLE_ONEDNN_OPTS", "TF_NUM_INTRAOP_THREADS", "TF_CPP_MIN_LOG_LEVEL")
 
 
+class Job(NamedTuple):
+    """What every worker is sent.
+
+    Attributes:
+        loaded: The data, as `DataStore` holds it.
+        given: What the program gave, without the data.
+        registered: The program's own classes that the trials call by name.
+    """
+
+    loaded: dict[str, "Examples"]
+    given: "Given"
+    registered: list[type[Any]]
+    seeds: int
+    metric: str
+
+
 class TrialWorker:
     """The Ray actor. TensorFlow loads only after the environment is set."""
 
-    def __init__(self, environment: dict[str, str | None]) -> None:
+    def __init__(self, environment: dict[str, str | None], snapshots: user_code.Snapshots) -> None:
+        """Takes the text of the driver's code, which imports then get in place of any file."""
         for name, value in environment.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
+        self._for_life = contextlib.ExitStack()
+        self._for_life.enter_context(user_code.frozen(snapshots))
 
-    def load(self, payload: dict[str, Any]) -> None:
-        """Receives the data and the user's code."""
+    def load(self, job: "Job") -> None:
+        """Receives the data and what the driver's program defined."""
+        from federated_opt.core import registry
         from federated_opt.simulation.resources import Resources
         from federated_opt.sweep.execution.trial_runner import TrialRunner
 
-        user_code.SOURCES.update(payload["sources"])
-        resources = Resources(model=payload["model"])
-        resources.loaded, resources.cores = payload["loaded"], 1
-        self._runner = TrialRunner(resources, payload["seeds"], payload["metric"])
+        for declared in job.registered:
+            registry.register(declared)
+        resources = Resources(job.given)
+        resources.data.loaded, resources.cores = job.loaded, 1
+        self._runner = TrialRunner(resources, job.seeds, job.metric)
 
     def start(self, trial: Outcome) -> Any:
         """See `TrialRunner.start`."""
@@ -65,7 +87,7 @@ def check_address(address: str) -> None:
         ) from error
 
 
-def run(address: str, queue: "TrialQueue", resources: "Resources", metric: str, cores: int) -> None:
+def run(address: str, queue: "TrialQueue", job: Job, cores: int) -> None:
     """Runs the queue's trials, one per `cores` cores of the cluster at a time."""
     with _connected(address) as ray:
         count = min(int(ray.cluster_resources().get("CPU", 0)) // cores, queue.remaining)
@@ -73,22 +95,14 @@ def run(address: str, queue: "TrialQueue", resources: "Resources", metric: str, 
             raise InputError(
                 f"A trial needs {cores} cores, and the Ray cluster has fewer; lower `threads`."
             )
-        payload = ray.put(
-            {
-                "loaded": resources.loaded,
-                "model": resources.given_model,
-                "sources": user_code.SOURCES,
-                "seeds": queue.seeds,
-                "metric": metric,
-            }
-        )
+        payload = ray.put(job)
         actor_class = ray.remote(num_cpus=cores)(TrialWorker)
         environment = {name: os.environ.get(name) for name in _SHARED_VARIABLES}
         # Each call in flight, with its actor, its trial if it has one, and the deaths so far.
         calls: dict[Any, tuple[Any, Outcome | None, int]] = {}
 
         def launch(trial: Outcome | None, deaths: int) -> None:
-            actor = actor_class.remote(environment)
+            actor = actor_class.remote(environment, user_code.snapshots())
             calls[actor.load.remote(payload)] = actor, trial, deaths
 
         for _ in range(count):

@@ -18,7 +18,7 @@ from federated_opt.sweep.storage import journal
 
 # Optuna ignores a failed trial but steers away from a pruned one, as it should from divergence.
 _STATES = {"completed": TrialState.COMPLETE, "failed": TrialState.FAIL}
-_RANDOM_TRIALS_PER_ARM = 4  # Before TPE starts to model.
+_RANDOM_TRIALS_PER_CANDIDATE = 4  # Before TPE starts to model.
 
 
 class Search:
@@ -33,7 +33,7 @@ class Search:
             storage=self._storage,
             study_name=journal.STUDY,
             direction="maximize" if outcomes.higher_is_better(metric) else "minimize",
-            pruner=optuna.pruners.MedianPruner(n_startup_trials=max(3, len(plan.arms))),
+            pruner=optuna.pruners.MedianPruner(n_startup_trials=max(3, len(plan.candidates))),
             load_if_exists=True,
         )
         self._interrupted: collections.deque[int] = collections.deque()
@@ -64,17 +64,17 @@ class Search:
             if number >= self.total:
                 return None
             if number == len(known):
-                arm, point = self._schedule[number]
+                candidate, point = self._schedule[number]
                 self._study.enqueue_trial(
                     {self._param(number, k): dimensions.as_param(v) for k, v in point.items()}
                 )
             self._study.sampler = self._sampler(number)
             trial = self._study.ask()
-        arm, point = self._schedule[number]
-        space = {k: dimensions.Choice(d.grid()) if point else d for k, d in arm.space.items()}
+        candidate, point = self._schedule[number]
+        space = {k: dimensions.Choice(d.grid()) if point else d for k, d in candidate.space.items()}
         point = {name: d.suggest(trial, self._param(number, name)) for name, d in space.items()}
         self._running[str(number)] = trial
-        return Outcome(str(number), {**arm.fixed, **point}, arm.tables(point))
+        return Outcome(str(number), {**candidate.fixed, **point}, candidate.tables(point))
 
     def should_prune(self, name: str, observation: Observation) -> bool:
         if not self._plan.settings.prune:
@@ -99,12 +99,14 @@ class Search:
         self._study.tell(int(outcome.name), score, _STATES.get(outcome.status, TrialState.PRUNED))
 
     def _param(self, number: int, key: str) -> str:
-        """Each arm has its own parameters: a good rate for one says little about another.
+        """Each candidate has its own parameters: a good rate for one says little about another.
 
         A widened grid has new ones too, because Optuna lets no parameter's choices change.
         """
-        arm = self._schedule[number][0]
-        return "/".join([*arm.names, key]) + (f"#{arm.widenings}" if arm.widenings else "")
+        candidate = self._schedule[number][0]
+        return "/".join([*candidate.names, key]) + (
+            f"#{candidate.widenings}" if candidate.widenings else ""
+        )
 
     def _sampler(self, number: int) -> optuna.samplers.BaseSampler:
         # Seeded by the trial's number, so that a resumed sweep draws what an undisturbed one would.
@@ -112,5 +114,5 @@ class Search:
         seed = int(rng.integers(2**31))
         if self._plan.settings.sampler != "tpe":
             return optuna.samplers.RandomSampler(seed)
-        startup = max(8, _RANDOM_TRIALS_PER_ARM * len(self._plan.arms))
+        startup = max(8, _RANDOM_TRIALS_PER_CANDIDATE * len(self._plan.candidates))
         return optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup, multivariate=False)

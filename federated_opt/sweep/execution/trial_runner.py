@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable, Generator
 from typing import NamedTuple, Protocol
 
-from federated_opt.simulation.api import evaluation_in
-from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.evaluation import held_out_metrics
+from federated_opt.simulation.experiment import settings, user_code
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.trainer import Trainer
 from federated_opt.sweep.results.outcomes import Outcome
 
-# Keras's seed is global, and so are the caches that workspaces share.
+# Keras's seed is global, and so is the data that the threads share.
 _SETTING_UP = threading.Lock()
 
 
@@ -44,7 +44,7 @@ class TrialQueue(Protocol):
 
 
 class TrialRunner:
-    """Runs trials one after another in one resources, pausing at each observation.
+    """Runs trials one after another, pausing at each observation.
 
     Attributes:
         interrupted: Set from another thread to raise `KeyboardInterrupt` before the next round.
@@ -69,7 +69,8 @@ class TrialRunner:
             outcome.reason = f"below the median trial in round {outcome.curves[0][-1][0]}"
             return outcome
         try:
-            return next(self._steps, outcome)
+            with user_code.exit_is_failure():
+                return next(self._steps, outcome)
         except (ConnectionError, MemoryError):
             raise  # The machine's fault, not the trial's: it stays open, to be resumed.
         except Exception as error:
@@ -82,27 +83,27 @@ class TrialRunner:
         for repeat in range(self._seeds):
             experiment = dataclasses.replace(first, seed=(first.seed + repeat) % 2**31)
             with _SETTING_UP:
-                training = Trainer(experiment, self._resources, test_while_training=False)
-                training.trace()
+                trainer = Trainer(experiment, self._resources, test_while_training=False)
+                trainer.engine()
             if repeat == 0:
-                outcome.experiment = training.experiment.to_dict()
+                outcome.experiment = trainer.experiment.to_dict()
             outcome.curves.append([])
-            while not training.finished:
+            while not trainer.finished:
                 if self.interrupted:
                     raise KeyboardInterrupt
-                row = training.step()
-                if training.progress.divergence:
+                row = trainer.step()
+                if trainer.progress.divergence:
                     outcome.status = "diverged"
                     outcome.reason = (
                         f"round {row['round']}, seed {experiment.seed}: "
-                        f"{training.progress.divergence}"
+                        f"{trainer.progress.divergence}"
                     )
                     return
                 if self._metric in row:
                     outcome.curves[-1].append([row["round"], row[self._metric]])
-                    if repeat == 0 and not training.finished:
+                    if repeat == 0 and not trainer.finished:
                         yield Observation(row["round"], row[self._metric])
             outcome.scores.append(row[self._metric])
             outcome.tests.append(
-                {k: v for k, v in evaluation_in(row).items() if k.startswith("test_")}
+                {k: v for k, v in held_out_metrics(row).items() if k.startswith("test_")}
             )

@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from federated_opt.core import validation
 from federated_opt.core.errors import InputError, check_names
-from federated_opt.simulation.experiment.settings import Table, key
+from federated_opt.core.validation import between, option
+from federated_opt.simulation.experiment.settings import Table
 
+CANDIDATE = "candidate"  # The entry of a point that names its candidate.
 MAX_TRIALS = 10_000
 _EDGE = 0.05  # The share of an interval, at either end, that counts as its edge.
 
@@ -21,14 +24,14 @@ class Sweep(Table):
 
     prefix = "sweep."
 
-    sampler: str | None = key(None, choices=("grid", "random", "tpe"))
-    trials: int | None = key(None, 1, MAX_TRIALS)
-    seeds: int = key(1, 1, 100)
-    confirm_seeds: int | None = key(None, 1, 100)
+    sampler: str | None = option(None, choices=("grid", "random", "tpe"))
+    trials: int | None = option(None, between(1, MAX_TRIALS))
+    seeds: int = option(1, between(1, 100))
+    confirm_seeds: int | None = option(None, between(1, 100))
     prune: bool = False
-    metric: str | None = key(None, choices=("accuracy", "loss", "rmse", "mae"))
-    score_window: int = key(1, 1, 10**9)
-    target: float | None = key(None, 0)
+    metric: str | None = option(None, choices=("accuracy", "loss", "rmse", "mae"))
+    score_window: int = option(1, between(1, 10**9))
+    target: float | None = option(None, between(0))
     space: dict = dataclasses.field(default_factory=dict)
     candidates: dict | None = None
 
@@ -60,13 +63,9 @@ class Choice:
         """Returns "lower" or "upper" if a wider range might hold a better value than this."""
         if len(self.values) < 2 or not all(map(_is_number, self.values)):
             return None
-        return (
-            "upper"
-            if value == max(self.values)
-            else "lower"
-            if 0 != value == min(self.values)
-            else None
-        )
+        if value == max(self.values):
+            return "upper"
+        return "lower" if value == min(self.values) and value != 0 else None
 
     def to_plain(self) -> Any:
         """Returns what `parse` reads."""
@@ -134,25 +133,27 @@ def parse(name: str, entry: Any, integer: bool = False) -> Dimension:
             f"{{ low = 1e-4, high = 1.0, log = true }}, found {entry!r}."
         )
     check_names(f"key in the range of `{name}`", entry, ("low", "high", "log", "integer", "points"))
-    low, high, log, points = (
-        entry.get("low"),
-        entry.get("high"),
-        entry.get("log", False),
-        entry.get("points"),
+    try:
+        return _interval(entry, integer)
+    except InputError as error:
+        raise InputError(f"In the range of `{name}`: {error}") from error
+
+
+def _interval(entry: Mapping[str, Any], integer: bool) -> Interval:
+    integer = validation.check("integer", entry.get("integer", integer), bool)
+    low, high = (
+        validation.check(end, entry.get(end), int if integer else float, validation.FINITE)
+        for end in ("low", "high")
     )
-    if not (_is_number(low) and _is_number(high) and -math.inf < low < high < math.inf):  # type: ignore[operator]
-        raise InputError(f"The range of `{name}` needs finite numbers with `low` below `high`.")
-    if not isinstance(log, bool) or (log and entry["low"] <= 0):
-        raise InputError(
-            f"In the range of `{name}`, `log` is true or false, and true needs `low` above 0."
-        )
-    if points is not None and (not isinstance(points, int) or not 2 <= points <= MAX_TRIALS):
-        raise InputError(f"In the range of `{name}`, `points` must be from 2 to {MAX_TRIALS:,}.")
-    integer = bool(entry.get("integer", integer))
-    if integer and (entry["low"] % 1 or entry["high"] % 1):
-        raise InputError(f"The range of `{name}` needs whole numbers.")
-    kind = int if integer else float
-    return Interval(kind(entry["low"]), kind(entry["high"]), log, integer, points)
+    if low >= high:
+        raise InputError("it needs `low` below `high`.")
+    log = validation.check("log", entry.get("log", False), bool)
+    if log and low <= 0:
+        raise InputError("`log = true` needs `low` above 0.")
+    points = entry.get("points")
+    if points is not None:
+        points = validation.check("points", points, int, between(2, MAX_TRIALS))
+    return Interval(low, high, log, integer, points)
 
 
 def as_param(value: Any) -> Any:
@@ -164,13 +165,9 @@ def show(value: Any) -> str:
     """Formats a setting briefly, for people."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{name} = {show(item)}" for name, item in value.items()) + "}"
-    return (
-        f"{value:.3g}"
-        if isinstance(value, float)
-        else value
-        if isinstance(value, str)
-        else json.dumps(value)
-    )
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _is_number(value: Any) -> bool:

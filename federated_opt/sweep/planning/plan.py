@@ -9,19 +9,18 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from federated_opt.core.errors import InputError
+from federated_opt.core.errors import InputError, log
 from federated_opt.simulation import trainer
-from federated_opt.simulation.data.examples import log
-from federated_opt.simulation.experiment import settings
-from federated_opt.sweep.planning import arms as arms_of_sweep
-from federated_opt.sweep.planning import dimensions
-from federated_opt.sweep.planning.arms import Arm, Point
-from federated_opt.sweep.planning.dimensions import Choice, Interval, Sweep
+from federated_opt.simulation.experiment.settings import Experiment
+from federated_opt.simulation.given import Given
+from federated_opt.sweep.planning import dimensions, requests
+from federated_opt.sweep.planning.candidates import Candidate, Point, make_candidates
+from federated_opt.sweep.planning.dimensions import Interval, Sweep
 
 _TRIALS = 20
 _VALIDATION_FRACTION = 0.2
 
-# What `Arm.to_plain` gave for each arm: at first, and after each widening.
+# What `Candidate.to_plain` gave for each candidate: at first, and after each widening.
 RecordedSpaces = Sequence[Sequence[Mapping[str, Any]]]
 
 
@@ -32,19 +31,25 @@ class Plan:
     Attributes:
         base: The experiment without its `[sweep]` table.
         settings: That table, with its sampler and its number of trials filled in.
-        arms: The rivals.
-        earlier_arms: The arms before each widening of a grid. Their trials keep their numbers.
+        candidates: The methods that are compared.
+        earlier_candidates: Those before each widening of a grid, whose trials keep their numbers.
     """
 
     base: dict[str, Any]
     settings: Sweep
-    arms: list[Arm]
-    earlier_arms: Sequence[list[Arm]] = ()
+    candidates: list[Candidate]
+    earlier_candidates: Sequence[list[Candidate]] = ()
 
     @property
     def keys(self) -> list[str]:
         """The swept keys, in the order of the table's columns."""
-        return list(dict.fromkeys(name for arm in self.arms for name in (*arm.fixed, *arm.space)))
+        return list(
+            dict.fromkeys(
+                name
+                for candidate in self.candidates
+                for name in (*candidate.fixed, *candidate.space)
+            )
+        )
 
     @property
     def can_run_side_by_side(self) -> bool:
@@ -53,52 +58,67 @@ class Plan:
         is_plain = self.base.get("engine", "local") == "local" and "threads" not in self.base
         return is_plain and not is_adaptive and not {"engine", "threads"} & set(self.keys)
 
-    def schedule(self) -> list[tuple[Arm, Point]]:
-        """Returns each trial's arm and, for a grid, its point. Arms take turns."""
+    def schedule(self) -> list[tuple[Candidate, Point]]:
+        """Returns each trial's candidate and, for a grid, its point. Candidates take turns."""
         if self.settings.sampler != "grid":
             return [
-                (arm, {})
-                for arm in itertools.islice(itertools.cycle(self.arms), self.settings.trials)
+                (candidate, {})
+                for candidate in itertools.islice(
+                    itertools.cycle(self.candidates), self.settings.trials
+                )
             ]
-        trials: dict[frozenset, tuple[Arm, Point]] = {}
-        for arms in (*self.earlier_arms, self.arms):
-            columns = [zip(itertools.repeat(arm), arm.grid()) for arm in arms]
-            for arm, point in filter(None, itertools.chain(*itertools.zip_longest(*columns))):
-                values = {**arm.fixed, **point}.items()
+        trials: dict[frozenset, tuple[Candidate, Point]] = {}
+        for candidates in (*self.earlier_candidates, self.candidates):
+            columns = [
+                zip(itertools.repeat(candidate), candidate.grid()) for candidate in candidates
+            ]
+            for candidate, point in filter(None, itertools.chain(*itertools.zip_longest(*columns))):
+                values = {**candidate.fixed, **point}.items()
                 identity = frozenset((name, dimensions.as_param(v)) for name, v in values)
-                trials.setdefault(identity, (arm, point))
+                trials.setdefault(identity, (candidate, point))
         return list(trials.values())
+
+    def probes(self) -> list[Experiment]:
+        """Returns experiments that together use every listed value, the first trial's first."""
+        return [Experiment.parse(p) for candidate in self.candidates for p in candidate.probes()]
 
     def resumed(self, recorded: RecordedSpaces) -> "Plan":
         """Returns the plan with a folder's recorded spaces, since declared ranges can change."""
-        *earlier, arms = self._restore(recorded)
-        return dataclasses.replace(self, arms=arms, earlier_arms=earlier)
+        *earlier, candidates = self._restore(recorded)
+        return dataclasses.replace(self, candidates=candidates, earlier_candidates=earlier)
 
     def widened(self, recorded: RecordedSpaces) -> "Plan | None":
         """Returns the plan as an extension of a folder's grid, or `None` if it drops any trial."""
-        by_recorded_arm = [self._arm_with(arm["fixed"]) for arm in recorded[-1]]
-        if self.settings.sampler != "grid" or None in by_recorded_arm:
+        by_recorded_candidate = [
+            self._candidate_with(candidate["fixed"]) for candidate in recorded[-1]
+        ]
+        if self.settings.sampler != "grid" or None in by_recorded_candidate:
             return None
         earlier = self._restore(recorded)
-        pairs = zip(by_recorded_arm, earlier[-1], strict=True)
-        if not all(arm and arm.covers(old) for arm, old in pairs):
+        pairs = zip(by_recorded_candidate, earlier[-1], strict=True)
+        if not all(candidate and candidate.covers(old) for candidate, old in pairs):
             return None
-        arms = [dataclasses.replace(arm, widenings=len(earlier)) for arm in self.arms]
-        return dataclasses.replace(self, arms=arms, earlier_arms=earlier)
+        candidates = [
+            dataclasses.replace(candidate, widenings=len(earlier)) for candidate in self.candidates
+        ]
+        return dataclasses.replace(self, candidates=candidates, earlier_candidates=earlier)
 
-    def _arm_with(self, fixed: Point) -> Arm | None:
-        return next((arm for arm in self.arms if arm.fixed == fixed), None)
+    def _candidate_with(self, fixed: Point) -> Candidate | None:
+        return next((candidate for candidate in self.candidates if candidate.fixed == fixed), None)
 
-    def _restore(self, recorded: RecordedSpaces) -> list[list[Arm]]:
-        def restore(record: Mapping[str, Any], widenings: int) -> Arm:
+    def _restore(self, recorded: RecordedSpaces) -> list[list[Candidate]]:
+        def restore(record: Mapping[str, Any], widenings: int) -> Candidate:
             space = {name: dimensions.parse(name, entry) for name, entry in record["space"].items()}
-            arm = typing.cast(Arm, self._arm_with(record["fixed"]))
-            return dataclasses.replace(arm, space=space, widenings=widenings)
+            candidate = typing.cast(Candidate, self._candidate_with(record["fixed"]))
+            return dataclasses.replace(candidate, space=space, widenings=widenings)
 
-        return [[restore(arm, count) for arm in arms] for count, arms in enumerate(recorded)]
+        return [
+            [restore(candidate, count) for candidate in candidates]
+            for count, candidates in enumerate(recorded)
+        ]
 
 
-def make(tables: Mapping[str, Any]) -> Plan:
+def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
     """Plans a sweep, and refuses one in which any setting is invalid."""
     base = copy.deepcopy({name: value for name, value in tables.items() if name != "sweep"})
     if not isinstance(tables.get("sweep", {}), Mapping):
@@ -110,7 +130,7 @@ def make(tables: Mapping[str, Any]) -> Plan:
             f"A sweep stores its settings, so they must be plain values: {error}."
         ) from error
     sweep = Sweep.parse(tables.get("sweep", {}))
-    experiment = settings.Experiment.parse(base)
+    experiment = Experiment.parse(base)
     if experiment.tensorboard or experiment.checkpoint_every:
         log.warning(
             "Trials write no run folders, so `tensorboard` and `checkpoint_every` only reach "
@@ -118,30 +138,37 @@ def make(tables: Mapping[str, Any]) -> Plan:
         )
     base.setdefault("data", {}).setdefault("validation_fraction", _VALIDATION_FRACTION)
 
-    rivals, shared = arms_of_sweep.read_rivals(sweep)
-    given = [*shared.values(), *(d for rival in rivals for d in rival.space.values())]
-    all_lists = bool(given) and all(isinstance(d, Choice) or d.points for d in given)
-    sampler = sweep.sampler or ("grid" if all_lists and sweep.trials is None else "tpe")
-    arms = arms_of_sweep.make(base, rivals, shared, sampler == "grid")
-    trials = _count_trials(arms, sweep, sampler)
-    for arm in arms:
-        for probe in arm.probes():
-            checked, _ = trainer.prepare(settings.Experiment.parse(probe))
+    given = given or Given()
+    asked, shared = requests.read(sweep)
+    is_a_grid = requests.is_a_grid(asked, shared) and sweep.trials is None
+    sampler = sweep.sampler or ("grid" if is_a_grid else "tpe")
+    candidates = make_candidates(base, asked, shared, sampler == "grid", given)
+    trials = _count_trials(candidates, sweep, sampler)
+    for candidate in candidates:
+        for probe in candidate.probes():
+            checked, _ = trainer.prepare(Experiment.parse(probe), given)
             if not checked.data.validation_fraction:
                 raise InputError(
                     "Trials are ranked on validation data; set `data.validation_fraction` above 0."
                 )
-    return Plan(base, dataclasses.replace(sweep, sampler=sampler, trials=trials), arms)
+    return Plan(base, dataclasses.replace(sweep, sampler=sampler, trials=trials), candidates)
 
 
-def _count_trials(arms: list[Arm], sweep: Sweep, sampler: str) -> int | None:
-    ranges = [(k, d) for arm in arms for k, d in arm.space.items() if isinstance(d, Interval)]
+def _count_trials(candidates: list[Candidate], sweep: Sweep, sampler: str) -> int | None:
+    ranges = [
+        (k, d)
+        for candidate in candidates
+        for k, d in candidate.space.items()
+        if isinstance(d, Interval)
+    ]
     for name, interval in ranges:
         if (sampler == "grid") != (interval.points is not None):
             fix = "needs `points = N`" if sampler == "grid" else "takes no `points`"
             raise InputError(f"With the {sampler} sampler, the range of `{name}` {fix}.")
     if sampler == "grid":
-        sizes = [math.prod(len(d.grid()) for d in arm.space.values()) for arm in arms]
+        sizes = [
+            math.prod(len(d.grid()) for d in candidate.space.values()) for candidate in candidates
+        ]
         if (size := sum(sizes)) > dimensions.MAX_TRIALS:
             raise InputError(
                 f"The grid has {size:,} trials, and the limit is {dimensions.MAX_TRIALS:,}. List "
@@ -156,11 +183,11 @@ def _count_trials(arms: list[Arm], sweep: Sweep, sampler: str) -> int | None:
                 max(sizes),
             )
         return None
-    trials = math.ceil((sweep.trials or _TRIALS) / len(arms)) * len(arms)
+    trials = math.ceil((sweep.trials or _TRIALS) / len(candidates)) * len(candidates)
     if sweep.trials not in (None, trials):
         log.warning(
             "Running %d trials, so that each of %d optimizer choices gets as many.",
             trials,
-            len(arms),
+            len(candidates),
         )
     return trials

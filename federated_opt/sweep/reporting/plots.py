@@ -108,12 +108,12 @@ def _annotate(figure: Figure, ranking: Ranking, lines: list[Any], labels: Sequen
 
 def heat_maps(finished: Sequence[Outcome], metric: str) -> Figure:
     """For each pair of optimizers, the best score at each client rate and server rate."""
-    arms = collections.defaultdict(list)
+    candidates = collections.defaultdict(list)
     for outcome in finished:
         if outcome.status != "failed":
-            arms[outcome.optimizers].append(outcome)
+            candidates[outcome.optimizers].append(outcome)
     order = list(
-        dict.fromkeys([*(w.optimizers for w in outcomes.winners(finished, metric)), *arms])
+        dict.fromkeys([*(w.optimizers for w in outcomes.winners(finished, metric)), *candidates])
     )
     columns = 1 if len(order) == 1 else 2
     rows = math.ceil(len(order) / columns)
@@ -127,7 +127,7 @@ def heat_maps(finished: Sequence[Outcome], metric: str) -> Figure:
         "viridis" if rising else "viridis_r",
     )
     for axes, name in zip(panels, order, strict=False):
-        _heat_map(axes, arms[name], metric, colours)
+        _heat_map(axes, candidates[name], metric, colours)
         axes.set_title(_short(name, 50), fontsize=10.5)
     for axes in panels[len(order) :]:
         axes.set_axis_off()

@@ -9,13 +9,12 @@ from typing import Any
 
 from federated_opt.core.errors import InputError
 from federated_opt.simulation.experiment import experiment_file, settings
-from federated_opt.simulation.storage import files
-from federated_opt.sweep.execution import confirmation
+from federated_opt.simulation.storage import code_copies, files
 from federated_opt.sweep.planning.dimensions import Sweep
 from federated_opt.sweep.reporting import text_tables
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
-from federated_opt.sweep.storage import journal, sweep_folder
+from federated_opt.sweep.storage import journal, repeats, sweep_folder
 
 _RANKING_METRICS = (
     "validation_accuracy",
@@ -50,8 +49,8 @@ def _read_sweep(folder: Path) -> ReportInput:
     if not finished:
         raise InputError(f"No trial in {folder} has finished yet.")
     sweep = Sweep.parse(record["experiment"]["sweep"])
-    repeats = confirmation.read(folder, sweep.confirm_seeds)
-    ranking = Ranking.of_sweep(sweep, record["metric"], finished, repeats)
+    repeated = repeats.read(folder, sweep.confirm_seeds)
+    ranking = Ranking.of_sweep(sweep, record["metric"], finished, repeated)
     warnings = text_tables.warnings(ranking, record["spaces"])
     data = files.read_json(folder / "data.json")
     return ReportInput(folder.resolve().name, True, ranking, warnings, data)
@@ -68,15 +67,16 @@ def _read_runs(folders: Sequence[Path]) -> ReportInput:
         for f, run in runs.items()
     }
     names = dict.fromkeys(name for one in flat.values() for name in one)
-    differing = [n for n in names if len({repr(one[n]) for one in flat.values() if n in one}) > 1]
+    differing = [name for name in names if _differs(name, list(flat.values()))]
+    code = {folder: code_copies.fingerprint(folder) for folder in runs}
     unique = len({folder.name for folder in runs}) == len(runs)
 
-    groups: dict[str, Outcome] = {}
+    groups: dict[tuple[str, str], Outcome] = {}
     # In the order of their seeds, so that the scores of two outcomes pair up.
     for folder, (experiment, result, rows) in sorted(runs.items(), key=lambda r: r[1][0]["seed"]):
         point = {name: flat[folder][name] for name in differing if name in flat[folder]}
         fresh = Outcome(folder.name if unique else str(folder), point, experiment)
-        outcome = groups.setdefault(json.dumps(flat[folder], sort_keys=True), fresh)
+        outcome = groups.setdefault((json.dumps(flat[folder], sort_keys=True), code[folder]), fresh)
         outcome.curves.append(
             [[int(row["round"]), float(row[metric])] for row in rows if row[metric]]
         )
@@ -95,9 +95,17 @@ def _read_runs(folders: Sequence[Path]) -> ReportInput:
         warnings.append(
             "These runs differ in their data settings; the first run's clients are shown."
         )
+    if len({setting for setting, _ in groups}) < len(groups):
+        warnings.append("Some runs have the same settings but other code, so they stand apart.")
     title = next(iter(runs)).name if len(runs) == 1 else f"{len(runs)} runs"
     data = files.read_json(folders[0] / "data.json")
     return ReportInput(title, False, Ranking(list(groups.values()), metric), warnings, data)
+
+
+def _differs(key: str, experiments: Sequence[dict[str, Any]]) -> bool:
+    """A keyword that some optimizers lack is no difference, but a missing plain table is."""
+    counts_absence = key.partition(".")[0] in settings.ROUND_TABLES
+    return len({repr(one.get(key)) for one in experiments if key in one or counts_absence}) > 1
 
 
 def _read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any], list[dict[str, str]]]:

@@ -1,12 +1,10 @@
 """Writes an experiment's optimizers as Python to paste into TFF."""
 
+import importlib.resources
 from collections.abc import Mapping
 from typing import Any
 
-from federated_opt.simulation.experiment import settings
-
-# The names in `registry.WRAPPERS`, which cannot be loaded without TensorFlow.
-WRAPPERS = ("freeze", "proximal", "lookahead", "average_weights")
+from federated_opt.simulation.experiment import names, settings
 
 
 def for_tff(experiment: Mapping[str, Any]) -> str:
@@ -20,9 +18,16 @@ def for_tff(experiment: Mapping[str, Any]) -> str:
         notes.append("Clients kept their optimizer state, which TFF's FedAvg cannot do.")
     if client["schedule_by"] == "round":
         notes.append("Client schedules counted rounds; in TFF's FedAvg they count local steps.")
-    if server["optimizer"] == "fedexp":
-        notes.append("The server ran FedExP, which TFF's FedAvg cannot; plain averaging stands in.")
+    if _is_an_algorithm(server["optimizer"]):
+        notes.append(
+            f"The server ran {server['optimizer']}, which TFF's FedAvg cannot; plain averaging "
+            "stands in."
+        )
         server = {"optimizer": "sgdm", "learning_rate": server["learning_rate"]}
+    for table in settings.ROUND_TABLES:
+        if table in experiment:
+            name = names.short(experiment[table]["name"])
+            notes.append(f"It ran with the {table} {name}, which this process leaves out.")
     if server["optimizer"] == "schedule_free_adamw" or "average_weights" in server:
         notes.append(
             "Evaluate server_optimizer.evaluation_weights(state.finalizer, trainable_weights)."
@@ -33,8 +38,7 @@ def for_tff(experiment: Mapping[str, Any]) -> str:
         "",
         *(f"# {n}" for n in notes),
     ]
-    for role, table in (("client", client), ("server", server)):
-        lines += _optimizer(f"{role}_optimizer", table)
+    lines += _optimizer("client_optimizer", client) + _optimizer("server_optimizer", server)
     lines += [
         "process = tff.learning.algorithms.build_weighted_fed_avg(",
         "    model_fn, client_optimizer_fn=client_optimizer, server_optimizer_fn=server_optimizer",
@@ -43,21 +47,29 @@ def for_tff(experiment: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def _is_an_algorithm(name: str) -> bool:
+    """Each built-in algorithm has a file of its name, and its registry would load TensorFlow."""
+    folder = importlib.resources.files("federated_opt") / "algorithms"
+    return f"{name}.py" in [file.name for file in folder.iterdir()]
+
+
 def _optimizer(variable: str, table: Mapping[str, Any]) -> list[str]:
-    name = table["optimizer"]
-    own = name.rpartition(":")[2]
-    if not own.isidentifier():
+    name = table["optimizer"].removeprefix("federated_opt:")
+    if names.mark_of(name) == "python":
         return [f"{variable} = ...  # The optimizer that you gave in Python."]
-    builder = own if ":" in name else f"fo.build_{name}"
-    not_keywords = ("optimizer", *settings.Client.own_keys(), *WRAPPERS)
-    keywords = {k: v for k, v in table.items() if k not in not_keywords}
-    lines = [
+    builder = f"fo.build_{name}"
+    if names.mark_of(name):
+        builder = f"build_{names.short(name)}"
+    elif ":" in name:
+        builder = names.short(name)
+    config = {k: v for k, v in table.items() if k not in ("optimizer", *settings.Client.own_keys())}
+    # A table that is no schedule holds the keywords of a wrapper.
+    wrappers = {k: v for k, v in config.items() if isinstance(v, Mapping) and "schedule" not in v}
+    return [
         f"{variable} = {builder}(",
-        *(f"    {_argument(k, v)}," for k, v in keywords.items()),
+        *(f"    {_argument(k, v)}," for k, v in config.items() if k not in wrappers),
         ")",
-    ]
-    return lines + [
-        f"{variable} = fo.{w}({variable}, {_arguments(table[w])})" for w in WRAPPERS if w in table
+        *(f"{variable} = fo.{w}({variable}, {_arguments(v)})" for w, v in wrappers.items()),
     ]
 
 

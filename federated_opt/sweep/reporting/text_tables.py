@@ -81,7 +81,7 @@ def warnings(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[str]
 
     Args:
         ranking: The sweep's results.
-        spaces: For each arm, its `fixed` values and its `space`.
+        spaces: For each candidate, its `fixed` values and its `space`.
     """
     sentences = [
         f"For {repeat.optimizers}, the best trial {repeat.status} on a fresh seed: {repeat.reason}."
@@ -89,8 +89,10 @@ def warnings(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[str]
         if repeat.score is None
     ]
     for winner in ranking.winners.values():
-        arm = next(arm for arm in spaces if arm["fixed"].items() <= winner.point.items())
-        for name, entry in arm["space"].items():
+        candidate = next(
+            candidate for candidate in spaces if candidate["fixed"].items() <= winner.point.items()
+        )
+        for name, entry in candidate["space"].items():
             if side := dimensions.parse(name, entry).edge(value := winner.point[name]):
                 sentences.append(
                     f"For {winner.optimizers}, the best {name} ({dimensions.show(value)}) is on "

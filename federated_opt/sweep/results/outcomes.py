@@ -6,9 +6,8 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from federated_opt.sweep.planning.dimensions import show
-
-CANDIDATE = "candidate"  # The entry of a point that names its candidate.
+from federated_opt.simulation.experiment import names, settings
+from federated_opt.sweep.planning.dimensions import CANDIDATE, show
 
 
 @dataclasses.dataclass
@@ -47,13 +46,21 @@ class Outcome:
 
     @property
     def optimizers(self) -> str:
-        """Names the candidate or, without candidates, the pair of optimizers."""
+        """Names the candidate: by its table, or by its optimizers, algorithm and aggregator."""
         if CANDIDATE in self.point:
             return self.point[CANDIDATE]
-        client, server = (
-            self.setting(role, "optimizer") or "sgdm" for role in ("client", "server")
-        )
-        return f"{client.rpartition(':')[2]} clients, {server.rpartition(':')[2]} server"
+        parts = [f"{self._named('client')} clients", f"{self._named('server')} server"]
+        for table in settings.ROUND_TABLES:
+            is_default = self._named(table) == settings.NAMING_TABLES[table].default_name
+            if f"{table}.name" in self.point or not is_default:
+                parts.append(self._named(table))
+        return ", ".join(parts)
+
+    def _named(self, table: str) -> str:
+        layout = settings.NAMING_TABLES[table]
+        name = self.setting(table, layout.name_key) or layout.default_name
+        is_compared = layout.prefix + layout.name_key in self.point
+        return names.with_module(name) if is_compared else names.short(name)
 
     def averaged(self, window: int) -> "Outcome":
         """Returns a copy in which a seed's score is the mean of its last `window` evaluations."""
@@ -76,11 +83,11 @@ class Outcome:
         return [test[name] for test in self.tests if name in test]
 
     def settings_text(self) -> str:
-        """Lists the swept values, without the optimizers' names."""
+        """Lists the swept values, without the names that `optimizers` shows."""
         return ", ".join(
             f"{key} = {show(value)}"
             for key, value in self.point.items()
-            if key != CANDIDATE and not key.endswith(".optimizer")
+            if key not in (CANDIDATE, *settings.METHOD_KEYS)
         )
 
 

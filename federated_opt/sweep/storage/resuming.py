@@ -2,55 +2,90 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import tomli_w
-
-from federated_opt.simulation.experiment import experiment_file, settings
-from federated_opt.simulation.storage import files, run_folder
+from federated_opt.simulation.data import examples
+from federated_opt.simulation.experiment import experiment_file, moves, settings
+from federated_opt.simulation.experiment.code_record import CodeRecord
+from federated_opt.simulation.storage import code_copies, files, run_folder
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.planning.plan import Plan
-from federated_opt.sweep.storage import journal, sweep_folder
+from federated_opt.sweep.storage import journal, repeats, sweep_folder
 
 _FREE_KEYS = (*dimensions.FREE_KEYS, *(key for key in settings.FREE_KEYS if key != "rounds"))
 _SPACE_KEYS = ("sweep.space", "sweep.candidates")
 
 
-def open_folder(folder: Path, plan: Plan, metric: str, fingerprint: str) -> Plan:
+class Inputs(NamedTuple):
+    """What decides a sweep's results, beside its settings.
+
+    Attributes:
+        hashes: A hash of each source's data, and of a model that was given in Python.
+        code: The user's code.
+    """
+
+    hashes: list[str]
+    code: CodeRecord
+
+
+def open_folder(folder: Path, plan: Plan, metric: str, inputs: Inputs) -> Plan:
     """Returns the plan to follow in a claimed folder, after refusing one that does not fit it."""
     experiment = {
         **settings.Experiment.parse(plan.base).to_dict(),
         "sweep": plan.settings.to_dict(),
     }
     if (folder / sweep_folder.RECORD).exists():
-        plan = _continue(folder, plan, experiment, fingerprint)
+        plan = _continue(folder, plan, experiment, inputs)
     record = {
         "format_version": sweep_folder.FORMAT_VERSION,
         "experiment": experiment,
         "metric": metric,
-        "spaces": [arm.to_plain() for arm in plan.arms],
-        "earlier_spaces": [[arm.to_plain() for arm in arms] for arms in plan.earlier_arms],
-        "fingerprint": fingerprint,
+        "spaces": [candidate.to_plain() for candidate in plan.candidates],
+        "earlier_spaces": [
+            [candidate.to_plain() for candidate in candidates]
+            for candidates in plan.earlier_candidates
+        ],
+        "fingerprint": examples.digest([], inputs.hashes),
+        "code": code_copies.digests(inputs.code),
         "versions": run_folder.versions(),
     }
     files.write_text(folder / sweep_folder.RECORD, json.dumps(record, indent=1) + "\n")
-    files.write_text(folder / "experiment.toml", tomli_w.dumps(experiment))
+    code_copies.write(folder, inputs.code)
+    files.write_text(folder / "experiment.toml", experiment_file.dumps(experiment, folder))
     return plan
 
 
-def _continue(folder: Path, plan: Plan, experiment: dict[str, Any], fingerprint: str) -> Plan:
-    stored = sweep_folder.read_record(folder)
+def _continue(folder: Path, plan: Plan, experiment: dict[str, Any], inputs: Inputs) -> Plan:
+    as_stored = sweep_folder.read_record(folder)
+    moved = moves.find(as_stored["experiment"], experiment)
+    stored = json.loads(moves.follow_in_json(json.dumps(as_stored), moved))
     recorded = [*stored.get("earlier_spaces", []), stored["spaces"]]
-    changes = experiment_file.changes(stored["experiment"], experiment, _FREE_KEYS)
-    widened = None
-    if changes and all(change.startswith(_SPACE_KEYS) for change in changes):
-        widened = plan.widened(recorded)
-        changes = [] if widened else changes
-    if not changes and stored["fingerprint"] != fingerprint:
+
+    differences = experiment_file.changes(stored["experiment"], experiment, _FREE_KEYS)
+    only_the_space = differences and all(key.startswith(_SPACE_KEYS) for key in differences)
+    widened = plan.widened(recorded) if only_the_space else None
+    changes = [] if widened else list(differences.values())
+    if not changes:
+        changes = code_copies.edits(folder, stored.get("code"), inputs.code, widened is not None)
+    if not changes and stored["fingerprint"] != _fingerprint_for(stored, plan, inputs):
         changes.append("the data or the model has changed")
     if (plan.settings.trials or 0) < (stored["experiment"]["sweep"].get("trials") or 0):
         done = max((int(trial.name) + 1 for trial in journal.read_outcomes(folder)), default=0)
         if done > (plan.settings.trials or done):
             changes.append(f"it has run {done} trials, and `sweep.trials` is now lower")
     files.refuse_changes(folder, "sweep", changes)
+
+    # The record is rewritten last, so a crash here leaves a move that is found again.
+    for path in (folder / journal.FILE, folder / repeats.FILE):
+        if moved and path.exists():
+            files.write_text(path, moves.follow_in_json(path.read_text(encoding="utf-8"), moved))
     return widened or plan.resumed(recorded)
+
+
+def _fingerprint_for(stored: dict[str, Any], plan: Plan, inputs: Inputs) -> str:
+    """Hashes the inputs as the stored record's format did. Format 1 included the models' files."""
+    if stored["format_version"] > 1:
+        return examples.digest([], inputs.hashes)
+    paths = {probe.model.name.rpartition(":")[0] for probe in plan.probes()}
+    texts = [Path(path).read_bytes() for path in sorted(paths) if path.endswith(".py")]
+    return examples.digest([], (inputs.hashes, texts))

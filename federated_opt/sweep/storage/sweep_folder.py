@@ -7,18 +7,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.storage import files
-from federated_opt.sweep.execution import confirmation
+from federated_opt.simulation.experiment import experiment_file
+from federated_opt.simulation.storage import code_copies, files
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.results import outcomes
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
-from federated_opt.sweep.storage import journal
+from federated_opt.sweep.storage import journal, repeats
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD = "sweep.json"
 _OUTPUTS = (
     "trials.csv",
@@ -27,7 +25,8 @@ _OUTPUTS = (
     "experiment.toml",
     "data.json",
     journal.FILE,
-    confirmation.FILE,
+    repeats.FILE,
+    code_copies.FOLDER,
 )
 
 
@@ -37,7 +36,7 @@ def claim(folder: Path) -> contextlib.AbstractContextManager[None]:
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """Returns what `sweep.json` holds: the settings, the metric, the spaces and the data's hash."""
+    """Returns what `sweep.json` holds: the settings, the metric, the spaces and the hashes."""
     record = files.read_json(folder / RECORD)
     if not {"format_version", "experiment", "metric", "spaces"} <= record.keys():
         raise InputError(f"{folder / RECORD} is damaged. Restore it from a copy.")
@@ -90,7 +89,9 @@ def write_results(folder: Path, ranking: Ranking, keys: Sequence[str]) -> None:
         best = ranking.winners[ranking.best.name]
         _, final = best.curves[0][-1]
         note = f"# Trial {best.name}. With this seed, {ranking.metric} ends at {final!r}.\n"
-        files.write_text(folder / "best.toml", note + tomli_w.dumps(best.experiment))
+        files.write_text(
+            folder / "best.toml", note + experiment_file.dumps(best.experiment, folder)
+        )
 
 
 def _write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:

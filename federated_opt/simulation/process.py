@@ -1,4 +1,4 @@
-"""Sets up the command's own process. The library never does this to its user's."""
+"""Sets up a process as `fedopt` does. The library never does this unasked."""
 
 import ctypes
 import importlib
@@ -22,24 +22,12 @@ _DEFAULTS = {
 _MALLOC_OPTIONS = {-1: 128 * 2**20, -3: 32 * 2**20}
 
 
-def show_notes() -> None:
-    """Prints the library's warnings as plain lines, each once."""
-    seen: set[str] = set()
+def tune_process() -> None:
+    """Imports TensorFlow with the settings under which `fedopt` simulates fastest.
 
-    def is_new(record: logging.LogRecord) -> bool:
-        before = len(seen)
-        seen.add(record.getMessage())
-        return len(seen) > before
-
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("Note: %(message)s"))
-    handler.addFilter(is_new)
-    log = logging.getLogger("federated_opt")
-    log.handlers, log.propagate = [handler], False
-
-
-def load_tensorflow() -> None:
-    """Imports TensorFlow, tuned for simulation. Its start-up messages show only if that fails."""
+    Call it before anything imports TensorFlow; afterwards it changes nothing. Environment variables
+    that are set already are kept. TensorFlow's start-up messages show only if the import fails.
+    """
     if "tensorflow" in sys.modules:
         return
     for name, value in _DEFAULTS.items():

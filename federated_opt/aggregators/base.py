@@ -1,0 +1,46 @@
+"""What the author of an aggregator writes. The base class is the weighted mean."""
+
+import dataclasses
+from typing import ClassVar
+
+from federated_opt.core.errors import check_names
+from federated_opt.core.names import Registry
+from federated_opt.core.round_part import Client, Nest, RoundPart, Server, Weights
+
+
+class Aggregator(RoundPart):
+    """Combines the clients' updates: `encode` on each client, then `decode` on the server.
+
+    In between, the messages are averaged or, if `stacks` is set, stacked. `shared` and `memory`
+    declare the state of the server and of each client, apart from the algorithm's.
+
+    Attributes:
+        stacks: Whether `decode` needs every message at once, as a median does. Memory then grows
+            with the cohort.
+        weighting: A client's weight in every mean: its "examples", or "uniform".
+    """
+
+    name = "mean"
+    registry = Registry["Aggregator"]("aggregator")
+    stacks: ClassVar[bool] = False
+
+    _: dataclasses.KW_ONLY
+    weighting: str = "examples"
+
+    def check(self) -> None:
+        super().check()
+        check_names("`weighting`", [self.weighting], ("examples", "uniform"))
+
+    def encode(self, client: Client, update: Weights) -> Nest:
+        """Returns the message that the client sends in place of its update."""
+        return update
+
+    def decode(self, server: Server, messages: Nest) -> Weights:
+        """Returns the aggregate update.
+
+        Args:
+            server: The server's side of the round.
+            messages: The weighted mean of the messages. With `stacks`, each tensor of a message
+                instead has a first axis over the clients that reported, and is not weighted.
+        """
+        return messages

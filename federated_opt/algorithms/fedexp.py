@@ -1,0 +1,53 @@
+"""FedExP."""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from federated_opt.algorithms.base import Algorithm
+from federated_opt.core.hparams import Value, hparam
+from federated_opt.core.registry import register
+from federated_opt.core.round_part import Client, Nest, Server, Weights, each, squared_norm
+from federated_opt.core.rule import Namespace, Rule
+
+
+class _ServerStep(Rule):
+    """FedExP over plain SGD: the same as the algorithm of that name."""
+
+    name = "fedexp"
+    roles = ("server",)
+    elementwise = True
+
+    learning_rate: Value = hparam(1.0)
+    epsilon: Value = hparam(1e-3, server=(1e-4, 1.0))
+
+    def update(
+        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace
+    ) -> tf.Tensor:
+        return weight - self.learning_rate * gradient
+
+
+@register
+class FedExP(Algorithm):
+    """Lengthens the server's step by how much the clients disagree.
+
+        D = max(1, mean(|d_i|**2) / (2 * (|d|**2 + epsilon))) * d
+
+    `d` is the mean of the clients' updates `d_i`, and the server optimizer steps on `D`. The
+    weights oscillate, so evaluate an average of them with `server.average_weights`.
+    """
+
+    name = "fedexp"
+    source = "Jhunjhunwala et al."
+    as_server_optimizer = _ServerStep
+
+    epsilon: Value = hparam(1e-3, search=(1e-4, 1.0))
+
+    def upload(self, client: Client, update: Weights) -> Mapping[str, Nest]:
+        wide = each(lambda d: tf.cast(d, tf.float64), update)  # Float32 squares can overflow.
+        return {"update": update, "squared_norm": squared_norm(wide)}
+
+    def pseudo_gradient(self, server: Server, mean: Mapping[str, Nest]) -> Weights:
+        agreement = 2 * (squared_norm(mean["update"]) + self.epsilon)
+        factor = tf.maximum(tf.math.divide_no_nan(mean["squared_norm"], agreement), 1)
+        return each(lambda d: factor * d, mean["update"])

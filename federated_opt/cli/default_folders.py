@@ -1,0 +1,48 @@
+"""Chooses the folder of a command that was given no `--out`."""
+
+import contextlib
+import itertools
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from federated_opt.simulation.experiment import experiment_file
+from federated_opt.sweep.planning.dimensions import FREE_KEYS
+
+
+@contextlib.contextmanager
+def new_run(experiment: str | None) -> Iterator[Path]:
+    """Yields a folder that no other command has, and removes it if nothing was written."""
+    stem = Path(experiment or "experiment").stem
+    had_parent = Path("runs").exists()
+    for number in itertools.count(1):
+        folder = Path("runs", f"{stem}-{number}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(parents=True)  # Of two commands that try together, only one succeeds.
+            break
+    try:
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+            if not had_parent:
+                folder.parent.rmdir()
+
+
+def of_sweep(experiment: str, tables: Mapping[str, Any], engine: str | None) -> Path:
+    """Returns a folder named after the settings, so that the same command resumes."""
+
+    def named_after(tables: Mapping[str, Any]) -> Path:
+        fixed = [item for item in experiment_file.flatten(tables) if item[0] not in FREE_KEYS]
+        code = zlib.crc32(repr((fixed, engine)).encode())
+        return Path("sweeps", f"{Path(experiment).stem}-{code:08x}")
+
+    def movable(path: str) -> str:
+        return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
+
+    # Format 1 named its folders after absolute paths, which change when a project moves.
+    if (of_format_1 := named_after(tables)).exists():
+        return of_format_1
+    return named_after(experiment_file.map_paths(tables, movable))

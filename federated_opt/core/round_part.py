@@ -1,0 +1,141 @@
+"""What algorithms and aggregators share, and what their methods are told about a round."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeAlias
+
+import tensorflow as tf
+
+from federated_opt.core import config, curves
+from federated_opt.core.declarations import Declared
+from federated_opt.core.errors import InputError
+from federated_opt.core.names import Registry
+
+# A tensor for each trainable weight of the model, in the model's order.
+Weights: TypeAlias = tuple[tf.Tensor, ...]
+# Tensors in tuples, lists and dictionaries, of any depth.
+Nest: TypeAlias = Any
+
+
+class _View:
+    """Refuses assignments that would have no effect, such as to a misspelt attribute."""
+
+    _assignable: ClassVar[tuple[str, ...]] = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_being_built = name in type(self).__annotations__ and name not in vars(self)
+        if not is_being_built and name not in self._assignable:
+            owner = type(self).__name__.lower()
+            allowed = " and ".join(f"`{owner}.{name}`" for name in self._assignable)
+            raise AttributeError(f"`{owner}.{name}` cannot be assigned; only {allowed} can.")
+        vars(self)[name] = value
+
+
+@dataclasses.dataclass
+class Client(_View):
+    """One client in one round. Floats are float32, or float64 if the model's weights are.
+
+    Attributes:
+        weights: The server's weights, as the client received them.
+        shared: The state that the server keeps, as the client received it.
+        memory: The state that this client keeps between its rounds. Assign to it to change it.
+        scratch: Tensors that last for this round only. Assign them in `Algorithm.begin`.
+        round: The number of this round, from 1.
+        examples: The number of the client's training examples.
+        steps: The number of local steps that it takes in this round.
+    """
+
+    _assignable = ("memory", "scratch")
+
+    weights: Weights
+    shared: Nest
+    memory: Nest
+    scratch: Nest
+    round: tf.Tensor
+    examples: tf.Tensor
+    steps: tf.Tensor
+    _mean_rate: Callable[[], tf.Tensor]
+
+    @property
+    def rate(self) -> tf.Tensor:
+        """The client optimizer's learning rate or, under a schedule, its mean over the steps."""
+        return self._mean_rate()
+
+
+@dataclasses.dataclass
+class Server(_View):
+    """The server at the end of a round. Every float is float64.
+
+    Attributes:
+        weights: The weights before this round's step.
+        shared: The state that the server keeps and broadcasts. Assign to it to change it.
+        round: The number of this round, from 1.
+        clients: The number of clients that reported, which is 1 at least.
+        participation: Their share of all training examples or, under uniform weighting, of all
+            clients.
+    """
+
+    _assignable = ("shared",)
+
+    weights: Weights
+    shared: Nest
+    round: tf.Tensor
+    clients: tf.Tensor
+    participation: tf.Tensor
+
+
+class RoundPart(Declared):
+    """The base of `Algorithm` and `Aggregator`. Their schedules count rounds.
+
+    Attributes:
+        source: Where the method was published.
+    """
+
+    registry: ClassVar[Registry]
+    source: ClassVar[str] = ""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # An inherited name would label the subclass's results as its parent's.
+        cls.name = vars(cls).get("name", cls.__name__)
+        for field in dataclasses.fields(cls):
+            if field.name in vars(cls) and field.name not in cls.__annotations__:
+                raise InputError(
+                    f"In {cls.__name__}, `{field.name}` needs a type annotation to take effect, "
+                    f"as in `{field.name}: {type(field.default).__name__} = ...`."
+                )
+
+    def __post_init__(self) -> None:
+        self.check()
+
+    def check(self) -> None:
+        """Refuses keywords that are out of range. Extend it to refuse a combination of them."""
+        vars(self).update(config.checked_options(self))
+        curves.curves_of(self)
+
+    def shared(self, weights: Weights) -> Nest:
+        """Returns the first value of the state that the server keeps and sends to clients."""
+        return ()
+
+    def memory(self, weights: Weights) -> Nest:
+        """Returns the first value of the state that each client keeps between its rounds."""
+        return ()
+
+
+def each(function: Callable[..., tf.Tensor], *weights: Weights) -> Weights:
+    """Applies a function tensor by tensor, to one or more tuples or lists of tensors.
+
+    Example:
+        >>> halved = fo.each(lambda w: w / 2, (tf.ones(3), tf.ones((2, 2))))
+    """
+    return tuple(function(*tensors) for tensors in zip(*weights, strict=True))
+
+
+def squared_norm(weights: Weights) -> tf.Tensor:
+    """Returns the sum of squares over all the tensors, in their dtype.
+
+    Example:
+        >>> float(fo.squared_norm((tf.ones(3), tf.ones((2, 2)))))
+        7.0
+    """
+    return tf.add_n([tf.reduce_sum(tf.square(tensor)) for tensor in weights])

@@ -1,0 +1,62 @@
+"""Loads each source once, and splits it once for each seed."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from federated_opt.core.cache import Cache
+from federated_opt.simulation.data import sources, splitting
+from federated_opt.simulation.data.examples import Encoded, Examples, FederatedData
+from federated_opt.simulation.experiment import settings
+
+_SPLITS_KEPT = 8
+
+
+class Inputs(NamedTuple):
+    """Data split for a seed, with its examples as tensors."""
+
+    data: FederatedData
+    x: tf.Tensor
+    y: tf.Tensor
+
+
+class DataStore:
+    """The data of one run or sweep.
+
+    Attributes:
+        loaded: The examples loaded so far, by the settings that loaded them.
+    """
+
+    def __init__(self, given: Any = None) -> None:
+        """Takes data from Python that stands in for the source that an experiment names."""
+        self._given = given
+        self.loaded: dict[str, Examples] = {}
+        self._splits, self._tensors = Cache(_SPLITS_KEPT), Cache(_SPLITS_KEPT)
+
+    def examples(self, data: settings.Data) -> Examples:
+        """Loads the source."""
+        key = repr([getattr(data, name) for name in ("source", *sources.SOURCE_KEYS)])
+        if key not in self.loaded:
+            self.loaded[key] = sources.load(data, self._given)
+        return self.loaded[key]
+
+    def resolve(self, data: settings.Data) -> settings.Data:
+        """Fills in the keys of the split that apply to the source, and clears the others."""
+        return splitting.resolve(data, self.examples(data))
+
+    def split(self, data: settings.Data, seed: int) -> FederatedData:
+        """Splits the source for a seed."""
+        source, resolved = self.examples(data), self.resolve(data)
+        key = repr(resolved), seed
+        return self._splits.get(key, lambda: splitting.split(source, resolved, seed))
+
+    def inputs(self, data: settings.Data, seed: int) -> Inputs:
+        """Returns the split with its tensors, which splits of the same arrays share."""
+        split = self.split(data, seed)
+        # Keeping the arrays beside their tensors stops their id from being reused.
+        _, x, y = self._tensors.get(id(split.encoded), lambda: _with_tensors(split.encoded))
+        return Inputs(split, x, y)
+
+
+def _with_tensors(encoded: Encoded) -> tuple[Encoded, tf.Tensor, tf.Tensor]:
+    return encoded, tf.constant(encoded.x), tf.constant(encoded.y)

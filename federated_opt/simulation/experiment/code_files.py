@@ -1,0 +1,115 @@
+"""Finds the files that a user's module consists of: its own, and those it imports."""
+
+import ast
+import importlib.util
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_NEVER_THE_USERS = {*sys.stdlib_module_names, "federated_opt", "__main__"}
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_IMPORT_FUNCTIONS = ("import_module", "__import__")
+
+
+class Source(NamedTuple):
+    """A module's file and its text. A package without an `__init__.py` has an empty one."""
+
+    path: Path
+    text: bytes
+
+    @property
+    def is_package(self) -> bool:
+        return self.path.name == "__init__.py"
+
+
+Modules = dict[str, Source]  # By the name under which they are imported.
+
+
+def is_library(path: str | Path) -> bool:
+    """Returns whether a file is part of Python, of an installed package or of this one."""
+    path = Path(path)
+    roots = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[2]
+    return bool(_LIBRARY_FOLDERS & set(path.parts)) or any(map(path.is_relative_to, roots))
+
+
+def of_file(name: str, source: Source) -> Modules:
+    """Returns a file, as the module `name`, with the user's modules that it imports."""
+    modules = {name: source}
+    _add(_imports(name, source), source.path.parent, modules)
+    return modules
+
+
+def of_modules(names: Iterable[str]) -> Modules:
+    """Returns those of these modules that are the user's, with the others that they import."""
+    modules: Modules = {}
+    _add(names, None, modules)
+    return modules
+
+
+def _add(names: Iterable[str], folder: Path | None, modules: Modules) -> None:
+    for name in names:
+        for found, path in _locate(name, folder):
+            if found not in modules:
+                modules[found] = Source(path, path.read_bytes() if path.exists() else b"")
+                _add(_imports(found, modules[found]), folder, modules)
+
+
+def _imports(name: str, source: Source) -> Iterator[str]:
+    """Yields every name that may be a module that the source imports, inside functions too."""
+    try:
+        tree = ast.parse(source.text)
+    except (SyntaxError, ValueError):
+        return  # Importing the module reports it.
+    package = name if source.is_package else name.rpartition(".")[0]
+    depth = package.count(".") + 1 if package else 0
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level <= depth:
+            parent = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{parent}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_IMPORT_FUNCTIONS):
+            yield from (str(a.value) for a in node.args[:1] if isinstance(a, ast.Constant))
+
+
+def _locate(name: str, folder: Path | None) -> Iterator[tuple[str, Path]]:
+    """Yields the file of each package on the way to a user's module, and then the module's."""
+    top, *below = name.split(".")
+    path = _locate_top_level(top, folder)
+    while path is not None:
+        yield top, path
+        if not below or path.name != "__init__.py":
+            return
+        part = below.pop(0)
+        top, path = f"{top}.{part}", _in_folder(path.parent, part)
+
+
+def _locate_top_level(name: str, folder: Path | None) -> Path | None:
+    if name in _NEVER_THE_USERS or not name.isidentifier():
+        return None
+    try:
+        spec = importlib.util.find_spec(name)
+    except ValueError:
+        return None  # It was made by hand, and has no file.
+    usual = None
+    if spec is not None and spec.has_location:
+        usual = Path(str(spec.origin))
+    elif spec is not None and spec.submodule_search_locations:
+        usual = Path(next(iter(spec.submodule_search_locations)), "__init__.py")
+    if usual is not None and (is_library(usual) or usual.suffix != ".py"):
+        return None
+    # A neighbour wins over its namesake in another project, unless the program imported that.
+    beside = _in_folder(folder, name) if folder else None
+    is_programs = name in sys.modules and not getattr(spec and spec.loader, "is_snapshot", False)
+    if beside is None or is_programs or (usual is not None and not beside.exists()):
+        return usual
+    return beside
+
+
+def _in_folder(folder: Path, name: str) -> Path | None:
+    package, module = folder / name / "__init__.py", folder / f"{name}.py"
+    if module.is_file() and not package.is_file():
+        return module
+    return package if package.parent.is_dir() else None

@@ -1,0 +1,81 @@
+"""Finds the rule, algorithm or aggregator that a table of an experiment names."""
+
+import inspect
+from typing import Any
+
+import federated_opt.optimizers
+import federated_opt.schedules  # noqa: F401  Both register what experiment files can name.
+from federated_opt.algorithms import Algorithm
+from federated_opt.core import registry
+from federated_opt.core.declarations import Declared, is_built_in
+from federated_opt.core.errors import InputError, unknown_name
+from federated_opt.core.names import Registry
+from federated_opt.core.rule import RULES, Rule
+from federated_opt.simulation.experiment import names, settings, user_code
+from federated_opt.simulation.given import BASES, Given, name_for
+
+
+def find(table: str, name: Any, given: Given) -> type[Any]:
+    """Returns the class that a name stands for in one of `settings.NAMING_TABLES`."""
+    kind = f"{table} optimizer" if table in settings.ROLES else table
+    if table in BASES and (part := getattr(given, table)) is not None:
+        if name != name_for(part):
+            raise InputError(f"`{table}.name` cannot be swept while `{table}=` is given.")
+        return type(part)
+    if names.mark_of(name) == "python":
+        argument = kind.replace(" ", "_")
+        raise InputError(f"This experiment's {kind} came from Python; pass `{argument}=` again.")
+    if user_code.is_reference(name):
+        return _load(table, name)
+
+    known = registry_of(table)
+    found = known.get(names.unmarked(name))
+    if names.mark_of(name) == "own" and (found is None or is_built_in(found)):
+        raise InputError(
+            f"This experiment ran a program's own {kind} called {names.unmarked(name)!r}. "
+            "Register it first, or name it by its module."
+        )
+    if found is not None:
+        return found
+    if table not in settings.ROLES:
+        raise InputError(unknown_name(kind, name, [*known.all(), "module:Class"]))
+    server_rules = {rule.name: rule for rule in algorithms_by_server_rule()}
+    if str(name) not in server_rules:
+        raise InputError(unknown_name(kind, name, [*known.all(), *server_rules]))
+    if table == "client":
+        raise InputError(f"{name} reads every client's update, so it is for the server only.")
+    return server_rules[name]
+
+
+def registry_of(table: str) -> Registry:
+    """Returns the classes that a table can name."""
+    return RULES if table in settings.ROLES else BASES[table].registry
+
+
+def keywords(table: str, declared: type[Declared]) -> list[str]:
+    """Returns every key that a table may hold when it names this class."""
+    layout = settings.NAMING_TABLES[table]
+    wrappers = registry.WRAPPERS if table in settings.ROLES else ()
+    parameters = inspect.signature(declared).parameters
+    return [layout.name_key, *parameters, *wrappers, *layout.own_keys()]
+
+
+def algorithms_by_server_rule() -> dict[type[Rule], type[Algorithm]]:
+    """Returns the algorithms that `server.optimizer` can name, by the rule that it then names."""
+    algorithms = [*Algorithm.registry.built_in.values(), *Algorithm.registry.own.values()]
+    declared = [(vars(algorithm).get("as_server_optimizer"), algorithm) for algorithm in algorithms]
+    return {rule: algorithm for rule, algorithm in declared if rule is not None}
+
+
+def _load(table: str, reference: str) -> type[Any]:
+    loaded = user_code.load(reference)
+    found = getattr(loaded, "rule", loaded)
+    base = BASES.get(table, Rule)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        wanted = f"a subclass of `fo.{base.__name__}`"
+        if base is Rule:
+            wanted = f"a builder that `federated_opt.register` returned, or {wanted}"
+        raise InputError(f"In [{table}], {reference} must be {wanted}.")
+    if not hasattr(found, "name"):
+        raise InputError(f'{found.__name__} needs a class attribute such as name = "mine".')
+    return found

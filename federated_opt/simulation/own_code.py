@@ -1,0 +1,59 @@
+"""Finds the user's own code among all that experiments train with."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from federated_opt.core import config
+from federated_opt.core.declarations import Declared, is_built_in
+from federated_opt.core.rule_optimizer import RuleOptimizer
+from federated_opt.simulation import lookup
+from federated_opt.simulation.experiment import code_record, settings, user_code
+from federated_opt.simulation.given import Given
+
+
+def record(experiments: Iterable[settings.Experiment], given: Given) -> code_record.CodeRecord:
+    """Records the code that decides the results. Data is compared by content instead."""
+    experiments = list(experiments)
+    chosen = [experiment.model.name for experiment in experiments]
+    chosen += [name for _, name in _names(experiments, given)]
+    objects: dict[str, Any] = {
+        f"class {declared.name.lower()}": declared for declared in registered(experiments, given)
+    }
+    if given.model is not None:
+        objects["model"] = given.model
+    for table in settings.NAMING_TABLES:
+        if (item := getattr(given, table)) is not None:
+            objects.update(
+                _code_in(item, f"{table} optimizer" if table in settings.ROLES else table)
+            )
+    return code_record.collect(filter(user_code.is_reference, chosen), objects)
+
+
+def registered(experiments: Iterable[settings.Experiment], given: Given) -> list[type[Declared]]:
+    """Returns the user's classes that the experiments call by their registered names."""
+    found = [
+        lookup.find(table, name, given)
+        for table, name in _names(experiments, given)
+        if not user_code.is_reference(name)
+    ]
+    return [declared for declared in dict.fromkeys(found) if not is_built_in(declared)]
+
+
+def _names(experiments: Iterable[settings.Experiment], given: Given) -> list[tuple[str, str]]:
+    """Returns each table for which nothing is given, with each name that it holds."""
+    tables = [table for table in settings.NAMING_TABLES if getattr(given, table) is None]
+    return list(dict.fromkeys((t, getattr(e, t).name) for e in experiments for t in tables))
+
+
+def _code_in(item: Any, purpose: str) -> dict[str, Any]:
+    """Returns what the settings cannot record of a given object: its class, and any functions."""
+    parts = (item.rule, *item.wrappers) if isinstance(item, RuleOptimizer) else (item,)
+    if not isinstance(parts[0], Declared):
+        return {purpose: type(item)}
+    code: dict[str, Any] = {}
+    if not is_built_in(type(parts[0])):
+        # The entry is the same whether a class is given or named.
+        code[f"class {parts[0].name.lower()}"] = type(parts[0])
+    if unrecorded := {k: v for part in parts for k, v in config.split_fields(part)[1].items()}:
+        code[purpose] = unrecorded
+    return code

@@ -1,0 +1,54 @@
+"""Describes optimizers for the record, and tells which rounds can share a traced graph."""
+
+import json
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from federated_opt.core import curves, declarations, registry
+from federated_opt.core.errors import InputError
+from federated_opt.core.protocol import Optimizer
+from federated_opt.core.round_part import RoundPart
+from federated_opt.core.rule_optimizer import RuleOptimizer
+from federated_opt.simulation.experiment import names
+
+
+def first_hparams(optimizer: Optimizer) -> Any:
+    """Returns the hyperparameters that an optimizer starts with."""
+    return optimizer.get_hparams(optimizer.initialize(()))
+
+
+def describe(optimizer: Optimizer) -> dict[str, Any]:
+    """Returns the config or, for an optimizer that has none, a record that cannot be run."""
+    name = type(optimizer).__name__
+    if isinstance(optimizer, RuleOptimizer):
+        try:
+            return optimizer.get_config()
+        except InputError:
+            name = optimizer.rule.name
+    values = {key: float(str(value)) for key, value in first_hparams(optimizer).items()}
+    return {"optimizer": names.given(name), **values}
+
+
+def optimizer_key(optimizer: Optimizer, is_float64: bool) -> Hashable:
+    """Returns a key that is equal for optimizers that differ only in what their state holds."""
+    config = describe(optimizer)
+    if not isinstance(optimizer, RuleOptimizer) or names.mark_of(config["optimizer"]):
+        return optimizer
+    # Float64 maths reads the builder's own digits, which a graph then holds.
+    in_state = () if is_float64 else first_hparams(optimizer)
+
+    def strip(table: Mapping[str, Any]) -> dict[str, Any]:
+        stripped = dict(table)
+        for name, value in table.items():
+            if name in registry.WRAPPERS:
+                stripped[name] = strip(value)
+            elif name in in_state:
+                stripped[name] = {**value, "value": None} if isinstance(value, Mapping) else None
+        return stripped
+
+    return type(optimizer.rule), json.dumps(strip(config), sort_keys=True)
+
+
+def part_key(part: RoundPart) -> Hashable:
+    """The same for an algorithm or aggregator, whose hyperparameters are a graph's inputs."""
+    return type(part), repr(declarations.options_only(part)), tuple(curves.curves_of(part))

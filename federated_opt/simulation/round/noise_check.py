@@ -1,0 +1,66 @@
+"""Warns of noise in a user's rule, algorithm or aggregator that the run's seed does not decide."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from federated_opt.core import randomness
+from federated_opt.core.declarations import is_built_in
+from federated_opt.core.round_part import Nest, Weights
+from federated_opt.core.rule_optimizer import RuleOptimizer
+from federated_opt.simulation.round.definition import Round, Start
+from federated_opt.simulation.round.state import ClientData
+from federated_opt.simulation.tasks.graphs import specs_of, trace
+from federated_opt.simulation.tasks.task import Batch, BatchResult, Task
+
+
+@dataclasses.dataclass
+class _QuadraticTask:
+    """The loss `|w|**2 / 2`. It stands in for the model, whose noise is another matter."""
+
+    trainable: Sequence[int]
+    statistics: Sequence[int] = ()
+
+    def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> Nest:
+        return ()
+
+    def gradient_at(self, weights: Weights, buffers: Nest, batch: Batch) -> BatchResult:
+        return BatchResult(tf.zeros((), tf.float64), weights, weights, buffers)
+
+    def constrain(self, weights: Weights) -> Weights:
+        return weights
+
+    def non_trainable(self, buffers: Nest) -> dict[int, tf.Tensor]:
+        return {}
+
+
+def warning(definition: Round, task: Task, start: Start) -> str | None:
+    """Returns what to tell a user whose own code in this round has such noise."""
+    optimizers = definition.client.optimizer.optimizer, definition.server.optimizer
+    rules = [optimizer.rule for optimizer in optimizers if isinstance(optimizer, RuleOptimizer)]
+    parts = [*rules, definition.client.algorithm, definition.client.aggregator]
+    names = dict.fromkeys(part.name for part in parts if not is_built_in(type(part)))
+    if not names:
+        return None
+    stand_in = _QuadraticTask(task.trainable)
+
+    def whole_round(start: Start, data: ClientData) -> Nest:
+        first = definition.start(stand_in, start.server.weights)
+        client = definition.client.run(stand_in, start.broadcast, data, start.client)
+        stack = tf.nest.map_structure(lambda tensor: tensor[None], client.stack)
+        settings = start.broadcast.settings
+        server = definition.server.run(stand_in, start.server, settings, client.totals, stack)
+        return first, client, server
+
+    rows = tf.TensorSpec([None])
+    data = ClientData(
+        rows, rows, tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([], tf.int64)
+    )
+    graphs = [trace(whole_round, specs_of(start), data).graph for _ in range(2)]
+    if source := randomness.unseeded_source(*graphs):
+        return (
+            f"{' or '.join(names)} draws random numbers from {source}. Use `tf.random.stateless_*` "
+            "with `fo.random_seed()`, so that the noise follows the run's seed and round."
+        )
+    return None

@@ -1,0 +1,82 @@
+"""What the rounds of a run have produced so far."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from federated_opt.simulation.round.state import ClientState, ServerState
+
+Row: TypeAlias = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientStore:
+    """The states of the clients that have trained, as one array per tensor with a row for each.
+
+    The arrays are shared from round to round. The newest states wait beside them until the store
+    is next read, so an interruption at any moment leaves the current store whole.
+    """
+
+    _first: ClientState
+    _arrays: list[np.ndarray]
+    _rows: dict[int, int]
+    _waiting: tuple[Sequence[int], list[np.ndarray]] = ((), [])
+
+    @classmethod
+    def empty(cls, first: ClientState, capacity: int) -> "ClientStore":
+        """Returns a store for up to `capacity` clients, which all begin with the state `first`."""
+        arrays = []
+        for tensor in tf.nest.flatten(first):
+            # The system supplies the memory of a row only once it is written.
+            arrays.append(np.zeros((capacity + 1, *tensor.shape), tensor.dtype.as_numpy_dtype))
+            arrays[-1][0] = tensor.numpy()
+        return cls(first, arrays, {})
+
+    def clients(self) -> list[int]:
+        """Returns the clients that have a state of their own."""
+        self._write_waiting()
+        return sorted(self._rows)
+
+    def states_of(self, clients: Sequence[int]) -> ClientState:
+        """Returns the states of these clients, stacked along a first axis."""
+        self._write_waiting()
+        rows = [self._rows.get(client, 0) for client in clients]
+        return tf.nest.pack_sequence_as(self._first, [array[rows] for array in self._arrays])
+
+    def with_states(self, clients: Sequence[int], states: ClientState) -> "ClientStore":
+        """Returns the store that follows this one, which must not be read after its successor."""
+        self._write_waiting()
+        arrays = [np.asarray(stacked) for stacked in tf.nest.flatten(states)]
+        return dataclasses.replace(self, _waiting=(list(clients) if arrays else (), arrays))
+
+    def _write_waiting(self) -> None:
+        clients, states = self._waiting
+        if clients:
+            rows = [self._rows.setdefault(client, len(self._rows) + 1) for client in clients]
+            for array, stacked in zip(self._arrays, states, strict=True):
+                array[rows] = stacked
+            object.__setattr__(self, "_waiting", ((), []))
+
+
+class Progress(NamedTuple):
+    """Everything that a checkpoint holds. It is replaced whole after each round.
+
+    Attributes:
+        rows: A row of metrics per round. After an interruption it may hold one row too many.
+        rounds: The number of rounds done.
+        divergence: Why the run counts as diverged, if it does.
+    """
+
+    server: ServerState
+    clients: ClientStore
+    rows: list[Row]
+    rounds: int = 0
+    divergence: str | None = None
+
+    @property
+    def history(self) -> list[Row]:
+        """The rows of the rounds done."""
+        return self.rows[: self.rounds]

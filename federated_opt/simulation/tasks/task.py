@@ -1,0 +1,64 @@
+"""What a round needs of a model and its loss, with weights as values."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import tensorflow as tf
+
+from federated_opt.core.round_part import Nest, Weights
+
+
+class Batch(NamedTuple):
+    """The examples of one step, and their number."""
+
+    x: tf.Tensor
+    y: tf.Tensor
+    size: tf.Tensor
+
+
+class BatchResult(NamedTuple):
+    """One pass over a batch.
+
+    Attributes:
+        loss_sum: The batch's size times its mean loss, in float64.
+        gradient: The mean loss's dense gradient, or `None`, for each trainable weight.
+        weights: The trainable weights, which a layer such as spectral normalization changes.
+        buffers: The buffers after the pass.
+    """
+
+    loss_sum: tf.Tensor
+    gradient: tuple[tf.Tensor | None, ...]
+    weights: Weights
+    buffers: Nest
+
+
+class Task(Protocol):
+    """A model with its loss.
+
+    Buffers are what a training pass changes by itself: BatchNorm's statistics, and the states of
+    random layers. Two passes from the same buffers draw the same dropout mask.
+
+    Attributes:
+        trainable: The positions, among all weights, of those that optimizers change.
+        statistics: The positions of the floats among the buffers, which the server averages.
+    """
+
+    trainable: Sequence[int]
+    statistics: Sequence[int]
+
+    def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> Nest:
+        """Readies the task for one client's training, and returns the first buffers."""
+
+    def gradient_at(self, weights: Weights, buffers: Nest, batch: Batch) -> BatchResult:
+        """Runs a training pass with these trainable weights."""
+
+    def constrain(self, weights: Weights) -> Weights:
+        """Applies the model's constraints to the trainable weights."""
+
+    def non_trainable(self, buffers: Nest) -> dict[int, tf.Tensor]:
+        """Returns the model's weights among the buffers, by position."""
+
+
+def replaced(all_weights: Sequence[tf.Tensor], new: dict[int, tf.Tensor]) -> tuple[tf.Tensor, ...]:
+    """Returns the model's weights, with those at some positions replaced."""
+    return tuple(new.get(position, weight) for position, weight in enumerate(all_weights))

@@ -1,0 +1,206 @@
+"""The methods that a sweep compares, each with the space that it searches."""
+
+import copy
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from federated_opt.core import config, registry
+from federated_opt.core.declarations import Declared, whole_number_keywords
+from federated_opt.core.errors import check_names, log
+from federated_opt.simulation import lookup
+from federated_opt.simulation.experiment import experiment_file, settings
+from federated_opt.simulation.given import Given
+from federated_opt.sweep.planning import dimensions
+from federated_opt.sweep.planning.dimensions import CANDIDATE, Dimension, Interval
+from federated_opt.sweep.planning.requests import Entries, Request
+
+_GRID_POINTS = 5  # For a declared range.
+
+# The class that each of `settings.NAMING_TABLES` names.
+_Classes = dict[str, type[Declared]]
+Point = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """One of the methods that a sweep compares, with the keys that apply to it.
+
+    Attributes:
+        base: The experiment's tables, without the keywords that this method lacks.
+        fixed: The swept names of optimizers, algorithm and aggregator, or the name of a
+            `[sweep.candidates]` table and the values that it sets.
+        space: The other swept keys.
+        widenings: How often the sweep's grid had been widened when it had this space.
+    """
+
+    base: dict[str, Any]
+    fixed: Point
+    space: dict[str, Dimension]
+    widenings: int = 0
+
+    @property
+    def names(self) -> list[str]:
+        """What tells this candidate from the others."""
+        return [self.fixed[CANDIDATE]] if CANDIDATE in self.fixed else list(self.fixed.values())
+
+    def tables(self, point: Point) -> dict[str, Any]:
+        """Returns the experiment at a point."""
+        return _with_values(self.base, point)
+
+    def grid(self) -> Iterator[Point]:
+        """Yields every combination."""
+        for values in itertools.product(*(dimension.grid() for dimension in self.space.values())):
+            yield dict(zip(self.space, values, strict=True))
+
+    def covers(self, other: "Candidate") -> bool:
+        """Returns whether this grid has every trial of the other."""
+        return self.space.keys() == other.space.keys() and all(
+            value in self.space[name].grid()
+            for name, dimension in other.space.items()
+            for value in dimension.grid()
+        )
+
+    def to_plain(self) -> dict[str, Any]:
+        """Returns what a sweep folder records."""
+        return {"fixed": self.fixed, "space": {k: d.to_plain() for k, d in self.space.items()}}
+
+    def probes(self) -> Iterator[dict[str, Any]]:
+        """Yields experiments that together use every listed value and the ends of every range."""
+        first = {name: dimension.extremes()[0] for name, dimension in self.space.items()}
+        yield self.tables(first)
+        for name, dimension in self.space.items():
+            for value in dimension.extremes()[1:]:
+                yield self.tables({**first, name: value})
+
+
+def make_candidates(
+    base: dict[str, Any], requests: list[Request], shared: Entries, is_grid: bool, given: Given
+) -> list[Candidate]:
+    """Returns a candidate per request. A shared keyword applies to the classes that have it."""
+    classes = [_classes(base, request, given) for request in requests]
+    for table in settings.NAMING_TABLES:
+        valid = [key for by_table in classes for key in lookup.keywords(table, by_table[table])]
+        written = [*base.get(table, {}), *_keywords_in(shared, table)]
+        check_names(f"{table} keyword", written, dict.fromkeys(valid))
+    for key in shared:
+        if all(key in request.values or key in request.space for request in requests):
+            log.warning("`%s` in `sweep.space` is not used: every candidate sets its own.", key)
+    compared = [
+        table
+        for table, key in zip(settings.NAMING_TABLES, settings.METHOD_KEYS, strict=True)
+        if any(key in request.values for request in requests)
+    ]
+    return [
+        _candidate(base, request, by_table, shared, compared, is_grid)
+        for request, by_table in zip(requests, classes, strict=True)
+    ]
+
+
+def _classes(base: dict[str, Any], request: Request, given: Given) -> _Classes:
+    return {
+        table: lookup.find(table, _name(base, request, table), given)
+        for table in settings.NAMING_TABLES
+    }
+
+
+def _name(base: dict[str, Any], request: Request, table: str) -> Any:
+    layout = settings.NAMING_TABLES[table]
+    in_base = base.get(table, {}).get(layout.name_key, layout.default_name)
+    return request.values.get(layout.prefix + layout.name_key, in_base)
+
+
+def _candidate(
+    base: dict[str, Any],
+    request: Request,
+    classes: _Classes,
+    shared: Entries,
+    compared: list[str],
+    is_grid: bool,
+) -> Candidate:
+    base = dict(base)
+    entries = {key: entry for key, entry in shared.items() if key not in request.values}
+    for table, layout in settings.NAMING_TABLES.items():
+        valid = lookup.keywords(table, classes[table])
+        own = _keywords_in({**request.values, **request.space}, table)
+        check_names(f"{table} keyword for the candidate {request.name}", own, valid)
+        if "weight_decay" not in valid:
+            valid = [key for key in valid if key != "weight_decay_mask"]
+        kept = {k: v for k, v in base.get(table, {}).items() if k in valid or table not in compared}
+        base[table] = {**kept, layout.name_key: _name(base, request, table)}
+        entries = {
+            key: entry
+            for key, entry in entries.items()
+            if not key.startswith(layout.prefix) or key.split(".")[1] in valid
+        }
+    base = _with_values(base, request.values)
+    space = {
+        key: dimensions.parse(key, entry, _takes_whole_numbers(key, classes))
+        for key, entry in {**entries, **request.space}.items()
+    }
+    if not shared and not request.space:
+        for table, declared in classes.items():
+            has_own_rate = "learning_rate" in _keywords_in(request.values, table)
+            is_compared = (table in compared or not compared) and not has_own_rate
+            space.update(_declared_space(declared, table, base[table], is_compared, is_grid))
+    name = {} if request.name is None else {CANDIDATE: request.name}
+    return Candidate(base, {**name, **request.values}, space)
+
+
+def _takes_whole_numbers(key: str, classes: _Classes) -> bool:
+    if (kind := dict(settings.Experiment.keys()).get(key)) is not None:
+        return kind is int
+    table, *path = key.split(".")
+    if table not in classes or not path:
+        return False
+    owner: type = classes[table]
+    if len(path) > 1 and path[0] in registry.WRAPPERS:
+        owner = registry.WRAPPERS[path.pop(0)]
+    # Below a keyword stand the keys of its schedule.
+    owners = [owner] if len(path) == 1 else config.SCHEDULES.values()
+    return any(path[-1] in whole_number_keywords(owner) for owner in owners)
+
+
+def _declared_space(
+    declared: type[Declared],
+    table: str,
+    values: Mapping[str, Any],
+    is_compared: bool,
+    is_grid: bool,
+) -> dict[str, Dimension]:
+    """Returns the declared ranges of the keys that the user left open.
+
+    A sampler searches the rate of an optimizer under comparison even if it is set, because no one
+    rate suits them all. A grid searches open rates only.
+    """
+    space: dict[str, Dimension] = {}
+    for name, hparam in declared.declarations().items():
+        spans = [hparam.search.get(table)] if table in settings.ROLES else hparam.search.values()
+        span = next(iter(spans), None)
+        is_rate = name == "learning_rate"
+        is_open = name not in values or (is_rate and is_compared and not is_grid)
+        if span is None or not is_open or (is_grid and not is_rate):
+            continue
+        if name in values:
+            log.warning("`%s.%s` is searched over each optimizer's own range.", table, name)
+        low, high = span
+        is_log = low > 0 and math.isinf(hparam.valid.high)
+        is_scheduled = isinstance(values.get(name), Mapping) and "value" in values[name]
+        key = f"{table}.{name}" + (".value" if is_scheduled else "")
+        points = _GRID_POINTS if is_grid else None
+        space[key] = Interval(low, high, is_log, hparam.valid.integer, points)
+    return space
+
+
+def _with_values(base: dict[str, Any], values: Point) -> dict[str, Any]:
+    tables = copy.deepcopy(base)
+    # Outer keys first, so that a swept schedule cannot overwrite a swept part of it.
+    for name in sorted(values, key=lambda name: name.count(".")):
+        experiment_file.set_key(tables, name, values[name])
+    return tables
+
+
+def _keywords_in(dotted_keys: Mapping[str, Any], table: str) -> list[str]:
+    return [key.split(".")[1] for key in dotted_keys if key.startswith(f"{table}.")]
