@@ -63,6 +63,22 @@ def test_same_table_with_a_killed_worker_and_no_shared_files(address, grid, tmp_
     assert killed and result.trials == grid.trials
 
 
+def test_workers_run_the_drivers_code_and_not_their_own_copy(address, tmp_path):
+    (tmp_path / "methods.py").write_text(
+        "import federated_opt as fo, knobs\n"
+        "class Scaled(fo.Algorithm):\n"
+        "    def pseudo_gradient(self, server, mean):\n"
+        "        return fo.each(lambda d: knobs.FACTOR * d, mean['update'])\n"
+    )
+    space, results = {"client.learning_rate": [0.1]}, []
+    overrides = {"algorithm.name": f"{tmp_path}/methods.py:Scaled", "sweep.metric": "loss"}
+    for factor in (1, 2):
+        (tmp_path / "knobs.py").write_text(f"FACTOR = {factor}\n")
+        results.append(sweep(space, overrides, ray=address).trials[0]["score"])
+    here = sweep({**space, "server.learning_rate": [1, 2]}, {"sweep.metric": "loss"})
+    assert results == pytest.approx([trial["score"] for trial in here.trials])
+
+
 def test_command_connects_by_address(address, grid, tmp_path):
     experiment, confirm = grid.folder / "experiment.toml", "--set=sweep.confirm_seeds=1"
     done = helpers.fedopt("sweep", experiment, confirm, "--ray", address, "--out", tmp_path)

@@ -1,0 +1,95 @@
+"""A user's own rule: its name, its claim to be elementwise, and `check_rule`."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import federated_opt as fo
+from tests.helpers import assert_close, descend, random_tensors
+from tests.simulation.problems import local_sgd, regression_clients, run
+
+
+def rule_with(step, name="mine", **attributes):
+    class Mine(fo.Rule):
+        learning_rate: float = fo.hparam(0.1)
+
+        def update(self, weight, gradient, slots, c):
+            return weight - self.learning_rate * step(weight, gradient)
+
+    return fo.register(type("Mine", (Mine,), {"name": name, **attributes}))
+
+
+def lars(weight, gradient):
+    return tf.math.divide_no_nan(tf.norm(weight), tf.norm(gradient)) * gradient
+
+
+@pytest.mark.parametrize("name", ["MyRule", "sgdm", "AdamW", "fedexp"])
+def test_own_name_wins_in_any_case(name):
+    build = rule_with(lambda w, g: 2 * g, name)
+    assert type(fo.from_config({"optimizer": name.upper()}).rule) is build.rule
+    assert type(fo.from_config(build().get_config()).rule) is build.rule
+    client = regression_clients([4])[0]
+    overrides = {
+        "client.optimizer": name.lower(),
+        "server.optimizer": "federated_opt:sgdm",
+    }
+    assert_close(run([client], overrides).weights[0][:, 0], local_sgd(np.ones(3), client, 0.2, 2))
+
+
+def test_built_in_keeps_its_config_when_its_name_is_taken():
+    rule_with(lambda w, g: g, "adamw")
+    built_in = fo.build_adamw()
+    assert fo.from_config(built_in.get_config()).rule == built_in.rule
+
+
+def test_folder_of_an_own_rule_never_runs_its_built_in_namesake(tmp_path):
+    rule_with(lambda w, g: g, "adamw")
+    fo.simulation.run({"rounds": 1, "server": {"optimizer": "adamw"}}, out=tmp_path)
+    fo.core.rule.RULES.own.clear()  # As in another program.
+    with pytest.raises(fo.InputError, match="own server optimizer called 'adamw'"):
+        fo.simulation.run(tmp_path / "experiment.toml")
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lars,
+        lambda w, g: g - tf.reduce_mean(g),
+        lambda w, g: g if w.shape.rank > 1 else 2 * g,
+        lambda w, g: g / w.shape.num_elements(),
+    ],
+    ids=["norm", "mean", "rank", "size"],
+)
+def test_false_elementwise_changes_no_result(step, caplog):
+    shapes = [(3, 4), (4,), (4, 2), (2,)]
+    weights, gradients = random_tensors(shapes), random_tensors(shapes, seed=1)
+    optimizer = rule_with(step, elementwise=True)()
+    expected = [w - 0.1 * step(w, g) for w, g in zip(weights, gradients, strict=True)]
+    for take_step in (optimizer.next, tf.function(optimizer.next)):
+        assert_close(descend(optimizer, weights, [gradients], take_step)[1], expected)
+    assert "declares `elementwise = True`, but" in caplog.text
+
+
+def test_true_elementwise_is_accepted_in_silence(caplog):
+    fo.testing.check_rule(rule_with(lambda w, g: tf.sign(g) + 0.1 * w, elementwise=True))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("build", [fo.build_adamw, fo.build_adamp], ids=["adamw", "adamp"])
+def test_built_in_rule_passes_check_rule(build):
+    fo.testing.check_rule(build)
+
+
+@pytest.mark.parametrize(
+    ("step", "attributes", "promise"),
+    [
+        (lars, {"elementwise": True}, "`elementwise = True` must be true"),
+        (lambda w, g: g / tf.norm(g), {}, "all zero must give finite results"),
+        (lambda w, g: -g, {}, "must lower it"),
+        (lambda w, g: g + tf.random.normal(g.shape, dtype=g.dtype), {}, "Noise must come from"),
+        (lambda w, g: g if tf.norm(g) < 1 else tf.sign(g), {}, "cannot steer Python's `if`"),
+    ],
+)
+def test_check_rule_names_the_broken_promise(step, attributes, promise):
+    with pytest.raises(AssertionError, match=promise):
+        fo.testing.check_rule(rule_with(step, **attributes))

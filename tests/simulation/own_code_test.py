@@ -1,0 +1,130 @@
+"""A user's own files, in the loop of editing them and running again."""
+
+import shutil
+import sys
+
+import pytest
+import tensorflow as tf
+
+import federated_opt as fo
+from tests.helpers import assert_close, assert_identical, snapshot
+
+FILES = {
+    "experiment.toml": """
+rounds = 2
+clients_per_round = 2
+threads = 1
+model.name = "net:build"
+server.optimizer = "rules:build"
+algorithm.name = "methods:Scaled"
+""",
+    "net.py": """
+import tensorflow as tf
+import knobs
+def build():
+    dense = tf.keras.layers.Dense(10, kernel_regularizer=tf.keras.regularizers.L2(knobs.DECAY))
+    return tf.keras.Sequential([tf.keras.Input((8, 8, 1)), tf.keras.layers.Flatten(), dense])
+""",
+    "knobs.py": "DECAY = 0.001\n",
+    "rules.py": """
+import federated_opt as fo
+class Mine(fo.Rule):
+    name = "Mine"
+    learning_rate: float = fo.hparam(1.0)
+    def update(self, weight, gradient, slots, c):
+        return weight - 1 * self.learning_rate * gradient
+build = fo.register(Mine)
+""",
+    "methods.py": """
+import federated_opt as fo
+class Scaled(fo.Algorithm):
+    factor: float = fo.hparam(1.0)
+    def pseudo_gradient(self, server, mean):
+        return fo.each(lambda d: 1 * self.factor * d, mean["update"])
+""",
+}
+EDITS = {
+    "net.py": ("knobs.DECAY", "9 * knobs.DECAY"),
+    "knobs.py": ("0.001", "0.009"),
+    "rules.py": ("1 * self", "2 * self"),
+    "methods.py": ("1 * self", "2 * self"),
+}
+SPACE = {"sweep.space": {"algorithm.factor": [0.5, 1.0]}}
+
+
+def edit(project, name):
+    path = project / name
+    path.write_text(path.read_text().replace(*EDITS[name]))
+
+
+def run(project, rounds=2, out="run"):
+    folder = out and project / out
+    return fo.simulation.run(project / "experiment.toml", overrides={"rounds": rounds}, out=folder)
+
+
+def sweep(project):
+    return fo.sweep.run(project / "experiment.toml", overrides=SPACE, out=project / "sweep")
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
+    for name, text in FILES.items():
+        (folder / name).write_text(text)
+    return folder, run(folder), sweep(folder)
+
+
+@pytest.fixture
+def project(original, tmp_path):
+    """A copy of a project with a finished run and sweep, so every test also moves it."""
+    return shutil.copytree(original[0], tmp_path / "moved here")
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_is_refused_by_name_and_the_copy_undoes_it(project, original, name):
+    edit(project, name)
+    for command, folder in ((run, "run"), (sweep, "sweep")):
+        before = snapshot(project / folder)
+        with pytest.raises(fo.InputError, match=f"{name} has changed"):
+            command(project)
+        assert snapshot(project / folder) == before
+        assert (project / folder / "user_code" / name).read_text() == FILES[name]
+    assert run(project, out=None).metrics != original[1].metrics
+    shutil.copy(project / "run/user_code" / name, project)
+    assert_identical(run(project).weights, original[1].weights)
+
+
+def test_a_moved_project_resumes(project, original):
+    assert_identical(run(project, rounds=3).weights, run(original[0], 3, out=None).weights)
+    resumed = sweep(project)
+    assert resumed.trials == original[2].trials
+    assert str(project) in resumed.best["model"]["name"]
+
+
+def test_editing_a_rule_and_running_again_in_one_process(project):
+    run(project, out=None)
+    edit(project, "rules.py")
+    twice_the_rate = {"server.optimizer": "sgdm", "server.learning_rate": 2}
+    expected = fo.simulation.run(project / "experiment.toml", overrides=twice_the_rate)
+    assert_close(run(project, out=None).weights, expected.weights)
+
+
+def test_a_function_from_python_is_recorded_with_the_values_that_it_uses(tmp_path):
+    def model_with(slope):
+        layers = tf.keras.layers
+        return lambda: tf.keras.Sequential(
+            [tf.keras.Input((8, 8, 1)), layers.Flatten(), layers.Dense(10), layers.LeakyReLU(slope)]
+        )
+
+    fo.simulation.run({"rounds": 1}, model=model_with(0.1), out=tmp_path)
+    with pytest.raises(fo.InputError, match=r"model in .*own_code_test.py has changed"):
+        fo.simulation.run({"rounds": 2}, model=model_with(0.9), out=tmp_path)
+    assert fo.simulation.run({"rounds": 2}, model=model_with(0.1), out=tmp_path).rounds == 2
+
+
+def test_exit_in_a_model_is_a_failure():
+    def model():
+        sys.exit()
+
+    with pytest.raises(RuntimeError, match=r"own_code_test.py, line \d+, called sys.exit\(\)"):
+        fo.simulation.run(model=model)
