@@ -8,9 +8,10 @@ import runpy
 import numpy as np
 import pytest
 import tensorflow as tf
+from absl import flags
+from absl.testing import flagsaver
 
 import federated_opt as fo
-from federated_opt.core import registry
 from federated_opt.simulation.experiment import experiment_file
 from federated_opt.sweep.planning import plan
 from tests.helpers import ROOT, read_csv
@@ -28,7 +29,6 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_in_the_manual(tff, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(registry, "RULES", dict(registry.RULES))
     scope = {
         "__name__": __name__,
         "model_fn": runpy.run_path(str(EXAMPLES / "digits.py"))["model_fn"],
@@ -96,7 +96,7 @@ def test_sweep_file_runs(path):
 def test_comparison_has_equal_budgets_and_the_page_shows_its_results(path):
     planned = plan.make(experiment_file.load(path))
     results = path.parent / "results" / path.stem
-    assert len({len(list(arm.grid())) for arm in planned.arms}) == 1
+    assert len({len(list(each.grid())) for each in planned.candidates}) == 1
     assert len(read_csv(f"{results}-trials.csv")) == len(planned.schedule())
     page, role = (ROOT / "docs/choosing.md").read_text(), path.stem.partition("-")[2]
     for row in read_csv(f"{results}-leaderboard.csv"):
@@ -124,7 +124,8 @@ def test_reproduction_runs_from_pytorch_initial_weights():
 @pytest.mark.parametrize("name", ["server_optimizer", "client_training", "sweep_hparams"])
 def test_stock_tff_script_learns(tff, name, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES)
-    runpy.run_path(str(EXAMPLES / f"{name}.py"))
+    with flagsaver.flagsaver():
+        runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](flags.FLAGS([name]))
     accuracies = re.findall(r"accuracy (\S+)", capsys.readouterr().out)
     assert max(map(float, accuracies)) > 0.75
     assert len(set(accuracies)) > (name == "sweep_hparams")

@@ -3,21 +3,26 @@
 After every round a contender prints how long it took and waits for a line on standard input.
 """
 
-import argparse
 import itertools
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from absl import app, flags
 
 # Clients a round, and examples per client.
 WORKLOADS = {"linear": (50, 100), "mlp": (10, 600), "lenet": (10, 600)}
 BATCH_SIZE = 20
 RATES = {"sgdm": 0.05, "adamw": 1e-3}
+
+_CONTENDER = flags.DEFINE_enum("contender", "local", ["stock", "pfl", "local", "tff"], "Who runs.")
+_MODEL = flags.DEFINE_enum("model", "mlp", list(WORKLOADS), "The workload.")
+_OPTIMIZER = flags.DEFINE_enum("optimizer", "sgdm", list(RATES), "The clients' optimizer.")
+_SIZES = flags.DEFINE_enum("sizes", "equal", ["equal", "dirichlet"], "The clients' sizes.")
 
 Clients = list[tuple[np.ndarray, np.ndarray]]
 
@@ -147,9 +152,9 @@ def run_pfl(model: str, optimizer: str, clients: Clients, after_round: Callable[
 
 def tune_like_the_command() -> None:
     """Sets this process up as `fedopt` does its own."""
-    from federated_opt.cli import process
+    import federated_opt as fo
 
-    process.load_tensorflow()
+    fo.simulation.tune_process()
 
 
 def run_ours(
@@ -176,12 +181,10 @@ def run_ours(
         )
 
 
-def main() -> None:
+def main(argv: Sequence[str]) -> None:
     """Serves rounds until standard input closes."""
-    parser = argparse.ArgumentParser()
-    for name in ("contender", "model", "optimizer", "sizes"):
-        parser.add_argument(name)
-    arguments = parser.parse_args()
+    if len(argv) > 1:
+        raise app.UsageError("Too many command-line arguments.")
     start = time.perf_counter()
 
     def after_round() -> None:
@@ -191,13 +194,13 @@ def main() -> None:
             sys.exit()
         start = time.perf_counter()
 
-    clients = make_clients(arguments.model, arguments.sizes == "dirichlet")
-    job = arguments.model, arguments.optimizer, clients, after_round
-    if arguments.contender in ("local", "tff"):
-        run_ours(arguments.contender, *job)
+    clients = make_clients(_MODEL.value, _SIZES.value == "dirichlet")
+    job = _MODEL.value, _OPTIMIZER.value, clients, after_round
+    if _CONTENDER.value in ("local", "tff"):
+        run_ours(_CONTENDER.value, *job)
     else:
-        {"stock": run_stock, "pfl": run_pfl}[arguments.contender](*job)
+        {"stock": run_stock, "pfl": run_pfl}[_CONTENDER.value](*job)
 
 
 if __name__ == "__main__":
-    main()
+    app.run(main)

@@ -3,11 +3,12 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
+from absl import app, flags
 
 import federated_opt as fo
 
@@ -37,6 +38,8 @@ OPTIMIZERS = {
     "adabelief": fo.build_adabelief,
 }
 
+_TURNS = flags.DEFINE_integer("turns", 7, "Timings of each optimizer.", lower_bound=1)
+
 
 def make_loop(optimizer: fo.Optimizer, shapes: Shapes, steps: int) -> Callable[[], object]:
     """Returns a function that takes `steps` steps in one graph."""
@@ -62,8 +65,10 @@ def seconds(function: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - start
 
 
-def main() -> None:
+def main(argv: Sequence[str]) -> None:
     """Prints a table of ratios."""
+    if len(argv) > 1:
+        raise app.UsageError("Too many command-line arguments.")
     for build in OPTIMIZERS.values():  # One-off costs belong to no contender.
         make_loop(build(1e-3), [(333, 77)], 1)()
     print(
@@ -74,7 +79,7 @@ def main() -> None:
         loops = {name: make_loop(build(1e-3), shapes, steps) for name, build in OPTIMIZERS.items()}
         first = {name: seconds(loop, 1) for name, loop in loops.items()}
         # Contenders take turns, so that a slow spell of the machine hits them all.
-        turns = [{name: seconds(loop) for name, loop in loops.items()} for _ in range(7)]
+        turns = [{name: seconds(loop) for name, loop in loops.items()} for _ in range(_TURNS.value)]
         cost = {name: statistics.median(turn[name] for turn in turns) / steps for name in loops}
         cells = [
             f"{cost['TFF ' + name] / cost[name]:.1f}x" for name in ("rmsprop", "adam", "adamw")
@@ -86,4 +91,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    app.run(main)

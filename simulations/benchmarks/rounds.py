@@ -1,6 +1,5 @@
 """Times whole rounds of stock TFF, both of our engines and pfl, which take turns on the machine."""
 
-import argparse
 import contextlib
 import os
 import signal
@@ -8,15 +7,23 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+
+from absl import app, flags
 
 HERE = Path(__file__).parent
 VARIANTS = {
-    "SGD clients": ("sgdm", "equal"),
-    "AdamW clients": ("adamw", "equal"),
-    "Dirichlet sizes": ("sgdm", "dirichlet"),
+    "SGD clients": ("--optimizer=sgdm", "--sizes=equal"),
+    "AdamW clients": ("--optimizer=adamw", "--sizes=equal"),
+    "Dirichlet sizes": ("--optimizer=sgdm", "--sizes=dirichlet"),
 }
 TURNS, SECONDS_A_TURN = 5, 0.6
+
+_PFL_PYTHON = flags.DEFINE_string(
+    "pfl_python", None, "A Python that has pfl and absl-py. By default one is installed in .tools/."
+)
+_MODELS = flags.DEFINE_list("models", ["linear", "mlp", "lenet"], "The workloads to time.")
 
 
 class Contender(contextlib.AbstractContextManager):
@@ -58,15 +65,13 @@ class Contender(contextlib.AbstractContextManager):
 
 
 def install_pfl() -> str:
-    """Returns the Python of an environment that holds only pfl and PyTorch."""
+    """Returns the Python of an environment of its own for pfl and PyTorch."""
     folder = HERE.parent.parent / ".tools" / "pfl"
     python = str(folder / "bin" / "python")
-    if not (folder / "ready").exists():
+    if not Path(python).exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run(
-            [python, "-m", "pip", "install", "-q", "pfl==0.6.0", "torch==2.13.0"], check=True
-        )
-        (folder / "ready").touch()
+    packages = "pfl==0.6.0", "torch==2.13.0", "absl-py"
+    subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
     return python
 
 
@@ -74,7 +79,8 @@ def measure(pythons: dict[str, str], *workload: str) -> dict[str, float]:
     """Returns each contender's median seconds a round, after a first round that traces."""
     with contextlib.ExitStack() as stack:
         contenders = {
-            n: stack.enter_context(Contender(p, n, *workload)) for n, p in pythons.items()
+            name: stack.enter_context(Contender(python, f"--contender={name}", *workload))
+            for name, python in pythons.items()
         }
         for contender in contenders.values():
             contender.read()
@@ -82,24 +88,20 @@ def measure(pythons: dict[str, str], *workload: str) -> dict[str, float]:
     return {name: statistics.median(turn[name] for turn in turns) for name in pythons}
 
 
-def main() -> None:
+def main(argv: Sequence[str]) -> None:
     """Prints a table."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--pfl-python", help="a Python that has pfl; default: install one in .tools/"
-    )
-    parser.add_argument("--models", nargs="+", default=["linear", "mlp", "lenet"])
-    arguments = parser.parse_args()
+    if len(argv) > 1:
+        raise app.UsageError("Too many command-line arguments.")
     pythons = dict.fromkeys(("stock", "local", "tff"), sys.executable)
-    pythons["pfl"] = arguments.pfl_python or install_pfl()
+    pythons["pfl"] = _PFL_PYTHON.value or install_pfl()
     print(
         "| Variant | Model | Stock TFF | pfl | `tff` | `local` | `tff` over stock | `local` "
         "over stock | `local` over pfl |"
     )
     print("|---" * 9 + "|")
     for variant, options in VARIANTS.items():
-        for model in arguments.models:
-            t = measure(pythons, model, *options)
+        for model in _MODELS.value:
+            t = measure(pythons, f"--model={model}", *options)
             cells = [f"{t[name] * 1000:,.0f} ms" for name in ("stock", "pfl", "tff", "local")]
             ratios = t["stock"] / t["tff"], t["stock"] / t["local"], t["pfl"] / t["local"]
             print(
@@ -109,4 +111,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    app.run(main)

@@ -1,21 +1,19 @@
 """Measures how memory and time scale. Every figure comes from a fresh process."""
 
-import argparse
 import concurrent.futures
-import cProfile
 import multiprocessing
-import pstats
 import resource
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import contenders
 import numpy as np
 import psutil
+from absl import app, flags
 
 import federated_opt as fo
 
@@ -107,21 +105,22 @@ def _write_table(path: Path, rows: int) -> None:
 
 
 def _load_table(path: Path) -> tuple[float, float]:
-    from federated_opt.simulation.experiment import settings
-    from federated_opt.simulation import resources
-    from federated_opt.simulation.data import tables  # noqa: F401  Imports are not loading.
+    def run_on(table: Path) -> None:
+        data = {"source": "csv", "path": table, "client": "site"}
+        fo.simulation.run({"rounds": 1, "data": data, "model": {"name": "linear"}})
 
+    run_on(path.with_name("warm_up.csv"))  # Imports are not loading.
     before, start = resident(), time.perf_counter()
-    resources.Workspace().split(settings.Data(source="csv", path=str(path), client="site"), seed=0)
-    return time.perf_counter() - start, resource.getrusage(
-        resource.RUSAGE_SELF
-    ).ru_maxrss / 2**10 - before
+    run_on(path)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    return time.perf_counter() - start, peak - before
 
 
 def csv() -> None:
-    """Loading and splitting a CSV file of 100,000 rows, and of 1,000,000."""
+    """A run of one round on a CSV file of 100,000 rows, and of 1,000,000."""
     with tempfile.TemporaryDirectory() as folder:
         costs = []
+        fresh(_write_table, Path(folder, "warm_up.csv"), 1000)
         for rows in (100_000, 1_000_000):
             fresh(_write_table, Path(folder, "table.csv"), rows)
             costs.append(fresh(_load_table, Path(folder, "table.csv")))
@@ -132,18 +131,29 @@ def csv() -> None:
     )
 
 
-def _checkpoint_share() -> float:
-    tables = {"rounds": 200, "data": {"clients": 20}, "server": {"optimizer": "adamw"}}
-    run, data = fo.simulation.run, images(15_000)
-    with tempfile.TemporaryDirectory() as out, cProfile.Profile() as profile:
-        run(tables, data=data, out=out)
-    functions = pstats.Stats(profile).get_stats_profile().func_profiles
-    return functions["checkpoint"].cumtime / functions["_train"].cumtime
+def _share_between_rounds() -> float:
+    tables = {
+        "rounds": 200,
+        "eval_every": 200,
+        "data": {"clients": 20},
+        "server": {"optimizer": "adamw"},
+    }
+    ends = []
+    with tempfile.TemporaryDirectory() as out:
+        result = fo.simulation.run(
+            tables,
+            data=images(15_000),
+            out=out,
+            on_round=lambda _: ends.append(time.perf_counter()),
+        )
+    # The first round traces, and the last evaluates.
+    training = sum(row["round_seconds"] for row in result.history[1:-1])
+    return 1 - training / (ends[-2] - ends[0])
 
 
 def checkpoints() -> None:
-    """The share of training time that checkpoints take by default."""
-    print(f"  {fresh(_checkpoint_share):.1%}")
+    """The share of a run's time that checkpoints and all else between rounds take."""
+    print(f"  {fresh(_share_between_rounds):.1%}")
 
 
 def _long_sweep() -> list[float]:
@@ -169,10 +179,18 @@ def trials() -> None:
     print(f"  {early:,.0f} MiB, then {late:,.0f} MiB ({late / early - 1:+.1%})")
 
 
+PARTS = {part.__name__: part for part in (rounds, cohort, population, csv, checkpoints, trials)}
+_PARTS = flags.DEFINE_multi_enum("part", list(PARTS), list(PARTS), "What to measure.")
+
+
+def main(argv: Sequence[str]) -> None:
+    """Prints each part's figures."""
+    if len(argv) > 1:
+        raise app.UsageError("Too many command-line arguments.")
+    for name in _PARTS.value:
+        print(PARTS[name].__doc__, flush=True)
+        PARTS[name]()
+
+
 if __name__ == "__main__":
-    parts = {f.__name__: f for f in (rounds, cohort, population, csv, checkpoints, trials)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
-    for name in parser.parse_args().parts or parts:
-        print(parts[name].__doc__, flush=True)
-        parts[name]()
+    app.run(main)

@@ -6,15 +6,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import contenders
 import numpy as np
 import tomli_w
+from absl import app, flags
 
 CLIENT_RATES, SERVER_RATES, ROUNDS = [0.003, 0.01, 0.03, 0.1], [0.1, 0.3, 0.6, 1.0], 20
 COHORT, EXAMPLES = contenders.WORKLOADS["mlp"]
 CLIENTS, HELD_OUT = 20, 3000
+
+_STOCK_LOOP = flags.DEFINE_string("stock_loop", None, "Runs only the stock loop, on this NPZ file.")
 
 
 def stock_loop(path: str) -> None:
@@ -46,7 +50,7 @@ def timed(*command: object) -> float:
     return time.perf_counter() - start
 
 
-def main() -> None:
+def compare() -> None:
     """Runs ours before and after the stock loop, so that a change in the machine's speed shows."""
     count, rng = CLIENTS * EXAMPLES + HELD_OUT, np.random.default_rng(0)
     x, y = rng.random((count, 28, 28, 1), np.float32), rng.integers(10, size=count, dtype=np.int32)
@@ -71,7 +75,7 @@ def main() -> None:
         (folder / "grid.toml").write_text(tomli_w.dumps(experiment))
         ours = "-m", "federated_opt", "sweep", folder / "grid.toml", "--out"
         before = timed(*ours, folder / "before")
-        stock = timed(__file__, folder / "data.npz")
+        stock = timed(__file__, "--stock_loop", folder / "data.npz")
         after = timed(*ours, folder / "after")
     print(
         f"stock {stock:.0f} s; ours {before:.0f} s and {after:.0f} s: "
@@ -79,5 +83,15 @@ def main() -> None:
     )
 
 
+def main(argv: Sequence[str]) -> None:
+    """Runs the comparison, or the side of it that needs a process of its own."""
+    if len(argv) > 1:
+        raise app.UsageError("Too many command-line arguments.")
+    if _STOCK_LOOP.value:
+        stock_loop(_STOCK_LOOP.value)
+    else:
+        compare()
+
+
 if __name__ == "__main__":
-    stock_loop(sys.argv[1]) if sys.argv[1:] else main()
+    app.run(main)

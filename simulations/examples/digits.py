@@ -22,9 +22,7 @@ def model_fn() -> tff.learning.models.VariableModel:
     )
 
 
-def train(
-    process: tff.learning.templates.LearningProcess, state: object, rounds: int = 10
-) -> float:
+def train(process: tff.learning.templates.LearningProcess, state: object, rounds: int) -> float:
     """Trains from `state`, and returns the accuracy on digits that no client holds."""
     for _ in range(rounds):
         state = process.next(state, CLIENTS).state

@@ -1,13 +1,27 @@
 """Our optimizer on the server of TFF's own FedAvg."""
 
+from collections.abc import Sequence
+
 import digits
 import tensorflow_federated as tff
+from absl import app, flags
 
 import federated_opt as fo
 
-process = tff.learning.algorithms.build_weighted_fed_avg(
-    digits.model_fn,
-    client_optimizer_fn=tff.learning.optimizers.build_sgdm(0.05),
-    server_optimizer_fn=fo.build_adabelief(0.05, rectify=False),
-)
-print(f"accuracy {digits.train(process, process.initialize()):.3f}")
+_ROUNDS = flags.DEFINE_integer("rounds", 10, "Rounds to train for.", lower_bound=1)
+
+
+def main(argv: Sequence[str]) -> None:
+    """Trains, and prints the accuracy."""
+    if len(argv) > 1:
+        raise app.UsageError("Too many command-line arguments.")
+    process = tff.learning.algorithms.build_weighted_fed_avg(
+        digits.model_fn,
+        client_optimizer_fn=tff.learning.optimizers.build_sgdm(0.05),
+        server_optimizer_fn=fo.build_adabelief(0.05, rectify=False),
+    )
+    print(f"accuracy {digits.train(process, process.initialize(), _ROUNDS.value):.3f}")
+
+
+if __name__ == "__main__":
+    app.run(main)
