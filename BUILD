@@ -1,8 +1,6 @@
-py_library(
+alias(
     name = "federated_opt_lib",
-    srcs = glob(["federated_opt/**/*.py"]),
-    data = glob(["federated_opt/**/*.jinja"]),
-    imports = ["."],
+    actual = "//federated_opt",
     visibility = ["//visibility:public"],
 )
 
@@ -31,7 +29,7 @@ filegroup(
         data = [":test_files"],
         legacy_create_init = False,
         main = "bazel/run_pytest.py",
-        deps = [":federated_opt_lib"],
+        deps = ["//federated_opt"],
     )
     for path in glob(["tests/**/*_test.py"])
 ]

@@ -1,0 +1,13 @@
+load("//:bazel/python_package.bzl", "python_package")
+
+python_package(
+    name = "algorithms",
+    visibility = [
+        "//federated_opt:__pkg__",
+        "//federated_opt/cli:__pkg__",
+        "//federated_opt/simulation:__subpackages__",
+        "//federated_opt/sweep:__subpackages__",
+        "//federated_opt/testing:__pkg__",
+    ],
+    deps = ["//federated_opt/core"],
+)

@@ -1,0 +1,16 @@
+load("//:bazel/python_package.bzl", "python_package")
+
+python_package(
+    name = "optimizers",
+    visibility = [
+        "//federated_opt:__pkg__",
+        "//federated_opt/cli:__pkg__",
+        "//federated_opt/simulation:__subpackages__",
+        "//federated_opt/sweep:__subpackages__",
+        "//federated_opt/testing:__pkg__",
+    ],
+    deps = [
+        "//federated_opt:schedules",
+        "//federated_opt/core",
+    ],
+)

@@ -1,0 +1,19 @@
+load("//:bazel/python_package.bzl", "python_package")
+
+python_package(
+    name = "data",
+    visibility = [
+        "//federated_opt/cli:__pkg__",
+        "//federated_opt/simulation:__pkg__",
+        "//federated_opt/simulation/engines:__pkg__",
+        "//federated_opt/simulation/round:__pkg__",
+        "//federated_opt/simulation/storage:__pkg__",
+        "//federated_opt/simulation/tasks:__pkg__",
+        "//federated_opt/sweep:__subpackages__",
+        "//federated_opt/testing:__pkg__",
+    ],
+    deps = [
+        "//federated_opt/core",
+        "//federated_opt/simulation/experiment",
+    ],
+)

@@ -1,0 +1,18 @@
+load("//:bazel/python_package.bzl", "python_package")
+
+python_package(
+    name = "planning",
+    visibility = [
+        "//federated_opt/cli:__pkg__",
+        "//federated_opt/sweep:__pkg__",
+        "//federated_opt/sweep/execution:__pkg__",
+        "//federated_opt/sweep/reporting:__pkg__",
+        "//federated_opt/sweep/results:__pkg__",
+        "//federated_opt/sweep/storage:__pkg__",
+    ],
+    deps = [
+        "//federated_opt/core",
+        "//federated_opt/simulation",
+        "//federated_opt/simulation/experiment",
+    ],
+)
