@@ -16,7 +16,7 @@ _INTRODUCTION = """\
 
 `w` is a weight, `g` its gradient and `t = 1, 2, ...` the step. Slots start at zero unless a start
 is given. [Using the optimizers](usage.md) covers wrappers and the keywords that all rules share.
-FedExP needs more than the protocol carries, so only [experiments](experiments.md#keys) offer it.
+Methods that need more than the protocol carries are [algorithms](experiments.md#algorithms).
 
 "Adam on the server" can mean three things. For a gradient of 0.01, a rate of 0.1, betas of 0.9
 and 0.99, and an `epsilon` or `tau` of 1e-3, the first step is:
