@@ -12,14 +12,20 @@ from federated_opt.simulation.experiment import experiment_file, settings
 
 def run(arguments: argparse.Namespace) -> int:
     """`fedopt run`."""
-    tables = _read(arguments)
+    _read(arguments)
     process.tune_process()
     from federated_opt.simulation import api
 
     with contextlib.ExitStack() as stack:
         if arguments.out is None:
             arguments.out = stack.enter_context(default_folders.new_run(arguments.experiment))
-        result = api.run(tables, engine=arguments.engine, out=arguments.out, progress=True)
+        result = api.run(
+            arguments.experiment,
+            overrides=_overrides(arguments),
+            engine=arguments.engine,
+            out=arguments.out,
+            progress=True,
+        )
     seconds = statistics.median(row["round_seconds"] for row in result.history)
     if result.reason:
         print(f"Diverged in round {result.rounds}: {result.reason}. Try a lower learning rate.")
@@ -95,10 +101,12 @@ def _print_keywords(keywords: dict[str, dict[str, Any]], prefix: str) -> None:
         print(f"  {prefix + name:30} {default:9} {keyword.get('valid', ''):13} {search}".rstrip())
 
 
+def _overrides(arguments: argparse.Namespace) -> dict[str, Any]:
+    return dict(map(experiment_file.parse_assignment, arguments.set))
+
+
 def _read(arguments: argparse.Namespace) -> dict[str, Any]:
     """Returns the experiment, checked as far as is possible without TensorFlow."""
-    tables = experiment_file.load(
-        arguments.experiment, dict(map(experiment_file.parse_assignment, arguments.set))
-    )
+    tables = experiment_file.load(arguments.experiment, _overrides(arguments))
     settings.Experiment.parse({name: value for name, value in tables.items() if name != "sweep"})
     return tables

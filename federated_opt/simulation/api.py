@@ -20,7 +20,7 @@ from federated_opt.simulation.experiment import experiment_file, settings, user_
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.round.progress import Row
-from federated_opt.simulation.storage import run_folder
+from federated_opt.simulation.storage import code_copies, run_folder
 from federated_opt.simulation.trainer import Trainer
 
 
@@ -90,6 +90,8 @@ def run(
     with user_code.frozen(), Resources(given) as resources:
         with user_code.exit_is_failure():
             trainer = _set_up(given.load_experiment(experiment, overrides, engine), resources)
+            if isinstance(experiment, str | os.PathLike):
+                _compare_with_origin(Path(experiment).parent, folder, trainer, given)
             if progress:
                 print(f"Data: {trainer.data.description()}", flush=True)
             record = None if folder is None else _open_folder(folder, trainer, resources)
@@ -118,6 +120,13 @@ def _set_up(tables: dict[str, Any], resources: Resources) -> Trainer:
     for note in splitting.unused_keys(parsed.data, trainer.experiment.data):
         log.warning(note)
     return trainer
+
+
+def _compare_with_origin(origin: Path, out: Path | None, trainer: Trainer, given: Given) -> None:
+    """An experiment file may come from an earlier run or sweep, as `best.toml` does."""
+    is_resuming = out is not None and out.resolve() == origin.resolve()
+    if (origin / code_copies.FOLDER).is_dir() and not is_resuming:
+        code_copies.warn_of_edits(origin, own_code.record([trainer.experiment], given))
 
 
 def _open_folder(folder: Path, trainer: Trainer, resources: Resources) -> run_folder.RunFolder:

@@ -109,6 +109,12 @@ def test_editing_a_rule_and_running_again_in_one_process(project):
     assert_close(run(project, out=None).weights, expected.weights)
 
 
+def test_repeating_a_folders_experiment_over_an_edit_gets_a_note(project, caplog):
+    (project / "sweep/user_code/knobs.py").write_text("DECAY = 0.5\n")
+    fo.simulation.run(project / "sweep/best.toml")
+    assert caplog.text.count("will not repeat") == 1 and "knobs.py has changed" in caplog.text
+
+
 def test_a_function_from_python_is_recorded_with_the_values_that_it_uses(tmp_path):
     def model_with(slope):
         layers = tf.keras.layers

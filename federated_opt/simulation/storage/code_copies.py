@@ -20,6 +20,20 @@ def write(folder: Path, code: CodeRecord) -> None:
             copy.write(file.text)
 
 
+def warn_of_edits(folder: Path, code: CodeRecord) -> None:
+    """Tells someone who repeats a folder's experiment that its results came from other code."""
+    for name, file in code.items():
+        copy = folder / FOLDER / name
+        if copy.is_file() and copy.read_bytes() != file.text:
+            log.warning(
+                "This run will not repeat the results in %s: %s has changed (the earlier version "
+                "is %s).",
+                folder,
+                file.origin,
+                copy,
+            )
+
+
 def fingerprint(folder: Path) -> str:
     """Returns a hash that is equal for folders that hold the same copies."""
     copies = sorted(path for path in (folder / FOLDER).rglob("*") if path.is_file())
