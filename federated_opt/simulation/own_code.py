@@ -17,7 +17,7 @@ def record(experiments: Iterable[settings.Experiment], given: Given) -> code_rec
     chosen = [experiment.model.name for experiment in experiments]
     chosen += [name for _, name in _names(experiments, given)]
     objects: dict[str, Any] = {
-        f"class {declared.name.lower()}": declared for declared in registered(experiments, given)
+        f"class {declared.name}": declared for declared in registered(experiments, given)
     }
     if given.model is not None:
         objects["model"] = given.model
@@ -53,7 +53,7 @@ def _code_in(item: Any, purpose: str) -> dict[str, Any]:
     code: dict[str, Any] = {}
     if not is_built_in(type(parts[0])):
         # The entry is the same whether a class is given or named.
-        code[f"class {parts[0].name.lower()}"] = type(parts[0])
+        code[f"class {parts[0].name}"] = type(parts[0])
     if unrecorded := {k: v for part in parts for k, v in config.split_fields(part)[1].items()}:
         code[purpose] = unrecorded
     return code

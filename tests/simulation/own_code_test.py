@@ -1,5 +1,6 @@
 """A user's own files, in the loop of editing them and running again."""
 
+import argparse
 import shutil
 import sys
 
@@ -7,6 +8,8 @@ import pytest
 import tensorflow as tf
 
 import federated_opt as fo
+from federated_opt.simulation.experiment import user_code
+from federated_opt.simulation.experiment.definitions import Definition
 from tests.helpers import assert_close, assert_identical, snapshot
 
 FILES = {
@@ -113,6 +116,7 @@ def test_repeating_a_folders_experiment_over_an_edit_gets_a_note(project, caplog
     (project / "sweep/user_code/knobs.py").write_text("DECAY = 0.5\n")
     fo.simulation.run(project / "sweep/best.toml")
     assert caplog.text.count("will not repeat") == 1 and "knobs.py has changed" in caplog.text
+    assert f"To use {project}/net.py instead" in caplog.text
 
 
 def test_a_function_from_python_is_recorded_with_the_values_that_it_uses(tmp_path):
@@ -126,6 +130,63 @@ def test_a_function_from_python_is_recorded_with_the_values_that_it_uses(tmp_pat
     with pytest.raises(fo.InputError, match=r"model in .*own_code_test.py has changed"):
         fo.simulation.run({"rounds": 2}, model=model_with(0.9), out=tmp_path)
     assert fo.simulation.run({"rounds": 2}, model=model_with(0.1), out=tmp_path).rounds == 2
+
+
+class Settings:
+    def __init__(self, **values):
+        vars(self).update(values)
+
+    def doubled(self):
+        return 2 * self.k
+
+
+def read_k(settings):
+    return settings.k
+
+
+@pytest.mark.parametrize(
+    ("container", "reader", "ignores_the_rest"),
+    [
+        (dict, lambda s: lambda mean: s["k"] * mean["update"], True),
+        (dict, lambda s: lambda key: s["rounds"] and s[key], False),
+        (Settings, lambda s: lambda: s.k, True),
+        (Settings, lambda s: lambda: s.doubled(), True),
+        (Settings, lambda s: s.doubled, True),
+        (Settings, lambda s: lambda: read_k(s), False),
+        (argparse.Namespace, lambda s: lambda: s.k, True),
+        (argparse.Namespace, lambda s: lambda: read_k(s), False),
+    ],
+)
+def test_a_setting_that_the_code_reads_is_part_of_it(container, reader, ignores_the_rest):
+    def digest(k, rounds):
+        return Definition(reader(container(k=k, rounds=rounds))).digest()
+
+    assert digest(1, 5) == digest(1, 5) != digest(2, 5)
+    assert (digest(1, 5) == digest(1, 9)) == ignores_the_rest
+
+
+def test_what_the_code_itself_changes_is_no_part_of_it():
+    calls, counts = [], {"model": 0}
+
+    def model():
+        calls.append(1)
+        counts["model"] += 1
+
+    before = Definition(model).digest()
+    model()
+    assert Definition(model).digest() == before
+
+
+@pytest.mark.parametrize("with_init", [True, False])
+@pytest.mark.parametrize("line", ["from .knobs import K", "from lab.knobs import K"])
+def test_a_file_imports_from_its_package_and_sees_edits_there(tmp_path, line, with_init):
+    (package := tmp_path / "lab").mkdir()
+    if with_init:
+        (package / "__init__.py").touch()
+    (package / "methods.py").write_text(f"{line}\ndef value(): return K\n")
+    for value in (1, 2):
+        (package / "knobs.py").write_text(f"K = {value}\n")
+        assert user_code.load(f"{package}/methods.py:value")() == value
 
 
 def test_exit_in_a_model_is_a_failure():

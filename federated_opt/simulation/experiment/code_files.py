@@ -35,10 +35,35 @@ def is_library(path: str | Path) -> bool:
 
 
 def of_file(name: str, source: Source) -> Modules:
-    """Returns a file, as the module `name`, with the user's modules that it imports."""
+    """Returns a file with the user's modules that it imports.
+
+    The file is the module `name`, unless it imports from the package around it.
+    """
+    if (root := _root_of_package(source)) is not None:
+        modules: Modules = {}
+        _add([".".join(source.path.relative_to(root).with_suffix("").parts)], root, modules)
+        if source in modules.values():
+            return modules
     modules = {name: source}
     _add(_imports(name, source), source.path.parent, modules)
     return modules
+
+
+def _root_of_package(source: Source) -> Path | None:
+    """Returns the folder above the package that a file needs, if it needs one."""
+    folders = source.path.parents
+    depth = max((getattr(node, "level", 0) for node in _nodes(source)), default=0)
+    for top, _, rest in (name.partition(".") for name in _imports("", source)):
+        for level, folder in enumerate(folders, 1):
+            is_there = (folder / "__init__.py").exists() or (
+                rest and _in_folder(folder, rest.partition(".")[0])
+            )
+            if folder.name == top and is_there and not _in_folder(folders[0], top):
+                depth = max(depth, level)
+                break
+    while 0 < depth < len(folders) - 1 and (folders[depth] / "__init__.py").exists():
+        depth += 1
+    return folders[depth] if 0 < depth < len(folders) else None
 
 
 def of_modules(names: Iterable[str]) -> Modules:
@@ -58,13 +83,9 @@ def _add(names: Iterable[str], folder: Path | None, modules: Modules) -> None:
 
 def _imports(name: str, source: Source) -> Iterator[str]:
     """Yields every name that may be a module that the source imports, inside functions too."""
-    try:
-        tree = ast.parse(source.text)
-    except (SyntaxError, ValueError):
-        return  # Importing the module reports it.
     package = name if source.is_package else name.rpartition(".")[0]
     depth = package.count(".") + 1 if package else 0
-    for node in ast.walk(tree):
+    for node in _nodes(source):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.level <= depth:
@@ -72,6 +93,13 @@ def _imports(name: str, source: Source) -> Iterator[str]:
             yield from (f"{parent}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_IMPORT_FUNCTIONS):
             yield from (str(a.value) for a in node.args[:1] if isinstance(a, ast.Constant))
+
+
+def _nodes(source: Source) -> Iterable[ast.AST]:
+    try:
+        return ast.walk(ast.parse(source.text))
+    except (SyntaxError, ValueError):
+        return ()  # Importing the module reports it.
 
 
 def _locate(name: str, folder: Path | None) -> Iterator[tuple[str, Path]]:
@@ -102,10 +130,12 @@ def _locate_top_level(name: str, folder: Path | None) -> Path | None:
         return None
     # A neighbour wins over its namesake in another project, unless the program imported that.
     beside = _in_folder(folder, name) if folder else None
-    is_programs = name in sys.modules and not getattr(spec and spec.loader, "is_snapshot", False)
-    if beside is None or is_programs or (usual is not None and not beside.exists()):
+    is_left_over = getattr(spec and spec.loader, "is_snapshot", False)
+    if beside is None or (name in sys.modules and not is_left_over):
         return usual
-    return beside
+    # A folder without `__init__.py` may only hold data, and in Python it yields to any module.
+    is_code = beside.exists() or (is_left_over and any(beside.parent.glob("*.py")))
+    return beside if is_code or usual is None else usual
 
 
 def _in_folder(folder: Path, name: str) -> Path | None:

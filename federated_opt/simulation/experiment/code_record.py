@@ -50,7 +50,7 @@ def collect(references: Iterable[str], objects: Mapping[str, Any]) -> CodeRecord
         if definition.files:
             origin = f"the code of the {purpose} in {' or '.join(definition.files)}"
             text = "\n".join(definition.sources).encode()
-            name = "".join(c if c.isalnum() else "_" for c in purpose)
+            name = "".join(c if c.isalnum() else "_" for c in purpose.lower())
             record[f"from_python/{name}.txt"] = CodeFile(origin, definition.digest(), text)
         for module in definition.modules:
             _add_modules(record, user_code.snapshot_of(module))

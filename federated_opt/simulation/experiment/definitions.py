@@ -4,6 +4,7 @@ The program's file is no measure of that: raising `rounds` edits it too. So this
 definition to the helpers, constants and modules that it uses.
 """
 
+import argparse
 import contextlib
 import dis
 import functools
@@ -14,10 +15,9 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from federated_opt.simulation.experiment import code_files
+from federated_opt.simulation.experiment import code_files, variable_uses
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
-_CHANGING_METHODS = {"add", "append", "extend", "insert", "pop", "setdefault", "update"}
 
 
 class Definition:
@@ -36,30 +36,45 @@ class Definition:
         self.modules: dict[str, None] = {}
         self.sources: list[str] = []
         self._facts: list[str] = []
-        self._seen: dict[int, Any] = {}
-        self._visit("given", given, None)
+        self._seen: dict[object, Any] = {}
+        self._visit("given", given)
 
     def digest(self) -> str:
         """Returns a hash of the code that runs, which comments and layout do not change."""
         return hashlib.sha256("\n".join(self._facts).encode()).hexdigest()
 
-    def _visit(self, name: str, value: Any, words: set[str] | None) -> None:
-        """Of a dictionary or an object, it follows only the entries named in `words`, if given."""
+    def _visit(self, name: str, value: Any) -> None:
         if isinstance(value, _PLAIN) or hasattr(value, "__array__"):
             return self._constant(name, value)
-        if id(value) in self._seen:
+        is_method = isinstance(value, types.MethodType)
+        key = (id(value.__func__), id(value.__self__)) if is_method else id(value)
+        if key in self._seen:
             return None
-        self._seen[id(value)] = value  # Holding the value stops its id from being reused.
+        self._seen[key] = value  # Holding the value stops its id from being reused.
         if isinstance(value, types.ModuleType):
             self.modules[value.__name__] = None
         elif isinstance(value, types.FunctionType):
             self._function(value)
+        elif is_method and isinstance(value.__func__, types.FunctionType):
+            self._function(value.__func__, value.__self__)
         elif isinstance(value, type):
             self._class(value)
         else:
-            for label, member in _members(value, words):
-                self._visit(f"{name}.{label}", member, words)
+            for label, member in _members(value):
+                self._visit(f"{name}.{label}", member)
         return None
+
+    def _variable(self, name: str, value: Any, uses: list[variable_uses.Use]) -> None:
+        """Follows only the entries that are read, since a program's settings hold `rounds` too."""
+        # What the code itself changes, such as a list of its calls, is no setting.
+        if isinstance(value, list | dict | set) and any(use.changes for use in uses):
+            return
+        parts = [use.part_of(value) for use in uses]
+        if isinstance(value, types.ModuleType) or not all(parts):
+            self._visit(name, value)
+        else:
+            for label, part in filter(None, parts):
+                self._visit(f"{name}.{label}", part)
 
     def _constant(self, name: str, value: Any) -> None:
         if not isinstance(value, _PLAIN):
@@ -83,13 +98,14 @@ class Definition:
             for name, member in sorted(vars(base).items()):
                 if name not in ("__module__", "__doc__", "_abc_impl") and _is_written(name, member):
                     self._facts.append(name)
-                    self._visit(name, member, None)
+                    self._visit(name, member)
 
-    def _function(self, function: types.FunctionType) -> None:
+    def _function(self, function: types.FunctionType, owner: Any = None) -> None:
         codes = list(_nested(function.__code__))
         if code_files.is_library(codes[0].co_filename):
             self._facts.append(function.__qualname__)
-            return self._visit("wrapped", getattr(function, "__wrapped__", None), None)
+            self._visit("owner", owner)
+            return self._visit("wrapped", getattr(function, "__wrapped__", None))
         self.files[codes[0].co_filename] = self.homes[function.__module__] = None
         with contextlib.suppress(OSError):  # A function typed at the prompt has no text.
             self.sources.append(inspect.getsource(function.__code__))
@@ -100,37 +116,34 @@ class Definition:
             return {step.argval: None for step in instructions if step.opname in operations}
 
         self.modules.update(names("IMPORT_NAME"))
-        words = {str(step.argval) for step in instructions}
         used = {
             n: function.__globals__[n] for n in names("LOAD_GLOBAL") if n in function.__globals__
         }
         for name, cell in zip(codes[0].co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The cell may not be filled yet.
                 used[name] = cell.cell_contents
-        # What the function itself changes, such as a count of its calls, is no setting.
+        if owner is not None and codes[0].co_argcount:
+            used[codes[0].co_varnames[0]] = owner
         rebound = names("STORE_GLOBAL", "STORE_DEREF")
-        changes_containers = bool(words & _CHANGING_METHODS or names("STORE_SUBSCR"))
         for name, value in used.items():
-            if name not in rebound and not (changes_containers and isinstance(value, list | dict)):
-                self._visit(name, value, words)
+            if name not in rebound:
+                self._variable(name, value, variable_uses.find(name, instructions))
         defaults = function.__defaults__ or (), function.__kwdefaults__ or {}
-        return self._visit("defaults", defaults, None) if any(defaults) else None
+        return self._visit("defaults", defaults) if any(defaults) else None
 
 
-def _members(value: Any, words: set[str] | None) -> list[tuple[Any, Any]]:
+def _members(value: Any) -> list[tuple[Any, Any]]:
     """Returns what a container, a wrapped function or an object holds."""
     if isinstance(value, functools.partial):
         return [("function", value.func), *enumerate(value.args), *value.keywords.items()]
-    if isinstance(value, types.MethodType):
-        return [("function", value.__func__), ("class", type(value.__self__))]
     if isinstance(value, property):
         return [("function", value.fget)]
     if isinstance(value, tuple | list):
         return list(enumerate(value))
+    if isinstance(value, set | frozenset):
+        return list(enumerate(sorted(value, key=repr)))
     if isinstance(value, Mapping):
-        named = [(key, item) for key, item in value.items() if key in (words or ())]
-        return named or list(value.items())
-    attributes = getattr(value, "__dict__", {})
+        return [pair for key, item in value.items() for pair in (("key", key), (key, item))]
     wrapped = getattr(value, "__wrapped__", None)  # As in `staticmethod` and `tf.function`.
     if wrapped is not None:
         return [("function", wrapped)]
@@ -139,8 +152,8 @@ def _members(value: Any, words: set[str] | None) -> list[tuple[Any, Any]]:
     if is_library and hasattr(value, "get_config") and not hasattr(value, "weights"):
         with contextlib.suppress(Exception):  # Such as a Keras regularizer or schedule.
             return [("class", type(value)), ("config", repr(value.get_config()))]
-    wanted = attributes.keys() if words is None and not is_library else words or ()
-    return [("class", type(value)), *((k, v) for k, v in attributes.items() if k in wanted)]
+    is_opaque = is_library and not isinstance(value, argparse.Namespace | types.SimpleNamespace)
+    return [("class", type(value)), *({} if is_opaque else getattr(value, "__dict__", {})).items()]
 
 
 def _is_written(name: str, member: Any) -> bool:

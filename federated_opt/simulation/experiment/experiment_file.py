@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import tomli_w
 
-from federated_opt.core.errors import InputError
+from federated_opt.core.errors import InputError, log
 from federated_opt.simulation.experiment import settings
 
 if sys.version_info >= (3, 11):
@@ -169,7 +169,12 @@ def _follow_move(tables: Mapping[str, Any], file: Path) -> dict[str, Any]:
 
     def find(path: str) -> str:
         moved = os.path.abspath(file.parent / os.path.relpath(path, written_in))
-        return moved if not os.path.exists(path) and os.path.exists(moved) else path
+        if moved == path or not os.path.exists(moved):
+            return path
+        if not os.path.exists(path):
+            return moved
+        log.warning("%s uses %s. To use %s instead, change that path in it.", file, path, moved)
+        return path
 
     return map_paths(tables, find)
 

@@ -163,7 +163,8 @@ def _import(where: str) -> types.ModuleType:
     _IMPORTER.serve(modules)
     if where.endswith(".py") and (folder := str(Path(where).parent)) not in sys.path:
         sys.path.append(folder)  # The file may import a neighbour by a name that it computes.
-    module = importlib.import_module(_module_name(where))
+    by_path = {str(source.path): name for name, source in reversed(modules.items())}
+    module = importlib.import_module(by_path.get(where, where))
     if is_new:
         # The module may have extended `sys.path`, and imported what could not be found before.
         modules.update({**_read(where), **modules})
@@ -181,7 +182,5 @@ def _read(where: str) -> Modules:
 
 def _module_name(where: str) -> str:
     """A file gets a name of its own, since it may be called like another module."""
-    if not where.endswith(".py"):
-        return where
     stem = re.sub(r"\W", "_", Path(where).stem)
     return f"{stem}_{hashlib.sha256(where.encode()).hexdigest()[:12]}"
