@@ -152,7 +152,7 @@ def confidence(outcomes: Sequence[Outcome], metric: str) -> str:
     best, second = rivals[:2]
     rival = second.optimizers if second.optimizers != best.optimizers else "the runner-up"
     lead = abs(statistics.fmean(best.scores) - statistics.fmean(second.scores))
-    start = f"It leads {rival} by {lead:.4g}"
+    start = f"It leads {rival} by {lead:.4g}" if lead else f"It ties with {rival}"
     if (margin := chance_margin(best, second)) is None:
         return f"{start}. One seed cannot tell that from chance: use 3 or more."
     verdict = "a clear lead" if lead > margin else "too close to call"
