@@ -16,6 +16,7 @@ from federated_opt.core import randomness
 from federated_opt.core.batching import Leaf
 from federated_opt.core.errors import log
 from federated_opt.core.maths import Maths, Scalars
+from federated_opt.core.rule import Rule
 
 # Joined tensors have other shapes than the model's, so the maths must be the same for these too.
 _JOINED_SHAPES = ((), (3,), (4, 3), (4, 3, 2), (4, 3, 2, 2), (1000, 1000))
@@ -95,14 +96,19 @@ def _verified(
             if len({trace.formula for trace in traces}) > 1:
                 objections.append("depends on the tensor's shape")
     if maths.elementwise and objections:
-        log.warning(
-            "The rule %s declares `elementwise = True`, but its update %s. Each tensor is updated "
-            "on its own; remove the declaration.",
-            maths.rule.name,
-            objections[0],
-        )
+        _warn_once(maths.rule, objections[0])
         return dataclasses.replace(maths, elementwise=False, objection=objections[0])
     return maths
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_once(rule: Rule, objection: str) -> None:
+    log.warning(
+        "The rule %s declares `elementwise = True`, but its update %s. Each tensor is updated on "
+        "its own; remove the declaration.",
+        rule.name,
+        objection,
+    )
 
 
 def _trace(maths: Maths, shape: Shape, dtype: tf.DType, names: _ScalarNames) -> _Trace:
@@ -154,5 +160,7 @@ def _formula(tensor: tf.Tensor, known: dict[str, int]) -> int:
             inputs = [_formula(operand, known) for operand in operation.inputs]
             known[tensor.name] = hash((operation.type, *inputs))
         else:
+            for operand in operation.inputs:
+                _formula(operand, known)  # The earliest such operation says the most.
             raise _NotElementwiseError(f"uses {operation.type}, which can mix a tensor's elements")
     return known[tensor.name]

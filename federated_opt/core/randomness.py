@@ -72,7 +72,7 @@ def unseeded_source(graph: tf.Graph, traced_again: tf.Graph) -> str | None:
     if random and not any(_SEED_SCOPE in node.name for node in random):
         return "a seed of its own, which ignores the run's"
     if _constants(nodes) != _constants(_nodes(traced_again)):
-        return "Python or NumPy, which draw only once, while the graph is traced"
+        return "Python or NumPy, or keeps state in Python, which runs only once, to trace a graph"
     return None
 
 

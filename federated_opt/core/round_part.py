@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import tensorflow as tf
 
-from federated_opt.core import config, curves
+from federated_opt.core import config, curves, overrides
 from federated_opt.core.declarations import Declared
 from federated_opt.core.errors import InputError
 from federated_opt.core.names import Registry
@@ -33,13 +33,14 @@ class _View:
 
 @dataclasses.dataclass
 class Client(_View):
-    """One client in one round. Floats are float32, or float64 if the model's weights are.
+    """One client in one round. Floats and counts are float32, or float64 if the model is.
 
     Attributes:
         weights: The server's weights, as the client received them.
         shared: The state that the server keeps, as the client received it.
         memory: The state that this client keeps between its rounds. Assign to it to change it.
-        scratch: Tensors that last for this round only. Assign them in `Algorithm.begin`.
+        scratch: Tensors that last for this round only. It starts as an empty dictionary, to fill
+            or replace in `Algorithm.begin`.
         round: The number of this round, from 1.
         examples: The number of the client's training examples.
         steps: The number of local steps that it takes in this round.
@@ -56,6 +57,10 @@ class Client(_View):
     steps: tf.Tensor
     _mean_rate: Callable[[], tf.Tensor]
 
+    def __post_init__(self) -> None:
+        # With containers of its own, a method may also assign to their entries.
+        self.memory, self.scratch = tf.nest.map_structure(lambda t: t, (self.memory, self.scratch))
+
     @property
     def rate(self) -> tf.Tensor:
         """The client optimizer's learning rate or, under a schedule, its mean over the steps."""
@@ -64,7 +69,7 @@ class Client(_View):
 
 @dataclasses.dataclass
 class Server(_View):
-    """The server at the end of a round. Every float is float64.
+    """The server at the end of a round. Every float and count is float64.
 
     Attributes:
         weights: The weights before this round's step.
@@ -95,6 +100,11 @@ class RoundPart(Declared):
     source: ClassVar[str] = ""
 
     def __init_subclass__(cls) -> None:
+        if "__init__" in vars(cls):
+            raise InputError(
+                f"{cls.__name__} must not define `__init__`. Declare each keyword as a field, "
+                "such as `mu: float = fo.hparam(0.1)`."
+            )
         super().__init_subclass__()
         # An inherited name would label the subclass's results as its parent's.
         cls.name = vars(cls).get("name", cls.__name__)
@@ -106,6 +116,7 @@ class RoundPart(Declared):
                 )
 
     def __post_init__(self) -> None:
+        overrides.check(type(self))
         self.check()
 
     def check(self) -> None:

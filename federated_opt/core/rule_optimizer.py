@@ -38,6 +38,8 @@ class RuleOptimizer(Optimizer):
         self._curves = {
             name: curve for part in self._parts for name, curve in curves.curves_of(part).items()
         }
+        if isinstance(slots := self._rule.slots(), str) and len(slots) > 1:
+            raise InputError(f'In {rule.name}, `slots` must return a tuple: write ("{slots}",).')
         self._slot_owners = {name: part for part in self._parts for name in part.slots()}
         names = [n for part in self._parts for n in (*part.declarations(), *part.slots())]
         if repeated := [

@@ -82,10 +82,10 @@ def _round_part(
 ) -> tuple[RoundPart, Config]:
     table = getattr(experiment, name)
     declared = lookup.find(name, table.name, given)
-    check_names(
-        f"{name} keyword for {declared.name}", table.config, lookup.keywords(name, declared)
-    )
     keywords = {key: value for key, value in table.config.items() if key != table.name_key}
+    if keywords and not dataclasses.fields(declared):
+        raise InputError(f"{declared.name} has no keywords; remove `{name}.{min(keywords)}`.")
+    check_names(f"{name} keyword for {declared.name}", keywords, lookup.keywords(name, declared))
     with _errors_in(name):
         if (part := getattr(given, name)) is None:
             part = configs.construct(declared, declared.name, keywords)

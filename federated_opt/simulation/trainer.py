@@ -16,7 +16,7 @@ from federated_opt.simulation.evaluation import Evaluator
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
-from federated_opt.simulation.round import cohorts, noise_check
+from federated_opt.simulation.round import cohorts, faults, noise_check
 from federated_opt.simulation.round.client_optimizer import ClientOptimizer
 from federated_opt.simulation.round.client_work import ClientWork
 from federated_opt.simulation.round.definition import Round
@@ -65,7 +65,8 @@ class Trainer:
 
         self._round = self._define_round(method)
         untrained = self.tasks.initial_weights(experiment.seed)
-        self._start = self._round.start(self.tasks.first, untrained)
+        with faults.explained():
+            self._start = self._round.start(self.tasks.first, untrained)
         self._engine: Engine | None = None
         self._check_batch_order_fits()
         self.progress = Progress(self._start.server, self._empty_client_store(), rows=[])
@@ -85,7 +86,8 @@ class Trainer:
         """Traces the round on the first call, so a fault in its maths shows here."""
         if self._engine is None:
             engine_class = engines.find(self.experiment.engine)
-            self._engine = engine_class(self._round, self._start, self.tasks, self._host)
+            with faults.explained():
+                self._engine = engine_class(self._round, self._start, self.tasks, self._host)
             self._host.graphs.get(("noise", self._round.graph_keys(self._start)), self._check_noise)
         return self._engine
 

@@ -42,7 +42,7 @@ def check_algorithm(
 ) -> None:
     """Checks an algorithm, an aggregator or both on a small regression with unequal clients.
 
-    It takes some seconds, and includes the `tff` engine if TFF is installed. It cannot know your
+    It takes up to a minute, and includes the `tff` engine if TFF is installed. It cannot know your
     equations: compare a few rounds with an independent computation as well.
 
     Args:
@@ -92,9 +92,11 @@ class _Subject:
 
 
 def _learns(subject: _Subject) -> None:
-    """The test loss must fall over a few rounds."""
-    first, *_, last = (row["test_loss"] for row in subject.plain.history)
-    require(last < first, f"It went from {first:.4g} to {last:.4g}.")
+    """A few rounds must lower the untrained model's loss; `overrides` can change the rates."""
+    x, y = map(np.concatenate, zip(*_clients(), strict=True))
+    kernel, bias = subject.plain.weights
+    before, after = (np.mean((guess - y) ** 2) for guess in (x.sum(1), x @ kernel[:, 0] + bias))
+    require(after < before, f"It went from {before:.4g} to {after:.4g}.")
 
 
 def _has_seeded_noise(subject: _Subject) -> None:
@@ -157,7 +159,8 @@ def _clients() -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 def _linear_model() -> Any:
-    return tf.keras.Sequential([tf.keras.Input((_FEATURES,)), tf.keras.layers.Dense(1)])
+    layer = tf.keras.layers.Dense(1, kernel_initializer="ones")
+    return tf.keras.Sequential([tf.keras.Input((_FEATURES,)), layer])
 
 
 def _layered_model() -> Any:

@@ -55,12 +55,14 @@ def check_rule(build: Callable[..., RuleOptimizer], **keywords: Any) -> None:
         _ignores_joining,
         _compiles,
         _follows_set_hparams,
+        _uses_its_rate,
         _survives_zero_gradients,
         _descends,
         _has_a_config,
-        _has_seeded_noise,
         *([_runs_in_tff] if protocol.HAS_TFF else []),
     ]
+    # With noise that does not repeat, every comparison would fail too.
+    checklist.run(optimizer.rule.name, optimizer, [_has_seeded_noise])
     checklist.run(optimizer.rule.name, optimizer, checks)
 
 
@@ -127,6 +129,16 @@ def _follows_set_hparams(optimizer: RuleOptimizer) -> None:
             require_close(_descend(optimizer, weights, state=state), rebuilt, _TOLERANCE)
 
 
+def _uses_its_rate(optimizer: RuleOptimizer) -> None:
+    """Another `learning_rate` must give other weights."""
+    weights = _tensors(_SHAPES)
+    state = optimizer.initialize(_specs(weights))
+    if rate := optimizer.get_hparams(state).get("learning_rate"):
+        halved = optimizer.set_hparams(state, {"learning_rate": rate / 2})
+        results = [_descend(optimizer, weights, state=start)[1] for start in (state, halved)]
+        require(not all(map(np.array_equal, *results)), "Half the rate changes nothing.")
+
+
 def _survives_zero_gradients(optimizer: RuleOptimizer) -> None:
     """Gradients and weights that are all zero must give finite results."""
     zeros = [tf.zeros(shape) for shape in _SHAPES]
@@ -154,7 +166,11 @@ def _has_a_config(optimizer: RuleOptimizer) -> None:
 
 def _has_seeded_noise(optimizer: RuleOptimizer) -> None:
     """Noise must come from `tf.random.stateless_*` with `fo.random_seed()`."""
-    source = randomness.unseeded_source(_graph(optimizer), _graph(optimizer))
+    try:
+        graphs = _graph(optimizer), _graph(optimizer)
+    except Exception:
+        return  # Another check says why the rule cannot be traced.
+    source = randomness.unseeded_source(*graphs)
     require(source is None, f"It comes from {source}.")
 
 

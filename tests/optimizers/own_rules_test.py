@@ -70,6 +70,14 @@ def test_false_elementwise_changes_no_result(step, caplog):
     assert "declares `elementwise = True`, but" in caplog.text
 
 
+def test_check_rule_notices_an_ignored_rate():
+    def update(self, weight, gradient, slots, c):
+        return weight - 0.05 * gradient
+
+    with pytest.raises(AssertionError, match="Half the rate changes nothing"):
+        fo.testing.check_rule(rule_with(None, update=update))
+
+
 def test_true_elementwise_is_accepted_in_silence(caplog):
     fo.testing.check_rule(rule_with(lambda w, g: tf.sign(g) + 0.1 * w, elementwise=True))
     assert not caplog.text

@@ -166,6 +166,68 @@ def test_a_wrong_result_names_the_method_and_leaves_no_folder(methods, message, 
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("base", "members", "message"),
+    [
+        (fo.Algorithm, {"gradients": lambda self, client, step: 0}, "Did you mean `gradient`"),
+        (fo.Algorithm, {"encode": lambda self, client, update: 0}, "Override any of: after_step"),
+        (fo.Aggregator, {"stack": True}, "Did you mean `stacks`"),
+        (fo.Algorithm, {"__init__": lambda self, mu=1: None}, "must not define `__init__`"),
+    ],
+)
+def test_a_misnamed_member_is_refused(base, members, message):
+    with pytest.raises(fo.InputError, match=message):
+        type("Mine", (base,), members)()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda self, client: bool(client.round > 1), r"Mine.begin .*line \d+\): .*`tf.where`"),
+        (lambda self, client: setattr(self, "count", 1), "Keep it in `shared` or `memory`"),
+        (lambda self, client: client.round * tf.constant(1), "Use `tf.cast`"),
+        (lambda self, client: client.shared.update(a=client.round), "cannot change an entry"),
+    ],
+)
+def test_a_mistake_in_a_method_is_explained(mistake, message):
+    class Mine(fo.Algorithm):
+        def shared(self, weights):
+            return {"a": 0.0}
+
+        def begin(self, client):
+            mistake(self, client)
+            return client.weights
+
+    with pytest.raises(fo.InputError, match=message):
+        run(regression_clients([2]), algorithm=Mine())
+
+
+def test_entries_of_a_state_can_be_assigned_and_helpers_called():
+    class Counting(fo.Algorithm):
+        def memory(self, weights):
+            return {"steps": 0, "rounds": 0}
+
+        def begin(self, client):
+            client.scratch["round"] = client.round
+            return client.weights
+
+        def gradient(self, client, step):
+            client.memory["steps"] += 1
+            return step.gradient
+
+        def code_of(self, client):
+            return tf.cast(10 * client.memory["steps"] + client.memory["rounds"], tf.float32)
+
+        def upload(self, client, update):
+            client.memory["rounds"] += 1
+            code = self.code_of(client) + 100 * client.scratch["round"]
+            return {"update": fo.each(lambda w: w - code, client.weights)}
+
+    overrides = {"rounds": 2, "divergence_factor": np.inf}
+    result = run(regression_clients([6]), overrides, algorithm=Counting())
+    assert_close(result.weights[0][:, 0], np.full(3, 262))
+
+
 def test_check_algorithm_lists_what_is_broken():
     class Uphill(fo.Algorithm):
         def pseudo_gradient(self, server, mean):
@@ -174,5 +236,5 @@ def test_check_algorithm_lists_what_is_broken():
 
     with pytest.raises(AssertionError) as failure:
         fo.testing.check_algorithm(Uphill())
-    for promise in ("loss must fall", "Noise must follow"):
+    for promise in ("must lower the untrained", "Noise must follow"):
         assert promise in str(failure.value)

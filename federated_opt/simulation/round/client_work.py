@@ -54,6 +54,7 @@ class ClientWork:
         self, task: Task, broadcast: Broadcast, data: ClientData, state: ClientState
     ) -> ClientOutput:
         """Runs one client's round. If it sends anything that is not finite, it is dropped."""
+        received = tf.nest.flatten(broadcast.shared)
         with randomness.seeded(data.seed, hooks.Noise.CLIENT):
             trained = self.train(task, broadcast, data, state)
             update, statistics = (
@@ -63,6 +64,11 @@ class ClientWork:
             extras, algorithm_memory = self._upload(broadcast, trained.client, update)
             sent = extras.pop("update")
             message, aggregator_memory = self._encode(broadcast, trained.client, sent, state)
+        if list(map(id, tf.nest.flatten(broadcast.shared))) != list(map(id, received)):
+            raise InputError(
+                "A client cannot change an entry of `client.shared`. Upload the change, and apply "
+                "it to `server.shared`."
+            )
 
         reported = hooks.all_finite([update, statistics, sent, extras, message])
         clients = tf.cast(reported, tf.float64)
@@ -100,7 +106,7 @@ class ClientWork:
             weights=hooks.floats_as(dtype, received),
             shared=broadcast.shared.algorithm,
             memory=state.memory.algorithm,
-            scratch=(),
+            scratch={},
             round=tf.cast(broadcast.settings.rounds_done + 1, dtype),
             examples=tf.cast(batches.epoch_size, dtype),
             steps=tf.cast(steps, dtype),
@@ -129,6 +135,7 @@ class ClientWork:
         dtype, memory = hooks.client_dtype(update), client.memory
         algorithm = hooks.bound(self.algorithm, broadcast.settings.hparams.algorithm, dtype)
         update = hooks.floats_as(dtype, update)
+        client = dataclasses.replace(client)
         entries = algorithm.upload(client, update)
         if not isinstance(entries, Mapping) or "update" not in entries:
             raise InputError(
@@ -145,7 +152,7 @@ class ClientWork:
         dtype, memory = hooks.client_dtype(update), state.memory.aggregator
         aggregator = hooks.bound(self.aggregator, broadcast.settings.hparams.aggregator, dtype)
         client = dataclasses.replace(
-            client, shared=broadcast.shared.aggregator, memory=memory, scratch=()
+            client, shared=broadcast.shared.aggregator, memory=memory, scratch={}
         )
         message = aggregator.encode(client, update)
         return (
