@@ -4,6 +4,8 @@ import doctest
 import inspect
 import re
 import runpy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -129,3 +131,9 @@ def test_stock_tff_script_learns(tff, name, monkeypatch, capsys):
     accuracies = re.findall(r"accuracy (\S+)", capsys.readouterr().out)
     assert max(map(float, accuracies)) > 0.75
     assert len(set(accuracies)) > (name == "sweep_hparams")
+
+
+def test_benchmark_contender_serves_a_round():
+    command = [sys.executable, ROOT / "simulations/benchmarks/contenders.py", "--model=linear"]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.startswith("seconds "), done.stderr

@@ -27,6 +27,7 @@ def tune_process() -> None:
 
     Call it before anything imports TensorFlow; afterwards it changes nothing. Environment variables
     that are set already are kept. TensorFlow's start-up messages show only if the import fails.
+    In an absl program call it before `app.run`, where importing TensorFlow 2.14 would break Keras.
     """
     if "tensorflow" in sys.modules:
         return

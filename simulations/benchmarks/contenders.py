@@ -3,6 +3,7 @@
 After every round a contender prints how long it took and waits for a line on standard input.
 """
 
+import importlib
 import itertools
 import os
 import sys
@@ -84,8 +85,7 @@ def stock_datasets(clients: Clients) -> list[Any]:
 def run_stock(
     model: str, optimizer: str, clients: Clients, after_round: Callable[[], None]
 ) -> None:
-    """Stock TFF, with oneDNN on."""
-    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
+    """Stock TFF."""
     import tensorflow_federated as tff
 
     build = getattr(tff.learning.optimizers, f"build_{optimizer}")
@@ -157,11 +157,16 @@ def tune_like_the_command() -> None:
     fo.simulation.tune_process()
 
 
+def load_stock() -> None:
+    """Imports TensorFlow as it comes, but with oneDNN on."""
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
+    importlib.import_module("tensorflow")
+
+
 def run_ours(
     engine: str, model: str, optimizer: str, clients: Clients, after_round: Callable[[], None]
 ) -> None:
     """The function behind `fedopt run`, writing its run folder."""
-    tune_like_the_command()
     import federated_opt as fo
 
     experiment = {
@@ -179,6 +184,16 @@ def run_ours(
         fo.simulation.run(
             experiment, engine=engine, data=clients, out=out, on_round=lambda _: after_round()
         )
+
+
+def parse_and_load(argv: list[str]) -> list[str]:
+    """Imports TensorFlow before `main`, inside which importing version 2.14 breaks Keras."""
+    argv = app.parse_flags_with_usage(argv)
+    if _CONTENDER.value == "stock":
+        load_stock()
+    elif _CONTENDER.value != "pfl":
+        tune_like_the_command()
+    return argv
 
 
 def main(argv: Sequence[str]) -> None:
@@ -203,4 +218,4 @@ def main(argv: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    app.run(main)
+    app.run(main, flags_parser=parse_and_load)

@@ -1,7 +1,6 @@
 """Times a 16-trial grid from start to finish: `fedopt sweep` against a stock TFF loop."""
 
 import itertools
-import os
 import subprocess
 import sys
 import tempfile
@@ -23,7 +22,6 @@ _STOCK_LOOP = flags.DEFINE_string("stock_loop", None, "Runs only the stock loop,
 
 def stock_loop(path: str) -> None:
     """What a user of stock TFF writes: a process per trial, and one evaluation at its end."""
-    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
     import tensorflow_federated as tff
 
     arrays = dict(np.load(path))
@@ -94,4 +92,5 @@ def main(argv: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
+    contenders.load_stock()  # Importing TensorFlow 2.14 inside `app.run` breaks Keras.
     app.run(main)
