@@ -11,16 +11,14 @@ from federated_opt.core.round_part import Nest, Weights
 from federated_opt.simulation.round import hooks
 from federated_opt.simulation.round.client_optimizer import Descent
 from federated_opt.simulation.round.state import ClientData
-from federated_opt.simulation.tasks.task import Batch, Task
+from federated_opt.simulation.tasks.task import Batch, BatchResult, Task
 
 
 class LoopState(NamedTuple):
-    """What one step hands to the next.
+    """What one step hands to the next, beside the weights that the task holds.
 
     Attributes:
         position: The number of examples used so far, over all epochs.
-        weights: The trainable weights.
-        buffers: The task's buffers.
         optimizer: The optimizer's state. Inside the loop it is only the part that changes.
         memory: The algorithm's `client.memory`.
         scratch: The algorithm's `client.scratch`.
@@ -28,8 +26,6 @@ class LoopState(NamedTuple):
     """
 
     position: tf.Tensor
-    weights: Weights
-    buffers: Nest
     optimizer: Nest
     memory: Nest
     scratch: Nest
@@ -72,12 +68,10 @@ class ClientLoop:
     client: Client
     batches: Batches
 
-    def run(self, weights: Weights, buffers: Nest, descent: Descent) -> LoopState:
+    def run(self, descent: Descent) -> LoopState:
         """Takes a step for every batch."""
         first = LoopState(
             position=tf.constant(0),
-            weights=weights,
-            buffers=buffers,
             optimizer=descent.first_carried(),
             memory=self.client.memory,
             scratch=self.client.scratch,
@@ -94,47 +88,48 @@ class ClientLoop:
 
     def _step(self, state: LoopState, descent: Descent) -> LoopState:
         task, algorithm = self.task, self.algorithm
-        dtype = hooks.client_dtype(state.weights)
+        dtype = hooks.client_dtype(self.client.weights)
         client = dataclasses.replace(self.client, memory=state.memory, scratch=state.scratch)
         steps_taken = self.batches.count_before(state.position)
 
         # The model gives the batch's gradient.
         batch = self.batches.at(state.position)
-        result = task.gradient_at(state.weights, state.buffers, batch)
+        result = task.gradient(batch)
         step = Step(
             number=tf.cast(steps_taken + 1, dtype),
             weights=hooks.floats_as(dtype, result.weights),
-            gradient=_filled(result.gradient, state.weights),
-            gradient_at=lambda weights: self._gradient_at(weights, state, batch),
+            gradient=_filled(result.gradient, result.weights),
+            gradient_at=lambda weights: self._gradient_at(weights, result, batch),
             _rate=lambda: tf.cast(descent.rate(steps_taken), dtype),
         )
 
         with randomness.seeded(self.batches.data.seed, hooks.Noise.STEP, state.position):
             # The algorithm chooses the gradient. A weight that the loss does not reach has none.
             chosen = algorithm.gradient(client, step)
-            chosen = hooks.conform(algorithm, "the result of `gradient`", chosen, state.weights)
+            chosen = hooks.conform(algorithm, "the result of `gradient`", chosen, result.weights)
             pairs = zip(chosen, result.gradient, strict=True)
             gradient = tuple(None if raw is None else tensor for tensor, raw in pairs)
 
             # The optimizer steps, and then the algorithm may move the weights further.
             optimizer, weights = descent.step(state.optimizer, result.weights, gradient)
             weights = algorithm.after_step(client, step, hooks.floats_as(dtype, weights))
-            weights = hooks.conform(algorithm, "the result of `after_step`", weights, state.weights)
+            weights = hooks.conform(
+                algorithm, "the result of `after_step`", weights, result.weights
+            )
 
+        task.hold(task.constrain(weights))
         return LoopState(
             position=state.position + batch.size,
-            weights=task.constrain(weights),
-            buffers=result.buffers,
             optimizer=optimizer,
             memory=hooks.conform(algorithm, "`client.memory`", client.memory, state.memory),
             scratch=hooks.conform(algorithm, "`client.scratch`", client.scratch, state.scratch),
             loss_sum=state.loss_sum + result.loss_sum,
         )
 
-    def _gradient_at(self, weights: Weights, state: LoopState, batch: Batch) -> Weights:
+    def _gradient_at(self, weights: Weights, first: BatchResult, batch: Batch) -> Weights:
         what = "the argument of `gradient_at`"
-        weights = hooks.conform(self.algorithm, what, weights, state.weights)
-        return _filled(self.task.gradient_at(weights, state.buffers, batch).gradient, weights)
+        weights = hooks.conform(self.algorithm, what, weights, first.weights)
+        return _filled(self.task.gradient_at(weights, first.buffers, batch).gradient, weights)
 
 
 def _filled(gradient: tuple[tf.Tensor | None, ...], weights: Weights) -> Weights:

@@ -118,13 +118,13 @@ class ClientWork:
             algorithm, "`client.memory`", client.memory, state.memory.algorithm
         )
         client.scratch = hooks.as_tensors(algorithm, "`client.scratch`", client.scratch)
-        buffers = task.start(broadcast.weights, data.seed)
+        task.start(broadcast.weights, data.seed)
+        task.hold(first)
         loop = ClientLoop(task, algorithm, client, batches)
-        last = descent.with_shortcuts(lambda quickest: loop.run(first, buffers, quickest))
+        last = descent.with_shortcuts(loop.run)
 
         client.memory, client.scratch = last.memory, last.scratch
-        changed = dict(zip(task.trainable, last.weights, strict=True))
-        weights = replaced(broadcast.weights, {**changed, **task.non_trainable(last.buffers)})
+        weights = replaced(broadcast.weights, task.trained())
         loss = last.loss_sum / tf.cast(tf.size(batches.rows), tf.float64)
         return Trained(weights, last.optimizer, loss, client)
 

@@ -10,28 +10,36 @@ from federated_opt.core.declarations import is_built_in
 from federated_opt.core.round_part import Nest, Weights
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.simulation.round.definition import Round, Start
-from federated_opt.simulation.round.state import ClientData
+from federated_opt.simulation.round.state import ClientData, zeros
 from federated_opt.simulation.tasks.graphs import specs_of, trace
 from federated_opt.simulation.tasks.task import Batch, BatchResult, Task
 
 
 @dataclasses.dataclass
-class _QuadraticTask:
-    """The loss `|w|**2 / 2`. It stands in for the model, whose noise is another matter."""
+class _StandInTask:
+    """Takes the place of the model, whose noise is another matter. It is traced, but never run."""
 
     trainable: Sequence[int]
+    specs: Sequence[tf.TensorSpec]
     statistics: Sequence[int] = ()
 
-    def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> Nest:
-        return ()
+    def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> None:
+        pass
+
+    def hold(self, weights: Weights) -> None:
+        pass
+
+    def gradient(self, batch: Batch) -> BatchResult:
+        weights = tuple(zeros(self.specs[i]) for i in self.trainable)
+        return BatchResult(tf.zeros((), tf.float64), weights, weights, ())
 
     def gradient_at(self, weights: Weights, buffers: Nest, batch: Batch) -> BatchResult:
-        return BatchResult(tf.zeros((), tf.float64), weights, weights, buffers)
+        return self.gradient(batch)
 
     def constrain(self, weights: Weights) -> Weights:
         return weights
 
-    def non_trainable(self, buffers: Nest) -> dict[int, tf.Tensor]:
+    def trained(self) -> dict[int, tf.Tensor]:
         return {}
 
 
@@ -43,7 +51,7 @@ def warning(definition: Round, task: Task, start: Start) -> str | None:
     names = dict.fromkeys(part.name for part in parts if not is_built_in(type(part)))
     if not names:
         return None
-    stand_in = _QuadraticTask(task.trainable)
+    stand_in = _StandInTask(task.trainable, specs_of(start.server.weights))
 
     def whole_round(start: Start, data: ClientData) -> Nest:
         first = definition.start(stand_in, start.server.weights)

@@ -62,7 +62,7 @@ class KerasTask:
         self.statistics: Sequence[int] = [
             i for i in changed if tf.as_dtype(self._variables[i].dtype).is_floating
         ]
-        self._frozen = [i for i in others if i not in changed]
+        self._non_trainable = others
         self._trainable_variables = [self._variables[i] for i in self.trainable]
         self._buffer_variables = [*(self._variables[i] for i in changed), *random_states]
         self._random_states = random_states
@@ -77,21 +77,31 @@ class KerasTask:
         """Sets all weights."""
         _assign(self._variables, all_weights)
 
-    def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        # Frozen weights are set only once, since a large embedding is copied each time.
-        for position in self._frozen:
+    def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> None:
+        for position in self._non_trainable:
             self._variables[position].assign(all_weights[position])
-        buffers = [all_weights[position] for position in self.facts.changed_by_training]
         for index, state in enumerate(self._random_states):
             key = tf.stack([seed, tf.constant(index, tf.int64)])
             fresh = tf.random.stateless_uniform(state.shape, key, 0, 2**30, tf.int64)
-            buffers.append(tf.cast(fresh, state.dtype))
-        return tuple(buffers)
+            state.assign(tf.cast(fresh, state.dtype))
+
+    def hold(self, weights: Weights) -> None:
+        _assign(self._trainable_variables, weights)
+
+    def gradient(self, batch: Batch) -> BatchResult:
+        buffers = _read(self._buffer_variables)
+        loss_sum, gradient = self._traced_pass(batch)
+        return BatchResult(loss_sum, gradient, _read(self._trainable_variables), buffers)
 
     def gradient_at(
         self, weights: Weights, buffers: tuple[tf.Tensor, ...], batch: Batch
     ) -> BatchResult:
-        return self._traced_pass(weights, buffers, batch)
+        current = _read(self._buffer_variables)
+        self.hold(weights)
+        _assign(self._buffer_variables, buffers)
+        result = self.gradient(batch)
+        _assign(self._buffer_variables, current)
+        return result
 
     def constrain(self, weights: Weights) -> Weights:
         return tuple(
@@ -99,22 +109,16 @@ class KerasTask:
             for variable, weight in zip(self._trainable_variables, weights, strict=True)
         )
 
-    def non_trainable(self, buffers: tuple[tf.Tensor, ...]) -> dict[int, tf.Tensor]:
-        return dict(zip(self.facts.changed_by_training, buffers, strict=False))
+    def trained(self) -> dict[int, tf.Tensor]:
+        positions = (*self.trainable, *self.facts.changed_by_training)
+        return {i: tf.convert_to_tensor(self._variables[i]) for i in positions}
 
-    def _training_pass(
-        self, weights: Weights, buffers: tuple[tf.Tensor, ...], batch: Batch
-    ) -> BatchResult:
-        _assign(self._trainable_variables, weights)
-        _assign(self._buffer_variables, buffers)
+    def _training_pass(self, batch: Batch) -> tuple[tf.Tensor, tuple[tf.Tensor | None, ...]]:
         loss, gradient = self._loss_and_gradient(batch.x, batch.y)
         _warn_of_unseeded_operations()
-        return BatchResult(
-            tf.cast(loss, tf.float64) * tf.cast(batch.size, tf.float64),
-            tuple(structures.flatten_gradients(gradient, weights, weights)),
-            _read(self._trainable_variables),
-            _read(self._buffer_variables),
-        )
+        variables = self._trainable_variables
+        dense = structures.flatten_gradients(gradient, variables, variables)
+        return tf.cast(loss, tf.float64) * tf.cast(batch.size, tf.float64), tuple(dense)
 
     def _loss_and_gradient(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, Any]:
         """Returns the mean loss, with the model's own regularization, and its gradient."""

@@ -1,4 +1,4 @@
-"""What a round needs of a model and its loss, with weights as values."""
+"""What a round needs of a model and its loss."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -23,7 +23,7 @@ class BatchResult(NamedTuple):
         loss_sum: The batch's size times its mean loss, in float64.
         gradient: The mean loss's dense gradient, or `None`, for each trainable weight.
         weights: The trainable weights, which a layer such as spectral normalization changes.
-        buffers: The buffers after the pass.
+        buffers: The buffers as they were before the pass.
     """
 
     loss_sum: tf.Tensor
@@ -34,6 +34,9 @@ class BatchResult(NamedTuple):
 
 class Task(Protocol):
     """A model with its loss.
+
+    It holds the weights and buffers of the client in training. A graph loop that carried them
+    itself would spend four more operations on each, and lose oneDNN's fast pooling gradient.
 
     Buffers are what a training pass changes by itself: BatchNorm's statistics, and the states of
     random layers. Two passes from the same buffers draw the same dropout mask.
@@ -46,17 +49,23 @@ class Task(Protocol):
     trainable: Sequence[int]
     statistics: Sequence[int]
 
-    def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> Nest:
-        """Readies the task for one client's training, and returns the first buffers."""
+    def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> None:
+        """Sets all but the trainable weights, for one client's training."""
+
+    def hold(self, weights: Weights) -> None:
+        """Sets the trainable weights."""
+
+    def gradient(self, batch: Batch) -> BatchResult:
+        """Runs a training pass with the weights that it holds."""
 
     def gradient_at(self, weights: Weights, buffers: Nest, batch: Batch) -> BatchResult:
-        """Runs a training pass with these trainable weights."""
+        """Runs a pass from these values. It restores the buffers, but not the weights."""
 
     def constrain(self, weights: Weights) -> Weights:
         """Applies the model's constraints to the trainable weights."""
 
-    def non_trainable(self, buffers: Nest) -> dict[int, tf.Tensor]:
-        """Returns the model's weights among the buffers, by position."""
+    def trained(self) -> dict[int, tf.Tensor]:
+        """Returns the weights that training changes, by position."""
 
 
 def replaced(all_weights: Sequence[tf.Tensor], new: dict[int, tf.Tensor]) -> tuple[tf.Tensor, ...]:
