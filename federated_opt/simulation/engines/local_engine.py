@@ -3,7 +3,6 @@
 import functools
 import heapq
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -27,7 +26,7 @@ from federated_opt.simulation.round.state import (
     add_totals,
     zeros,
 )
-from federated_opt.simulation.tasks.graphs import specs_of, stacked_specs_of, trace
+from federated_opt.simulation.tasks.graphs import FlatFunction, specs_of, stacked_specs_of, trace
 from federated_opt.simulation.tasks.keras_task import KerasTask
 from federated_opt.simulation.tasks.task_pool import TaskPool
 
@@ -43,7 +42,7 @@ class LocalEngine(Engine):
             ("local clients", tasks, client_key),
             lambda: [_trace_lane(definition.client, task, start) for task in tasks.all],
         )
-        output = specs_of(self._lanes[0].structured_outputs)
+        output = self._lanes[0].result
         self._server = host.graphs.get(
             ("local server", tasks, server_key),
             lambda: _trace_server(definition.server, tasks, start, output),
@@ -76,7 +75,9 @@ def balance(sizes: Sequence[int], lanes: int, batch_size: int) -> list[list[int]
     return shares
 
 
-def _run_lane(lane: Any, broadcast: Broadcast, cohort: Cohort, share: list[int]) -> ClientOutput:
+def _run_lane(
+    lane: FlatFunction, broadcast: Broadcast, cohort: Cohort, share: list[int]
+) -> ClientOutput:
     jobs: list[Assignment] = [cohort.assignments[position] for position in share]
     ends = np.cumsum([0] + [job.order.shape[1] for job in jobs]).tolist()
     table = np.array([(ends[i], ends[i + 1], job.seed) for i, job in enumerate(jobs)], np.int64)
@@ -86,11 +87,13 @@ def _run_lane(lane: Any, broadcast: Broadcast, cohort: Cohort, share: list[int])
 
 
 def _in_cohort_order(by_lane: Sequence[Nest], shares: Sequence[list[int]]) -> Nest:
+    if not tf.nest.flatten(by_lane[0]):
+        return by_lane[0]
     order = np.argsort(np.concatenate(shares))
     return tf.nest.map_structure(lambda *rows: np.concatenate(rows)[order], *by_lane)
 
 
-def _trace_lane(work: ClientWork, task: KerasTask, start: Start) -> Any:
+def _trace_lane(work: ClientWork, task: KerasTask, start: Start) -> FlatFunction:
     """Returns a function that runs several clients, adds their totals and stacks the rest."""
     x_spec, y_spec = task.shape.specs()
     order_spec = tf.TensorSpec([None, None], tf.int32)
@@ -138,10 +141,12 @@ def _trace_lane(work: ClientWork, task: KerasTask, start: Start) -> Any:
 
     table_spec = tf.TensorSpec([None, 3], tf.int64)
     specs = x_spec, y_spec, order_spec, table_spec, stacked_specs_of(start.client)
-    return trace(many_clients, specs_of(start.broadcast), *specs)
+    return FlatFunction(many_clients, specs_of(start.broadcast), *specs)
 
 
-def _trace_server(work: ServerWork, tasks: TaskPool, start: Start, lane: ClientOutput) -> Any:
+def _trace_server(
+    work: ServerWork, tasks: TaskPool, start: Start, lane: ClientOutput
+) -> FlatFunction:
     """Returns the server's side, as a function that takes each thread's totals."""
 
     def step(
@@ -150,4 +155,4 @@ def _trace_server(work: ServerWork, tasks: TaskPool, start: Start, lane: ClientO
         return work.run(tasks.first, state, settings, add_totals(*totals), stack)
 
     state, settings = specs_of((start.server, start.broadcast.settings))
-    return trace(step, state, settings, [lane.totals] * len(tasks.all), lane.stack)
+    return FlatFunction(step, state, settings, [lane.totals] * len(tasks.all), lane.stack)

@@ -21,3 +21,22 @@ def stacked_specs_of(structure: _Nest) -> _Nest:
 def trace(function: Callable[..., Any], *specs: Any) -> Any:
     """Returns the function as a concrete function, which cannot trace again."""
     return tf.function(function, autograph=False).get_concrete_function(*specs)
+
+
+class FlatFunction:
+    """Like `trace`, for calls from Python, where TensorFlow is slow to check nested arguments.
+
+    Attributes:
+        result: The specs of the function's result.
+    """
+
+    def __init__(self, function: Callable[..., Any], *specs: Any) -> None:
+        def on_leaves(*leaves: tf.Tensor) -> list[tf.Tensor]:
+            result = function(*tf.nest.pack_sequence_as(specs, leaves))
+            self.result = specs_of(result)
+            return tf.nest.flatten(result)
+
+        self._traced = trace(on_leaves, *tf.nest.flatten(specs))
+
+    def __call__(self, *arguments: Any) -> Any:
+        return tf.nest.pack_sequence_as(self.result, self._traced(*tf.nest.flatten(arguments)))
