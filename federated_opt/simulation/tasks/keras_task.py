@@ -9,7 +9,7 @@ import tensorflow as tf
 from federated_opt.core import structures
 from federated_opt.core.errors import InputError, log
 from federated_opt.core.round_part import Weights
-from federated_opt.simulation.tasks.graphs import trace
+from federated_opt.simulation.tasks.graphs import specs_of, trace
 from federated_opt.simulation.tasks.models import DataShape
 from federated_opt.simulation.tasks.task import Batch, BatchResult
 
@@ -116,8 +116,8 @@ class KerasTask:
     def _training_pass(self, batch: Batch) -> tuple[tf.Tensor, tuple[tf.Tensor | None, ...]]:
         loss, gradient = self._loss_and_gradient(batch.x, batch.y)
         _warn_of_unseeded_operations()
-        variables = self._trainable_variables
-        dense = structures.flatten_gradients(gradient, variables, variables)
+        specs = specs_of(self._trainable_variables)  # Keras 3 gives a variable's dtype as text.
+        dense = structures.flatten_gradients(gradient, specs, specs)
         return tf.cast(loss, tf.float64) * tf.cast(batch.size, tf.float64), tuple(dense)
 
     def _loss_and_gradient(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, Any]:
