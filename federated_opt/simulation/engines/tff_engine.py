@@ -1,10 +1,8 @@
 """The `tff` engine: the round as a federated computation, run by TFF's own runtime.
 
-Only flat tuples of tensors cross into TFF, since its types cannot hold every structure that an
-algorithm may choose. Clients' states go in and come out at `CLIENTS`.
+Clients' states go in and come out at `CLIENTS`.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,11 +12,11 @@ import tensorflow_federated as tff
 from federated_opt.core.round_part import Nest
 from federated_opt.simulation.engines import tff_worker
 from federated_opt.simulation.engines.engine import Cohort, Engine, Host, RoundResult
+from federated_opt.simulation.engines.tff_graphs import Computation, type_of
 from federated_opt.simulation.round.definition import Round, Start
 from federated_opt.simulation.round.state import (
     Broadcast,
     ClientData,
-    ClientOutput,
     RoundMetrics,
     ServerState,
     zeros,
@@ -64,33 +62,6 @@ def _flat(structure: Nest) -> tuple[np.ndarray, ...]:
     return tuple(np.asarray(leaf) for leaf in tf.nest.flatten(structure))
 
 
-class _Computation:
-    """A TensorFlow function as a TFF computation from flat tuples to a flat tuple.
-
-    Attributes:
-        result: The specs of the function's result, in its own structure.
-    """
-
-    def __init__(self, function: Callable[..., Nest], *specs: Nest) -> None:
-        def on_flat_tuples(arguments: Any) -> tuple[tf.Tensor, ...]:
-            pairs = zip(specs, arguments, strict=True)
-            result = function(*(tf.nest.pack_sequence_as(like, list(flat)) for like, flat in pairs))
-            self.result = specs_of(result)
-            return tuple(tf.nest.flatten(result))
-
-        parameter = tff.StructType([_type_of(spec) for spec in specs])
-        self.computation = tff.tensorflow.computation(on_flat_tuples, parameter)
-
-
-def _type_of(specs: Nest) -> Any:
-    return tff.types.tensorflow_to_type(tuple(tf.nest.flatten(specs)))
-
-
-def _in_graph(function: Callable[..., Nest], *arguments: Nest) -> Nest:
-    """Calls through `tf.function`, which keeps the reads and writes of variables in order."""
-    return tf.function(function, autograph=False)(*arguments)
-
-
 def _federated_round(definition: Round, start: Start, tasks: TaskPool) -> Any:
     server_specs = specs_of((start.broadcast, start.server.optimizer))
     data_spec = ClientData(
@@ -101,18 +72,11 @@ def _federated_round(definition: Round, start: Start, tasks: TaskPool) -> Any:
     client_specs = data_spec, specs_of(start.client), tf.TensorSpec([], tf.int32)
 
     def run_client(broadcast: Broadcast, own: Nest) -> Nest:
-        (data, state, position), task = own, tasks.new_task()
-        output: ClientOutput = _in_graph(
-            lambda: definition.client.run(task, broadcast, data, state)
-        )
+        data, state, position = own
+        output = definition.client.run(tasks.first, broadcast, data, state)
         return output.totals, (position, output.stack), output.state
 
-    try:
-        client = _Computation(run_client, server_specs[0], client_specs)
-    finally:
-        # Building a model in TFF's graph switches Keras 2's classes to their TensorFlow 1 bases,
-        # which breaks the program's other models. Building one out here switches them back.
-        tasks.new_task()
+    client = Computation(run_client, server_specs[0], client_specs, model=tasks.first.model)
     totals_spec, row_spec, state_spec = client.result
     stacks = definition.server.aggregator.stacks
 
@@ -122,16 +86,14 @@ def _federated_round(definition: Round, start: Start, tasks: TaskPool) -> Any:
             positions, stack = rows
             stack = tf.nest.map_structure(lambda t: tf.gather(t, tf.argsort(positions)), stack)
         state = ServerState(broadcast.weights, optimizer, broadcast.shared)
-        return _in_graph(
-            lambda: definition.server.run(tasks.first, state, broadcast.settings, totals, stack)
-        )
+        return definition.server.run(tasks.first, state, broadcast.settings, totals, stack)
 
     stack_specs = [stacked_specs_of(row_spec)] if stacks else []
-    server = _Computation(run_server, server_specs, totals_spec, *stack_specs)
+    server = Computation(run_server, server_specs, totals_spec, *stack_specs)
 
     @tff.federated_computation(
-        tff.FederatedType(_type_of(server_specs), tff.SERVER),
-        tff.FederatedType(_type_of(client_specs), tff.CLIENTS),
+        tff.FederatedType(type_of(server_specs), tff.SERVER),
+        tff.FederatedType(type_of(client_specs), tff.CLIENTS),
     )
     def run_round(at_server: Any, at_clients: Any) -> Any:
         broadcast = tff.federated_broadcast(_select(at_server, server_specs, 0))
@@ -169,7 +131,7 @@ def _stack(rows: Any, row_spec: Nest) -> Any:
     return tff.federated_aggregate(
         rows,
         tff.tensorflow.computation(lambda: tuple(tf.nest.flatten(zeros(stack_spec))))(),
-        _Computation(append, stack_spec, row_spec).computation,
-        _Computation(join, stack_spec, stack_spec).computation,
-        tff.federated_computation(lambda stack: stack, _type_of(stack_spec)),
+        Computation(append, stack_spec, row_spec).computation,
+        Computation(join, stack_spec, stack_spec).computation,
+        tff.federated_computation(lambda stack: stack, type_of(stack_spec)),
     )

@@ -23,11 +23,19 @@ def trace(function: Callable[..., Any], *specs: Any) -> Any:
     return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
+def operation_types(graph: tf.Graph) -> set[str]:
+    """Returns the kinds of operation in a graph, and in the loops and functions that it calls."""
+    definition = graph.as_graph_def()
+    inner = (node for function in definition.library.function for node in function.node_def)
+    return {node.op for node in (*definition.node, *inner)}
+
+
 class FlatFunction:
     """Like `trace`, for calls from Python, where TensorFlow is slow to check nested arguments.
 
     Attributes:
         result: The specs of the function's result.
+        traced: The concrete function, from a flat list of tensors to another.
     """
 
     def __init__(self, function: Callable[..., Any], *specs: Any) -> None:
@@ -36,7 +44,7 @@ class FlatFunction:
             self.result = specs_of(result)
             return tf.nest.flatten(result)
 
-        self._traced = trace(on_leaves, *tf.nest.flatten(specs))
+        self.traced = trace(on_leaves, *tf.nest.flatten(specs))
 
     def __call__(self, *arguments: Any) -> Any:
-        return tf.nest.pack_sequence_as(self.result, self._traced(*tf.nest.flatten(arguments)))
+        return tf.nest.pack_sequence_as(self.result, self.traced(*tf.nest.flatten(arguments)))

@@ -27,7 +27,7 @@ class TaskPool:
         self._initial_weights: dict[int, tuple[tf.Tensor, ...]] = {}
 
     def new_task(self) -> KerasTask:
-        """Builds another copy, in the current graph if there is one."""
+        """Builds another copy."""
         task = KerasTask(self._make_model(), self.first.shape, self.first.facts)
         if {id(w) for w in task.model.weights} & {id(w) for w in self.first.model.weights}:
             raise InputError("The model function must build new layers every time it is called.")

@@ -1,0 +1,83 @@
+"""Carries TensorFlow functions into TFF's computations.
+
+TFF's graphs cannot use this process's variables, and a model cannot be built inside them if its
+function calls `set_weights` or `adapt`. So a function is traced out here, and its graph is given
+copies of the variables and tables that it captured.
+
+Only flat tuples of tensors cross into TFF, since its types cannot hold every structure that an
+algorithm may choose.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from federated_opt.core.errors import InputError
+from federated_opt.core.round_part import Nest
+from federated_opt.simulation.tasks.graphs import FlatFunction, operation_types
+
+
+class Computation:
+    """A TensorFlow function as a TFF computation from flat tuples to a flat tuple.
+
+    Attributes:
+        result: The specs of the function's result, in its own structure.
+    """
+
+    def __init__(self, function: Callable[..., Nest], *specs: Nest, model: Any = None) -> None:
+        """Traces a function that sets the weights of `model` before it reads them."""
+        flat = FlatFunction(function, *specs)
+        self.result, traced = flat.result, flat.traced
+        if any("PyFunc" in name for name in operation_types(traced.graph)):
+            raise InputError(
+                "TFF's runtime cannot call back into Python, as `tf.py_function` does. Use the "
+                "`local` engine."
+            )
+        copiers = _copiers(traced, model)
+
+        def on_flat_tuples(arguments: Any) -> tuple[tf.Tensor, ...]:
+            traced.set_external_captures([copy() for copy in copiers])
+            return tuple(traced(*(tensor for argument in arguments for tensor in argument)))
+
+        parameter = tff.StructType([type_of(spec) for spec in specs])
+        self.computation = tff.tensorflow.computation(on_flat_tuples, parameter)
+
+
+def type_of(specs: Nest) -> Any:
+    """Returns TFF's type for the flat tuple of a structure."""
+    return tff.types.tensorflow_to_type(tuple(tf.nest.flatten(specs)))
+
+
+def _copiers(traced: Any, model: Any) -> list[Callable[[], tf.Tensor]]:
+    """Returns, for each captured tensor, a function that copies it into the current graph."""
+    weights = set() if model is None else {id(getattr(w, "handle", w)) for w in model.weights}
+    variables = {id(variable.handle): variable for variable in traced.variables}
+    parts = [] if model is None else tf.train.TrackableView(model).descendants()
+    tables = {id(p.resource_handle): p for p in parts if isinstance(p, tf.lookup.StaticHashTable)}
+
+    def copier(captured: tf.Tensor) -> Callable[[], tf.Tensor]:
+        if captured.dtype != tf.resource:
+            constant = captured.numpy()
+            return lambda: tf.constant(constant, captured.dtype)
+        if (variable := variables.get(id(captured))) is not None:
+            if id(captured) in weights:  # Their values would only swell the graph.
+                return lambda: tf.Variable(tf.zeros(variable.shape, variable.dtype)).handle
+            value = variable.numpy()
+            return lambda: tf.Variable(value, dtype=variable.dtype).handle
+        if (table := tables.get(id(captured))) is not None:
+            keys, values = (part.numpy() for part in table.export())
+            return lambda: _table(keys, values, table)
+        raise InputError(
+            "The model holds a resource that cannot be copied to TFF's runtime, such as a mutable "
+            "table. Use the `local` engine."
+        )
+
+    return [copier(captured) for captured in traced.captured_inputs]
+
+
+def _table(keys: Any, values: Any, like: Any) -> tf.Tensor:
+    entries = tf.lookup.KeyValueTensorInitializer(keys, values, like.key_dtype, like.value_dtype)
+    unused_default = tf.zeros((), like.value_dtype)  # Each lookup brings its own.
+    return tf.lookup.StaticHashTable(entries, unused_default).resource_handle
