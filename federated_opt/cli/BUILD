@@ -8,6 +8,8 @@ python_package(
         "//federated_opt/optimizers",
         "//federated_opt/simulation",
         "//federated_opt/simulation/experiment",
+        "//federated_opt/simulation/storage",
+        "//federated_opt/simulation/trained",
         "//federated_opt/sweep",
         "//federated_opt/sweep/planning",
         "//federated_opt/sweep/reporting",

@@ -3,16 +3,22 @@
 import argparse
 import contextlib
 import statistics
-from typing import Any
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from federated_opt.cli import default_folders
+from federated_opt.core.errors import InputError
 from federated_opt.simulation import process
-from federated_opt.simulation.experiment import experiment_file, settings
+from federated_opt.simulation.experiment import experiment_file, metric_names, settings, verdicts
+
+if TYPE_CHECKING:
+    from federated_opt.simulation.api import RunResult
 
 
 def run(arguments: argparse.Namespace) -> int:
     """`fedopt run`."""
-    _read(arguments)
+    model = settings.Model.parse(_read(arguments).get("model", {}))
     process.tune_process()
     from federated_opt.simulation import api
 
@@ -31,8 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Diverged in round {result.rounds}: {result.reason}. Try a lower learning rate.")
     else:
         print(f"Completed {result.rounds} rounds, at {seconds * 1000:,.0f} ms a round.")
-    for name, value in result.metrics.items():
-        print(f"  {name}: {value:.4f}{_earlier_best(result.history, name)}")
+    _print_figures(result, model.metrics or [])
     if dropped := sum(row["dropped_clients"] for row in result.history):
         print(f"  {dropped} client updates were not finite, and were dropped.")
     print(f"Saved in {result.folder}")
@@ -63,6 +68,31 @@ def report(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def predict(arguments: argparse.Namespace) -> int:
+    """`fedopt predict`."""
+    out = None if arguments.predictions is None else Path(arguments.predictions)
+    if out is not None:
+        if out.suffix.lower() != ".csv" or out.is_dir():
+            raise InputError(f"`--out` must name a .csv file, found {str(out)!r}.")
+        tables = (Path(arguments.run, name) for name in ("metrics.csv", "clients.csv"))
+        if out.resolve() in [path.resolve() for path in (Path(arguments.input), *tables)]:
+            raise InputError(f"`--out` would overwrite {out}, which is an input; choose another.")
+    process.tune_process()
+    from federated_opt.simulation.storage import files
+    from federated_opt.simulation.trained import loading
+
+    frame = loading.load(arguments.run, overrides=_overrides(arguments)).predict(arguments.input)
+    cells = frame.astype(object).where(frame.notna(), "")
+    text = files.csv_lines([cells.columns, *cells.itertuples(index=False)])
+    if out is None:
+        sys.stdout.write(text)
+    else:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        files.write_text(out, text)
+        print(f"Wrote {len(frame):,} predictions to {out}")
+    return 0
+
+
 def optimizers(arguments: argparse.Namespace) -> int:
     """`fedopt optimizers`."""
     process.tune_process()
@@ -81,6 +111,25 @@ def optimizers(arguments: argparse.Namespace) -> int:
         _print_keywords(catalog.keywords(wrapper), f"{name}.")
     print("A rule with weight decay takes weight_decay_mask.")
     return 0
+
+
+def _print_figures(result: "RunResult", asked: list[str]) -> None:
+    is_last = result.weights_round == result.rounds
+    if not is_last:
+        print(f"Kept the weights of round {result.weights_round}, the best on validation data.")
+    for name, value in result.metrics.items():
+        best = _earlier_best(result.history, name) if is_last else ""
+        trivial = (
+            f"; trivial predictor {result.baseline[name]:.4f}" if name in result.baseline else ""
+        )
+        print(f"  {name}: {value:.4f}{best}{trivial}")
+    if "test_loss" in result.metrics:
+        names = [name.removeprefix("test_") for name in result.metrics]
+        headline = metric_names.headline(asked, names)
+        if about_clients := verdicts.about_clients(result.clients, f"test_{headline}"):
+            print(f"  {about_clients}")
+    if warning := verdicts.against_baseline(result.metrics, result.baseline):
+        print(f"Warning: {warning}")
 
 
 def _earlier_best(history: list[dict[str, Any]], name: str) -> str:

@@ -57,6 +57,19 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--out", metavar="FILE.html", help="default: report.html in the first folder"
     )
+    predict = add("predict", "Predict new rows with the model of a finished run.")
+    predict.add_argument("run", metavar="RUN", help="a run folder")
+    predict.add_argument("input", metavar="INPUT", help="a CSV file, or arrays as NPY or NPZ")
+    predict.add_argument(
+        "--out", dest="predictions", metavar="FILE.csv", help="default: print them"
+    )
+    predict.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="set data.encoding, data.decimal, data.missing or model.name",
+    )
     add("optimizers", "List every rule with its hyperparameters.")
     return parser
 

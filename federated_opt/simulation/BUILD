@@ -18,7 +18,9 @@ python_package(
         "//federated_opt/simulation/engines",
         "//federated_opt/simulation/experiment",
         "//federated_opt/simulation/round",
+        "//federated_opt/simulation/scoring",
         "//federated_opt/simulation/storage",
         "//federated_opt/simulation/tasks",
+        "//federated_opt/simulation/trained",
     ],
 )

@@ -6,10 +6,23 @@ from federated_opt import _lazy
 
 if TYPE_CHECKING:
     from federated_opt.simulation.api import RunResult, run
+    from federated_opt.simulation.client_examples import ClientExamples, split
     from federated_opt.simulation.process import tune_process
     from federated_opt.simulation.single_client import ClientResult, train_client
+    from federated_opt.simulation.trained.loading import load
+    from federated_opt.simulation.trained.trained_model import TrainedModel
 
-__all__ = ["ClientResult", "RunResult", "run", "train_client", "tune_process"]
+__all__ = [
+    "ClientExamples",
+    "ClientResult",
+    "RunResult",
+    "TrainedModel",
+    "load",
+    "run",
+    "split",
+    "train_client",
+    "tune_process",
+]
 __getattr__ = _lazy.exports(
     __name__,
     {
@@ -18,5 +31,9 @@ __getattr__ = _lazy.exports(
         "RunResult": "api",
         "run": "api",
         "tune_process": "process",
+        "ClientExamples": "client_examples",
+        "split": "client_examples",
+        "load": "trained.loading",
+        "TrainedModel": "trained.trained_model",
     },
 )

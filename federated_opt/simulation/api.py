@@ -15,12 +15,13 @@ from federated_opt.core.errors import log
 from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation import own_code, progress_bars
 from federated_opt.simulation.data import splitting
-from federated_opt.simulation.evaluation import held_out_metrics
-from federated_opt.simulation.experiment import experiment_file, settings, user_code
+from federated_opt.simulation.experiment import experiment_file, metric_names, settings, user_code
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.round.progress import Row
 from federated_opt.simulation.storage import code_copies, run_folder
+from federated_opt.simulation.tasks.task_plan import LossSource
+from federated_opt.simulation.trained import model_record
 from federated_opt.simulation.trainer import Trainer
 
 
@@ -31,11 +32,14 @@ class RunResult:
     Attributes:
         status: "completed" or "diverged".
         rounds: The number of rounds run.
-        metrics: The last evaluation, such as `test_loss` and `test_accuracy`.
+        metrics: The figures of `weights`, such as `test_loss` and `test_accuracy`.
         reason: Why the run counts as diverged, if it does.
         history: The rows of `metrics.csv`.
-        weights: The final weights in the model's order, ready for `model.set_weights`.
+        weights: The last weights or the best, in the model's order, ready for `model.set_weights`.
         folder: The run folder, if there is one.
+        weights_round: The round that `weights` are from.
+        baseline: The test figures of the trivial predictor: the majority class, or the mean.
+        clients: The rows of `clients.csv`: each client's examples and test figures.
     """
 
     status: str
@@ -45,6 +49,9 @@ class RunResult:
     history: list[dict[str, Any]] = dataclasses.field(repr=False)
     weights: list[np.ndarray] = dataclasses.field(repr=False)
     folder: Path | None
+    weights_round: int = 0
+    baseline: dict[str, float] = dataclasses.field(default_factory=dict)
+    clients: list[dict[str, Any]] = dataclasses.field(default_factory=list, repr=False)
 
 
 def run(
@@ -70,9 +77,9 @@ def run(
         overrides: Values by dotted key, such as `{"server.learning_rate": 0.1}`.
         engine: "local" or "tff", in place of the experiment's `engine`.
         out: The run folder. A run that is already there is resumed. Without it nothing is written.
-        data: In place of `data.source`: a `ClientData` or a train and test pair of them, `(x, y)`,
-            `((x, y), (x_test, y_test))`, a dictionary of arrays as in an NPZ file, or `(x, y)`
-            tuples by client, in a list or a dictionary.
+        data: In place of `data.source`: `(x, y)` or `(x, y, sample_weight)`, such tuples by client
+            in a list or a dictionary, a `ClientData`, or a train and test pair of any of those; a
+            DataFrame; or a dictionary of arrays as in an NPZ file.
         model: In place of `model.name`: a function that returns a new Keras model. It takes no
             arguments, or `(input_shape, num_outputs)`.
         client_optimizer: In place of the optimizer in `[client]`.
@@ -94,22 +101,28 @@ def run(
                 _compare_with_origin(Path(experiment).parent, folder, trainer, given)
             if progress:
                 print(f"Data: {trainer.data.description()}", flush=True)
+            # It runs every metric, so a fault in one shows before the training.
+            baseline = metric_names.of_set("test", trainer.evaluator.baseline)
             record = None if folder is None else _open_folder(folder, trainer, resources)
         if progress and trainer.progress.rounds:
             print(f"Resuming after round {trainer.progress.rounds}.", flush=True)
         _train(trainer, record, on_round, progress)
 
         history, reason = trainer.progress.history, trainer.progress.divergence
-        weights = trainer.weights()
+        kept, weights = trainer.kept(), trainer.weights()
+        clients = trainer.evaluator.by_client(kept.weights)
         result: dict[str, Any] = {
             "status": "diverged" if reason else "completed",
             "rounds": trainer.progress.rounds,
-            "metrics": held_out_metrics(history[-1]),
+            "metrics": trainer.metrics(),
             "reason": reason,
+            "weights_round": kept.round,
+            "baseline": baseline,
         }
         if record is not None:
-            record.finish(weights, result)
-    return RunResult(**result, history=history, weights=weights, folder=folder)
+            described = model_record.describe(trainer.tasks.first, trainer.experiment, trainer.data)
+            record.finish(weights, described, clients, result)
+    return RunResult(**result, history=history, weights=weights, folder=folder, clients=clients)
 
 
 def _set_up(tables: dict[str, Any], resources: Resources) -> Trainer:
@@ -119,6 +132,8 @@ def _set_up(tables: dict[str, Any], resources: Resources) -> Trainer:
     trainer = Trainer(parsed, resources)
     for note in splitting.unused_keys(parsed.data, trainer.experiment.data):
         log.warning(note)
+    if parsed.model.weights is not None:
+        model_record.warn_of_other_encoding(Path(parsed.model.weights), trainer.data)
     return trainer
 
 
@@ -141,8 +156,11 @@ def _open_folder(folder: Path, trainer: Trainer, resources: Resources) -> run_fo
         code=own_code.record([experiment], resources.given),
     )
     resources.enter_context(run_folder.claim(folder))
-    record = resources.enter_context(run_folder.RunFolder(folder, identity))
-    trainer.progress = record.resume(trainer.progress)
+    record = resources.enter_context(
+        run_folder.RunFolder(folder, identity, trainer.evaluator.names)
+    )
+    has_own_loss = trainer.tasks.first.plan.source is not LossSource.DEFAULT
+    trainer.progress = record.resume(trainer.progress, has_own_loss)
     record.begin(trainer.progress, trainer.finished)
     return record
 

@@ -71,6 +71,8 @@ class Watch:
         peak = np.nanmax([0, *(r["train_loss"] for r in earlier)])
         if f"{name}_accuracy" not in row or peak < _SPIKE * self._baselines["train_loss"]:
             return None
+        if self._data.classes is None:  # The accuracy is a compiled one, of unknown labels.
+            return None
         labels = self._data.encoded.y[self._data.held_out[str(name)]]
         counts = np.bincount(labels[labels >= 0])
         if (

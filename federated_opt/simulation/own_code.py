@@ -14,7 +14,8 @@ from federated_opt.simulation.given import Given
 def record(experiments: Iterable[settings.Experiment], given: Given) -> code_record.CodeRecord:
     """Records the code that decides the results. Data is compared by content instead."""
     experiments = list(experiments)
-    chosen = [experiment.model.name for experiment in experiments]
+    models = [experiment.model for experiment in experiments]
+    chosen = [name for model in models for name in (model.name, model.loss, *(model.metrics or ()))]
     chosen += [name for _, name in _names(experiments, given)]
     objects: dict[str, Any] = {
         f"class {declared.name}": declared for declared in registered(experiments, given)
@@ -26,7 +27,9 @@ def record(experiments: Iterable[settings.Experiment], given: Given) -> code_rec
             objects.update(
                 _code_in(item, f"{table} optimizer" if table in settings.ROLES else table)
             )
-    return code_record.collect(filter(user_code.is_reference, chosen), objects)
+    return code_record.collect(
+        [str(name) for name in chosen if user_code.is_reference(name)], objects
+    )
 
 
 def registered(experiments: Iterable[settings.Experiment], given: Given) -> list[type[Declared]]:

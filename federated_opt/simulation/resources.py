@@ -1,6 +1,7 @@
 """What successive runs share, so that a sweep loads and traces each thing once."""
 
 import contextlib
+import dataclasses
 
 import joblib
 
@@ -10,7 +11,10 @@ from federated_opt.simulation.data.store import DataStore
 from federated_opt.simulation.engines.engine import Host
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.given import Given
-from federated_opt.simulation.tasks import models
+from federated_opt.simulation.scoring.batch_scores import ScoringGraphs
+from federated_opt.simulation.scoring.evaluator import Evaluator
+from federated_opt.simulation.tasks import implied_settings, models
+from federated_opt.simulation.tasks.data_shape import DataShape
 from federated_opt.simulation.tasks.task_pool import TaskPool
 
 _MODELS_KEPT = 8
@@ -32,7 +36,8 @@ class Resources(contextlib.ExitStack):
         self.data = DataStore(self.given.data)
         self.host = self.enter_context(Host())
         self.cores = joblib.cpu_count()  # This respects affinity and container quotas.
-        self._task_pools = Cache(_MODELS_KEPT)
+        self._task_pools, self._evaluators = Cache(_MODELS_KEPT), Cache(_MODELS_KEPT)
+        self._implied = Cache(_MODELS_KEPT)
 
     def for_thread(self, cores: int) -> "Resources":
         """Returns resources with the same data and their own models, to train beside these.
@@ -43,12 +48,38 @@ class Resources(contextlib.ExitStack):
         other.data, other.cores = self.data, cores
         return other
 
+    def split(self, experiment: settings.Experiment) -> tuple[settings.Data, FederatedData]:
+        """Returns the `[data]` table with all that applies filled in, and the data split by it."""
+        source, data = self.data.examples(experiment.data), experiment.data
+        implied = self._implied.get(
+            (id(source), repr(experiment.model)),
+            lambda: implied_settings.find(self.data, experiment, self.given.model),
+        )
+        data = dataclasses.replace(data, **implied)
+        return self.data.resolve(data), self.data.split(data, experiment.seed)
+
     def tasks(self, experiment: settings.Experiment, data: FederatedData) -> TaskPool:
         """Returns the model's copies: one per thread, and no more than the cohort can use."""
-        shape = models.DataShape.of(data.encoded.x, data.encoded.y, data.classes)
-        threads = min(experiment.threads or self.cores, experiment.clients_per_round)
-        model = self.given.model or experiment.model
-        return self._task_pools.get(
-            (experiment.model, shape, threads),
-            lambda: TaskPool(models.factory(model, shape), shape, threads),
+        shape, chosen = DataShape.of(data.encoded, data.classes), experiment.model
+        threads = min(
+            experiment.threads or self.cores, experiment.clients_per_round, data.num_clients
+        )
+
+        def make_pool() -> TaskPool:
+            make_model = models.factory(self.given.model or chosen, models.shape_for(chosen, shape))
+            return TaskPool(make_model, shape, chosen, threads)
+
+        return self._task_pools.get(repr((chosen, shape, threads)), make_pool)
+
+    def evaluator(
+        self, experiment: settings.Experiment, data: FederatedData, tasks: TaskPool
+    ) -> Evaluator:
+        """Returns what scores these tasks' weights on this data."""
+        graphs = self.host.graphs.get(
+            ("scoring", tasks), lambda: ScoringGraphs(tasks, experiment.model)
+        )
+        # The evaluator holds the data, which stops the data's id from being reused.
+        return self._evaluators.get(
+            (graphs, id(data), experiment.client.batch_size),
+            lambda: Evaluator(graphs, experiment, data, self.data.input_tensors(data.encoded)),
         )

@@ -11,16 +11,19 @@ from federated_opt.algorithms import FedAvg
 from federated_opt.core import randomness
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation.data import arrays
-from federated_opt.simulation.experiment import seeds, settings
+from federated_opt.simulation.data import arrays, labels, nests
+from federated_opt.simulation.data.examples import Encoded
+from federated_opt.simulation.experiment import names, seeds, settings
 from federated_opt.simulation.round import cohorts, hooks
 from federated_opt.simulation.round.client_optimizer import ClientOptimizer
 from federated_opt.simulation.round.client_work import ClientWork
 from federated_opt.simulation.round.definition import Round
 from federated_opt.simulation.round.server_work import ServerWork
 from federated_opt.simulation.round.state import Broadcast, ClientData, ClientState
+from federated_opt.simulation.tasks import feeding, implied_settings, keras_losses
+from federated_opt.simulation.tasks.data_shape import DataShape
 from federated_opt.simulation.tasks.keras_task import KerasTask
-from federated_opt.simulation.tasks.models import DataShape
+from federated_opt.simulation.tasks.model_call import ModelCall
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,48 +57,44 @@ def train_client(
     seed: int = 0,
     task: str | None = None,
     state: Any = None,
+    sample_weight: Any = None,
+    outputs: str | None = None,
 ) -> ClientResult:
     """Trains a Keras model in place on one client's examples, as a round of the simulator does.
 
     Args:
         model: The model, holding the weights to start from.
         optimizer: Any optimizer with TFF's protocol.
-        x: The inputs.
-        y: Class numbers from 0, or regression targets.
+        x: The inputs: an array, or a nest of them.
+        y: Class numbers from 0, regression targets, or whatever the model's compiled loss takes.
         batch_size: The examples in a step.
         epochs: The passes over the examples.
         shuffle: Whether each pass has a new order.
         seed: Decides that order, and dropout.
         task: "classification" or "regression". By default, fractions in `y` mean regression.
         state: An earlier result's `state`, to continue from.
+        sample_weight: A weight for each example, as in Keras.
+        outputs: "logits" or "probabilities", for a model that does not show which it gives.
 
     Raises:
         InputError: If the examples do not suit the model, or a setting is out of range.
     """
     client = settings.Client.parse({"batch_size": batch_size, "epochs": epochs, "shuffle": shuffle})
     check_names("`task`", [task or "regression"], ("classification", "regression"))
-    if len(x) != len(y) or not len(x):
-        raise InputError(f"`x` and `y` need the same number of rows, found {len(x)} and {len(y)}.")
-    inputs, (labels, classes) = (
-        arrays.as_inputs(np.asarray(x)),
-        arrays.as_labels(np.asarray(y), task),
-    )
-    if classes is not None:
-        # One client sees only some classes, so names cannot be numbered here.
-        if classes != [str(number) for number in range(len(classes))]:
-            raise InputError(
-                "`y` must hold class numbers from 0, in the order of the model's outputs."
-            )
-        classes = classes if len(classes) > 1 else ["0", "1"]
-    keras_task = KerasTask(model, DataShape.of(inputs, labels, classes))
+    parts = nests.read_together(arrays.named_parts((x, y, sample_weight)))
+    if not (count := nests.count_rows(parts["x"])):
+        raise InputError("`x` and `y` have no rows.")
+    chosen = settings.Model.parse({"name": names.FROM_PYTHON, "outputs": outputs})
+    encoded, shape = _encode(parts, task, model, chosen)
+    keras_task = KerasTask(model, shape, chosen)
     rng = seeds.generator(seed, seeds.Stream.BATCHES)
-    order = cohorts.epoch_orders(np.arange(len(inputs), dtype=np.int32), client, rng)
-    data = ClientData(inputs, labels, order, np.int64(seed))
+    order = cohorts.epoch_orders(np.arange(count, dtype=np.int32), client, rng)
+    data = ClientData(feeding.scoring_rows(encoded, keras_task.plan), order, np.int64(seed))
     initial = keras_task.read()
 
     work = ClientWork(ClientOptimizer(optimizer, keep_state=True), FedAvg(), Mean())
     server = ServerWork(optimizer, work.algorithm, work.aggregator)  # It never steps.
-    one_round = Round(work, server, seed, client.batch_size, np.array([len(inputs)]))
+    one_round = Round(work, server, seed, client.batch_size, np.array([count]))
     start = one_round.start(keras_task, initial)
 
     @tf.function(autograph=False)
@@ -105,9 +104,29 @@ def train_client(
 
     first_state = start.client if state is None else ClientState(state)
     trained, state, loss = train(start.broadcast, data, first_state)
-    keras_task.load(trained)
-    weights = [weight.numpy() for weight in trained]
-    update = [old.numpy() - new for old, new in zip(initial, weights, strict=True)]
+    before, weights = (keras_task.for_set_weights(values) for values in (initial, trained))
+    # A vocabulary counts among the weights in Keras 2, and never changes.
+    pairs = zip(before, weights, strict=True)
+    update = [np.zeros(new.shape) if new.dtype == object else old - new for old, new in pairs]
     if not all(np.isfinite(change).all() for change in update):
         return ClientResult(weights, update, 0, np.nan, state)
-    return ClientResult(weights, update, len(inputs), float(loss), state)
+    return ClientResult(weights, update, count, float(loss), state)
+
+
+def _encode(
+    parts: arrays.ExampleSet, task: str | None, model: Any, chosen: settings.Model
+) -> tuple[Encoded, DataShape]:
+    """One client sees only some classes, so they cannot be counted or numbered from its labels."""
+    x, read = arrays.as_inputs(parts["x"]), labels.read(parts["y"], task)
+    encoded = Encoded(x, read.labels, **arrays.as_targets(parts))
+    classes = read.classes if read.classes != ["0"] else ["0", "1"]
+    shape = dataclasses.replace(DataShape.of(encoded, classes), pair=None)
+    if read.are_whole_numbers:
+        implied = implied_settings.task_of(ModelCall(model, shape.x), chosen, shape)
+        if implied is not None:
+            return _encode(parts, implied, model, chosen)
+        raise InputError('`y` holds whole numbers; pass task="regression" or "classification".')
+    are_words = not nests.is_present(encoded.targets)
+    if are_words or (shape.is_renumbered and not keras_losses.compiled_with(model).get("loss")):
+        raise InputError("`y` must hold class numbers from 0, in the order of the model's outputs.")
+    return encoded, shape

@@ -1,7 +1,9 @@
 """One run in progress: it takes rounds, evaluates, and notices when training has blown up."""
 
 import dataclasses
+import math
 import time
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -9,27 +11,31 @@ import tensorflow as tf
 from federated_opt.core.errors import InputError, log
 from federated_opt.simulation import builders, engines
 from federated_opt.simulation.builders import Method
-from federated_opt.simulation.data import examples
+from federated_opt.simulation.data import limits
 from federated_opt.simulation.divergence import Watch
 from federated_opt.simulation.engines.engine import Cohort, Engine
-from federated_opt.simulation.evaluation import Evaluator
-from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.experiment import metric_names, settings
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.round import cohorts, faults, noise_check
 from federated_opt.simulation.round.client_optimizer import ClientOptimizer
 from federated_opt.simulation.round.client_work import ClientWork
 from federated_opt.simulation.round.definition import Round
-from federated_opt.simulation.round.progress import ClientStore, Progress, Row
+from federated_opt.simulation.round.progress import Best, ClientStore, Progress, Row
 from federated_opt.simulation.round.server_work import ServerWork
-from federated_opt.simulation.round.state import ServerState
-from federated_opt.simulation.tasks import models
+from federated_opt.simulation.tasks import feeding, models
+from federated_opt.simulation.tasks.task import Inputs
 
 
 def prepare(experiment: settings.Experiment, given: Given) -> tuple[settings.Experiment, Method]:
     """Checks all that can be checked without data, and builds what the experiment names."""
     engines.find(experiment.engine)
     models.check(experiment.model)
+    if experiment.keep_weights == "best" and not experiment.data.validation_fraction:
+        raise InputError(
+            'keep_weights = "best" chooses by validation data; set `data.validation_fraction`, '
+            "for example to 0.1."
+        )
     return builders.build(experiment, given)
 
 
@@ -40,6 +46,7 @@ class Trainer:
         experiment: The settings, with every default filled in.
         data: The data, split for the experiment's seed.
         tasks: The model's copies.
+        evaluator: Scores weights on the data.
         progress: What the rounds so far have produced. Replace it to resume a run.
     """
 
@@ -50,18 +57,19 @@ class Trainer:
         test_while_training: bool = True,
     ) -> None:
         experiment, method = prepare(experiment, resources.given)
-        self._inputs = resources.data.inputs(experiment.data, experiment.seed)
-        self.data = self._inputs.data
+        data_settings, self.data = resources.split(experiment)
         self.experiment = dataclasses.replace(
             experiment,
-            data=resources.data.resolve(experiment.data),
+            data=data_settings,
             clients_per_round=min(experiment.clients_per_round, self.data.num_clients),
         )
         self.tasks = resources.tasks(self.experiment, self.data)
+        self.evaluator = resources.evaluator(self.experiment, self.data, self.tasks)
         self._host, self._test_while_training = resources.host, test_while_training
-        self._evaluator = self._host.graphs.get(
-            ("evaluation", self.tasks), lambda: Evaluator(self.tasks)
+        rows = feeding.training_rows(
+            self.data, self.tasks.first.plan, experiment.model.class_weight
         )
+        self._inputs = Inputs.of(rows, resources.data.input_tensors(self.data.encoded))
 
         self._round = self._define_round(method)
         untrained = self.tasks.initial_weights(experiment.seed)
@@ -73,7 +81,7 @@ class Trainer:
         self._watch = Watch(
             self.experiment,
             self.data,
-            lambda rows: self._evaluator.evaluate(untrained, self._inputs, rows)["loss"],
+            lambda rows: self.evaluator.evaluate(untrained, rows)["loss"],
         )
 
     @property
@@ -111,18 +119,36 @@ class Trainer:
         del rows[before.rounds :]  # An interrupted round may have left its row.
         divergence = self._watch.in_training(rows, row, bool(metrics.weights_are_finite))
         is_last = row["round"] == self.experiment.rounds or divergence is not None
+        best = before.best
         if is_last or row["round"] % self.experiment.eval_every == 0:
-            row.update(self._evaluate(server, with_test=is_last or self._test_while_training))
+            weights = self._round.server.evaluation_weights(self.tasks.first, server)
+            row.update(self._evaluate(weights, with_test=is_last or self._test_while_training))
             divergence = divergence or self._watch.in_evaluation(rows, row)
+            if self.experiment.keep_weights == "best" and self._improves(row):
+                best = Best(row["round"], weights)
         rows.append(row)
         store = before.clients.with_states(clients, client_states)
-        self.progress = Progress(server, store, rows, row["round"], divergence)
+        self.progress = Progress(server, store, rows, row["round"], divergence, best)
         return row
 
-    def weights(self) -> list[np.ndarray]:
-        """Returns the weights that are evaluated, in the model's order."""
+    def kept(self) -> Best:
+        """Returns the weights to hand back, with their round: the best ones, or the last."""
+        if self.progress.best is not None:
+            return self.progress.best
         weights = self._round.server.evaluation_weights(self.tasks.first, self.progress.server)
-        return [weight.numpy() for weight in weights]
+        return Best(self.progress.rounds, weights)
+
+    def weights(self) -> list[np.ndarray]:
+        """Returns those weights as the model's `set_weights` takes them."""
+        return self.tasks.first.for_set_weights(self.kept().weights)
+
+    def metrics(self) -> dict[str, float]:
+        """Returns the validation and test figures of those weights."""
+        kept = self.kept()
+        row = self.progress.rows[kept.round - 1]
+        if not all(f"{name}_loss" in row for name in self.data.held_out):
+            row = self._evaluate(kept.weights, with_test=True)
+        return {**metric_names.of_set("validation", row), **metric_names.of_set("test", row)}
 
     def noise_warning(self) -> str | None:
         """Describes any noise in the user's own maths that the seed does not decide."""
@@ -146,26 +172,36 @@ class Trainer:
     def _check_batch_order_fits(self) -> None:
         largest = np.sort(self._round.client_sizes)[-self.experiment.clients_per_round :]
         size = 8 * self.experiment.client.epochs * int(largest.sum())
-        examples.check_bytes("The batch order for `client.epochs`", size)
+        limits.check_bytes("The batch order for `client.epochs`", size)
 
     def _empty_client_store(self) -> ClientStore:
         experiment, state = self.experiment, self._start.client
         clients = min(self.data.num_clients, experiment.clients_per_round * experiment.rounds)
         size = clients * sum(t.dtype.size * t.shape.num_elements() for t in tf.nest.flatten(state))
-        if size > examples.MAX_BYTES:
+        if size > limits.MAX_BYTES:
             keeper = "`client.keep_state`" if experiment.client.keep_state else "Clients' memory"
             raise InputError(
                 f"{keeper} would hold {size / 2**30:,.0f} GiB for {clients:,} clients, and the "
-                f"limit is {examples.MAX_BYTES / 2**30:g} GiB. Use fewer clients or a smaller "
+                f"limit is {limits.MAX_BYTES / 2**30:g} GiB. Use fewer clients or a smaller "
                 "model."
             )
         return ClientStore.empty(state, clients)
 
-    def _evaluate(self, server: ServerState, with_test: bool) -> dict[str, float]:
-        weights = self._round.server.evaluation_weights(self.tasks.first, server)
+    def _evaluate(self, weights: Sequence[tf.Tensor], with_test: bool) -> dict[str, float]:
         return {
             f"{name}_{metric}": value
             for name, rows in self.data.held_out.items()
             if name != "test" or with_test
-            for metric, value in self._evaluator.evaluate(weights, self._inputs, rows).items()
+            for metric, value in self.evaluator.evaluate(weights, rows).items()
         }
+
+    def _improves(self, row: Row) -> bool:
+        """Compares with the best round so far, by the first of `model.metrics` or else the loss."""
+        asked = self.experiment.model.metrics or []
+        column = "validation_" + metric_names.headline(asked, others=())
+        if not math.isfinite(value := row.get(column, math.nan)):
+            return False
+        if (best := self.progress.best) is None:
+            return True
+        earlier = self.progress.rows[best.round - 1][column]
+        return value > earlier if metric_names.higher_is_better(column) else value < earlier

@@ -15,15 +15,18 @@ from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.simulation import own_code, progress_bars
 from federated_opt.simulation.data import splitting
 from federated_opt.simulation.data.examples import FederatedData
-from federated_opt.simulation.experiment import experiment_file, user_code
+from federated_opt.simulation.experiment import experiment_file, metric_names, user_code
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
+from federated_opt.simulation.scoring.evaluator import Evaluator
 from federated_opt.simulation.storage import files
+from federated_opt.simulation.trained import model_record
 from federated_opt.sweep.execution import confirmation, local_pool, ray_pool, trial_runner
 from federated_opt.sweep.execution.search import Search
 from federated_opt.sweep.planning import plan as plans
 from federated_opt.sweep.planning.plan import Plan
 from federated_opt.sweep.reporting import text_tables
+from federated_opt.sweep.results.outcomes import Metric
 from federated_opt.sweep.results.ranking import Ranking
 from federated_opt.sweep.storage import repeats, resuming, sweep_folder
 
@@ -37,9 +40,11 @@ class SweepResult:
         trials: The rows of `trials.csv`.
         winners: The rows of `leaderboard.csv`: each optimizer's best trial, with test figures.
         best: The winning experiment, which `simulation.run` accepts; `None` if no trial completed.
-        warnings: Best values that lie on the edge of their range, and winners that did not hold.
+        warnings: Best values on the edge of their range, and winners that did not hold or that do
+            not beat the trivial predictor.
         leaderboard: The ranking as text.
         folder: The sweep folder, if there is one.
+        baseline: The trivial predictor's validation and test figures, on the winner's data.
     """
 
     metric: str
@@ -49,6 +54,7 @@ class SweepResult:
     warnings: list[str]
     leaderboard: str = dataclasses.field(repr=False)
     folder: Path | None
+    baseline: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 def run(
@@ -94,12 +100,12 @@ def run(
         resources.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         split, inputs = _load_inputs(plan, resources)
-        metric = _metric(plan, split)
+        metric = _metric(plan, resources)
         folder = Path(
             resources.enter_context(tempfile.TemporaryDirectory()) if out is None else out
         )
         resources.enter_context(sweep_folder.claim(folder))
-        plan = resuming.open_folder(folder, plan, metric, inputs)
+        plan = resuming.open_folder(folder, plan, metric.name, inputs)
         files.write_json(folder / "data.json", split.summary())
         stages = _Stages(plan, folder, metric, resources, ray, progress)
         if progress:
@@ -110,13 +116,14 @@ def run(
         ranking, [candidate.to_plain() for candidate in plan.candidates]
     )
     return SweepResult(
-        metric,
+        metric.name,
         trials=sweep_folder.trial_rows(ranking.trials, plan.keys),
         winners=sweep_folder.winner_rows(ranking, plan.keys),
         best=ranking.winners[ranking.best.name].experiment if ranking.best else None,
         warnings=warnings,
         leaderboard=text_tables.text(ranking, warnings),
         folder=None if out is None else folder,
+        baseline=ranking.best.baseline() if ranking.best else {},
     )
 
 
@@ -126,7 +133,7 @@ class _Stages:
 
     plan: Plan
     folder: Path
-    metric: str
+    metric: Metric
     resources: Resources
     ray: str | None
     progress: bool
@@ -163,7 +170,9 @@ class _Stages:
             queue.on_finish = show
             show()
             if self.ray is None:
-                local_pool.run(queue, self.resources, self.metric, self.plan.can_run_side_by_side)
+                local_pool.run(
+                    queue, self.resources, self.metric.name, self.plan.can_run_side_by_side
+                )
             elif queue.remaining:
                 cores = int(self.plan.base.get("threads", 1))
                 ray_pool.run(self.ray, queue, self._job_for_ray(queue.seeds), cores)
@@ -171,31 +180,49 @@ class _Stages:
     def _job_for_ray(self, seeds: int) -> ray_pool.Job:
         given = dataclasses.replace(self.resources.given, data=None)
         registered = own_code.registered(self.plan.probes(), given)
-        return ray_pool.Job(self.resources.data.loaded, given, registered, seeds, self.metric)
+        return ray_pool.Job(self.resources.data.loaded, given, registered, seeds, self.metric.name)
 
 
 def _load_inputs(plan: Plan, resources: Resources) -> tuple[FederatedData, resuming.Inputs]:
     """Loads every source, and returns the first trial's split with a record of data and code."""
     probes, store = plan.probes(), resources.data
     first = probes[0]
-    split = store.split(first.data, first.seed)
-    for note in splitting.unused_keys(first.data, store.resolve(first.data)):
+    resolved, split = resources.split(first)
+    for note in splitting.unused_keys(first.data, resolved):
         log.warning(note)
-    by_source = {id(store.examples(probe.data)): probe for probe in reversed(probes)}
-    hashes = [store.split(probe.data, probe.seed).fingerprint() for probe in by_source.values()]
+    by_source = {id(store.examples(resources.split(p)[0])): p for p in reversed(probes)}
+    hashes = [resources.split(probe)[1].fingerprint() for probe in by_source.values()]
     if resources.given.model is not None:
         hashes.append(resources.tasks(first, split).fingerprint(first.seed))
+    for path, probe in {p.model.weights: p for p in probes if p.model.weights}.items():
+        data = resources.split(probe)[1]
+        model_record.warn_of_other_encoding(Path(path), data)
+        hashes.append(resources.tasks(probe, data).fingerprint(probe.seed))
     return split, resuming.Inputs(hashes, own_code.record(probes, resources.given))
 
 
-def _metric(plan: Plan, split: FederatedData) -> str:
-    available = ("accuracy", "loss") if split.classes else ("rmse", "mae", "loss")
-    check_names(
-        "`sweep.metric` for this task", [name := plan.settings.metric or available[0]], available
-    )
-    if name == "accuracy" and (plan.settings.target or 0) > 1:
-        raise InputError("`sweep.target` is an accuracy, so it is from 0 to 1: write 80% as 0.8.")
-    return f"validation_{name}"
+def _metric(plan: Plan, resources: Resources) -> Metric:
+    """Returns what ranks the trials, from the figures of the first one whose model can be built."""
+    sweep, evaluator = plan.settings, _first_evaluator(plan, resources)
+    name = metric_names.column_of(sweep.metric or evaluator.headline)
+    name = next((known for known in evaluator.names if known.lower() == name.lower()), name)
+    check_names("`sweep.metric` for this task", [name], evaluator.names)
+    if name in metric_names.FOR_CLASSES and not 0 <= (sweep.target or 0) <= 1:
+        raise InputError(
+            f"`sweep.target` is a value of {name}, so it is from 0 to 1: write 80% as 0.8."
+        )
+    return Metric.named(f"validation_{name}", sweep.direction)
+
+
+def _first_evaluator(plan: Plan, resources: Resources) -> Evaluator:
+    errors = []
+    for probe in {repr((p.data, p.model)): p for p in plan.probes()}.values():
+        try:
+            _, data = resources.split(probe)
+            return resources.evaluator(probe, data, resources.tasks(probe, data))
+        except Exception as error:  # Its trials will fail, and the others go on.
+            errors.append(error)
+    raise errors[0]
 
 
 def _describe(plan: Plan, split: FederatedData, search: Search) -> None:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from hypothesis import strategies
 
 import federated_opt as fo
+from federated_opt.simulation.data import examples
 from federated_opt.simulation.data.store import DataStore
 from federated_opt.simulation.experiment import settings
 from tests.helpers import ROOT, assert_close
@@ -169,7 +170,70 @@ def test_client_data(tff, prepare):
     clients = Clients(dict.fromkeys(rows, (X, Y)))
     data = split((clients, clients))
     assert data.client_names == ["a", "b"] and len(data.held_out["test"]) == 50
-    assert (data.encoded.x[data.rows_of(1)] == X[30:50]).all()
+    assert (examples.joined_features(data.encoded.x)[data.rows_of(1)] == X[30:50]).all()
+    assert data.owners["test"].tolist() == [0] * 30 + [1] * 20
+
+
+def client_data(tff, prepare, *arrays):
+    by_name = {str(n): tuple(array[n::2] for array in arrays or (X, Y)) for n in range(2)}
+    return tff.simulation.datasets.TestClientData(by_name).preprocess(prepare)
+
+
+@pytest.mark.tff
+@pytest.mark.parametrize(
+    "repeat",
+    [
+        lambda d: d.repeat(3).shuffle(50, seed=0).batch(20).take(4),
+        lambda d: d.repeat(2).map(lambda x, y: (x + tf.random.normal([3]), y)),
+        tf.function(lambda d: d.repeat(2).batch(20)),
+    ],
+)
+def test_repeated_rows_are_never_held_out(tff, repeat):
+    clients = client_data(tff, repeat)
+    with pytest.raises(fo.InputError, match="Remove `repeat`"):
+        split(clients)
+    assert split(clients, holdout="clients").num_clients == 1
+    assert split((clients, client_data(tff, lambda d: d))).num_clients == 2
+
+
+@pytest.mark.tff
+@pytest.mark.parametrize("batched", [False, True])
+def test_client_data_with_nests_weights_and_variable_lengths(tff, batched):
+    def prepare(dataset):
+        cut = dataset.repeat(1).map(
+            lambda x, y, w: ({"row": x, "tokens": tf.range(1, y + 2)}, y, w)
+        )
+        return cut.padded_batch(7) if batched else cut
+
+    clients = fo.simulation.split(data=client_data(tff, prepare, X, Y, X[:, 0] + 1))
+    x, y, weights = clients["1"].train
+    assert (x["tokens"] == np.arange(1, 5) * (np.arange(4) <= y[:, None])).all()
+    assert (weights == x["row"][:, 0] + 1).all()
+
+
+@hypothesis.given(strategies.integers(0, 99))
+def test_simulated_clients_are_tested_on_the_classes_that_they_train_on(seed):
+    tables = {"seed": seed, "data": {"partition": "shards", "validation_fraction": 0.2}}
+    clients = fo.simulation.split(tables, data=(X, Y)).values()
+    rows = np.concatenate([own for client in clients for own in client.rows.values()])
+    assert sorted(rows) == list(range(200))
+    for client in clients:
+        assert set(client.test[1]) <= {*client.train[1], *client.validation[1]}
+        assert (client.test[0] == X[client.rows["test"]]).all()
+
+
+def test_test_rows_of_unknown_owners_go_to_no_client():
+    data = {"x": X[:150], "y": Y[:150], "client": Y[:150], "x_test": X[150:], "y_test": Y[150:]}
+    clients = fo.simulation.split(data=data)
+    assert {name: len(own.test[1]) for name, own in clients.items() if len(own.test[1])} == {
+        None: 50
+    }
+    named = fo.simulation.split(data={**data, "client_test": Y[150:] + 1})
+    assert (list(named), len(named["4"].train[1])) == (list("01234"), 0)
+
+
+def test_a_hundred_class_numbers_need_no_question():
+    assert len(fo.simulation.split(data=(X, np.arange(200) % 100))) == 10
 
 
 @pytest.mark.parametrize(
@@ -180,7 +244,7 @@ def test_client_data(tff, prepare):
         ((X, Y), {"clients": 161}, "only 160 training examples"),
         ((X, Y), {"clients": 10**7}, "from 1 to 1,000,000"),
         ((X, Y), {"holdout": "clients"}, "needs data with its own clients"),
-        ((np.zeros(20000), np.arange(20000)), {}, "limit is 10,000"),
+        ((np.zeros(20000), np.arange(20000)), {"task": "classification"}, "limit is 10,000"),
         ({"x": X, "labels": Y}, {}, "Unknown array 'labels'"),
         (None, {"label": "y"}, "does not apply to the source 'digits'"),
         (None, {"source": "fashion-mnist"}, "Did you mean 'fashion_mnist'"),

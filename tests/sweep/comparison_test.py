@@ -12,7 +12,7 @@ from federated_opt.sweep.execution import trial_runner
 from federated_opt.sweep.planning import plan
 from federated_opt.sweep.reporting import text_tables
 from federated_opt.sweep.results import outcomes
-from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.outcomes import Metric, Outcome
 from federated_opt.sweep.results.ranking import Ranking
 from federated_opt.sweep.storage import sweep_folder
 from tests.helpers import read_csv
@@ -120,7 +120,7 @@ def test_fresh_seeds_decide_the_ranking_and_a_divergence_there_is_shown():
         "1": trial(1, "B", [0.5, 0.6]),
         "2": trial(2, "C", [0.7, 0.801]),
     }
-    ranking = Ranking(searched, "validation_accuracy", repeats=repeats)
+    ranking = Ranking(searched, Metric.named("validation_accuracy"), repeats=repeats)
     rows = sweep_folder.winner_rows(ranking, ["candidate"])
     assert [(row["candidate"], row["clearly_behind"]) for row in rows] == [
         ("C", False),
@@ -139,11 +139,13 @@ def test_rounds_to_the_target_and_good_rates(metric, sign):
     curves = [[[10 * n, sign * value] for n, value in enumerate(seed, 1)] for seed in by_seed]
     finals = {0.01: 0.6, 0.1: 0.7, 1.0: 0.9, 3.0: 0.8, 10.0: 0.2}
     tried = [trial(0, "A", [sign * v], rate, curves=curves) for rate, v in finals.items()]
-    ranking = Ranking([*tried, trial(1, "B", [sign * 1.0], 100.0)], metric, sign * 0.7)
+    ranking = Ranking(
+        [*tried, trial(1, "B", [sign * 1.0], 100.0)], Metric.named(metric), sign * 0.7
+    )
     assert ranking.rounds_to_target(tried[0]) == 20
     assert ranking.good_rates(tried[0], "server") == (0.1, 3.0)
     assert ranking.roles_with_swept_rate == ["server"]
-    out_of_reach = Ranking(tried, metric, sign * 0.95)
+    out_of_reach = Ranking(tried, Metric.named(metric), sign * 0.95)
     assert out_of_reach.rounds_to_target(tried[0]) is None
     assert out_of_reach.good_rates(tried[0], "server") is None
 
@@ -157,7 +159,9 @@ def test_confidence_agrees_with_scipy(count):
     verdicts = set()
     for mean in np.linspace(0.6, 0.89, 30):
         rival = [mean + offset for offset in noise]
-        sentence = outcomes.confidence([trial(0, "A", best), trial(1, "B", rival)], "accuracy")
+        sentence = outcomes.confidence(
+            [trial(0, "A", best), trial(1, "B", rival)], Metric.named("accuracy")
+        )
         verdicts.add(clear := test(best, rival).pvalue < 0.05)
         assert sentence.endswith("a clear lead." if clear else "too close to call.")
     assert verdicts == {True, False}

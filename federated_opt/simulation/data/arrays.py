@@ -4,131 +4,240 @@ import math
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
+import tensorflow as tf
 
 from federated_opt.core.errors import InputError, check_names, log
-from federated_opt.simulation.data import examples
+from federated_opt.simulation.data import examples, labels, limits, nests
 from federated_opt.simulation.data.examples import Encoded, Examples
+from federated_opt.simulation.data.nests import Nest, Padded
 from federated_opt.simulation.experiment import settings
 
-_KEYS = ("x", "y", "client", "x_test", "y_test")
+_PARTS = ("x", "y", "sample_weight", "client")
+_KEYS = (*_PARTS, *(f"{part}_test" for part in _PARTS))
 _ALIASES = {"x_train": "x", "y_train": "y", "clients": "client", "client_ids": "client"}
+
+# `x` and `y` as nests, and maybe `sample_weight` and `client`.
+ExampleSet: TypeAlias = dict[str, Nest]
 
 
 def load_npz(data: settings.Data) -> Examples:
     """Loads a file saved by `np.savez`, with the arrays that `from_mapping` takes."""
-    path = examples.existing_file(data.path, "npz", examples.MAX_BYTES)
+    return from_mapping(_read_file(data.path, "npz"), data.task)
+
+
+def load_inputs(path: Path) -> Nest:
+    """Loads an NPY file, the array `x` of an NPZ file, or else all of its arrays by name."""
+    arrays = _read_file(str(path), path.suffix.lower().lstrip("."))
+    inputs = [a for name, a in arrays.items() if _ALIASES.get(name.lower(), name.lower()) == "x"]
+    return inputs[0] if inputs else next(iter(arrays.values())) if len(arrays) == 1 else arrays
+
+
+def _read_file(name: str | None, kind: str) -> dict[str, np.ndarray]:
+    path = examples.existing_file(name, kind, limits.MAX_BYTES)
     try:
+        if kind == "npy":
+            return {"x": np.load(path, allow_pickle=False)}
         with zipfile.ZipFile(path) as archive:
-            examples.check_bytes(str(path), sum(item.file_size for item in archive.infolist()))
+            limits.check_bytes(str(path), sum(item.file_size for item in archive.infolist()))
         with np.load(path, allow_pickle=False) as file:
-            arrays = dict(file)
+            return dict(file)
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:
         raise InputError(
-            f"{path} is not a whole NPZ file of number or text arrays ({error}). Save it again "
-            "with `np.savez`."
+            f"{path} is not a whole {kind.upper()} file of number or text arrays ({error}). Save "
+            "it again with NumPy."
         ) from error
-    return from_mapping(arrays, data.task)
-
-
-def is_array_mapping(mapping: Mapping[Any, Any]) -> bool:
-    """Tells named arrays from a mapping of client names to `(x, y)` pairs."""
-    return not all(isinstance(value, tuple) for value in mapping.values())
 
 
 def from_mapping(named: Mapping[str, Any], task: str | None) -> Examples:
-    """Takes `x` and `y` and, optionally, `client` (one name per row), `x_test` and `y_test`."""
-    arrays = {_ALIASES.get(str(k).lower(), str(k).lower()): np.asarray(v) for k, v in named.items()}
-    if len(arrays) < len(named):
+    """Takes `x` and `y`, and optionally `sample_weight`, `client` and the same with `_test`."""
+    given = {_ALIASES.get(str(k).lower(), str(k).lower()): v for k, v in named.items()}
+    if len(given) < len(named):
         raise InputError(f"Two of the arrays {list(named)} mean the same; keep one.")
-    check_names("array", arrays, _KEYS)
-    has_test = "x_test" in arrays or "y_test" in arrays
-    for name in ("x", "y", *(("x_test", "y_test") if has_test else ())):
-        if name not in arrays or not arrays[name].ndim or not len(arrays[name]):
-            raise InputError(f"The data needs an array `{name}` with at least one row.")
-    for name, other in (("y", "x"), ("client", "x"), ("y_test", "x_test")):
-        if name in arrays and arrays[name].shape[:1] != arrays[other].shape[:1]:
-            raise InputError(
-                f"`{name}` has shape {arrays[name].shape} but `{other}` has {len(arrays[other])} "
-                "rows."
-            )
-    suffixes = ("", "_test") if has_test else ("",)
-    x = as_inputs(_join("x", [arrays["x" + suffix] for suffix in suffixes]))
-    y, classes = as_labels(_join("y", [arrays["y" + suffix] for suffix in suffixes]), task)
-    if classes is not None:
-        trained = y[: len(arrays["y"])]
-        examples.check_classes("`y`", len(np.unique(trained[trained >= 0])))
-    clients, names = None, np.array([])
-    if "client" in arrays:
-        if arrays["client"].size != len(arrays["x"]):
-            raise InputError(
-                f"`client` needs one name per row, found shape {arrays['client'].shape}."
-            )
-        names, clients = np.unique(arrays["client"].reshape(-1), return_inverse=True)
-    test_size = len(x) - len(arrays["x"])
-    return Examples(y, classes, Encoded(x, y), clients, names.astype(str).tolist(), test_size)
+    check_names("array", given, _KEYS)
+    columns = _ColumnOrder()
+    sets = [
+        _read_set({p: columns.align(p, given[p + end]) for p in _PARTS if p + end in given}, end)
+        for end in ("", "_test")
+        if not end or any(name.endswith(end) for name in given)
+    ]
+    return from_sets(sets, task, columns=columns.names)
 
 
-def join_clients(by_client: Mapping[Any, tuple[Any, Any]]) -> dict[str, np.ndarray]:
-    """Joins each client's `(x, y)` into the arrays that `from_mapping` takes."""
-    for name, (x, y) in by_client.items():
-        if len(x) != len(y):
-            raise InputError(f"Client {name!r} has {len(x)} inputs but {len(y)} labels.")
-    filled = {name: pair for name, pair in by_client.items() if len(pair[0])}
+def from_clients(by_client: Sequence[Mapping[Any, Any]], task: str | None) -> Examples:
+    """Takes each client's `(x, y)` or `(x, y, sample_weight)`: for training, and maybe testing."""
+    columns = _ColumnOrder()
+
+    def read_client(name: Any, own: Any) -> ExampleSet:
+        try:
+            parts = {part: columns.align(part, value) for part, value in named_parts(own).items()}
+            return nests.read_together(parts)
+        except InputError as error:
+            raise InputError(f"In client {name!r}: {error}") from error
+
+    sets = [
+        join_clients({name: read_client(name, own) for name, own in clients.items()})
+        for clients in by_client
+    ]
+    return from_sets(sets, task, columns=columns.names)
+
+
+def named_parts(parts: Sequence[Any], ending: str = "") -> dict[str, Any]:
+    """Names the entries of `(x, y)` or `(x, y, sample_weight)`."""
+    if len(parts) not in (2, 3) or parts[1] is None:
+        raise InputError(
+            "Examples are `(x, y)` or `(x, y, sample_weight)`. For a model that learns from `x` "
+            "alone, give `x` as `y` too."
+        )
+    pairs = zip(_PARTS, parts, strict=False)
+    return {name + ending: part for name, part in pairs if part is not None}
+
+
+def join_clients(by_client: Mapping[Any, ExampleSet], lengths_may_vary: bool = False) -> ExampleSet:
+    """Joins clients' examples, and adds each row's `client`."""
+    filled = {name: own for name, own in by_client.items() if own and nests.count_rows(own["x"])}
     if not filled:
         raise InputError("No client has any examples.")
     if empty := len(by_client) - len(filled):
         log.warning("Left out %d clients that have no examples.", empty)
-    xs, ys = ([np.asarray(pair[side]) for pair in filled.values()] for side in (0, 1))
-    clients = np.repeat(list(filled), [len(x) for x in xs])
-    return {"x": _join("x", xs), "y": _join("y", ys), "client": clients}
+    sizes = [nests.count_rows(own["x"]) for own in filled.values()]
+    return {
+        **_join(list(filled.values()), lengths_may_vary),
+        "client": np.repeat(list(filled), sizes),
+    }
 
 
-def as_inputs(x: np.ndarray) -> np.ndarray:
-    """Returns float32 inputs. Integers stay integers, since they may be pixels or tokens."""
+def from_sets(sets: Sequence[ExampleSet], task: str | None, **details: Any) -> Examples:
+    """Takes a training set and maybe a test set. `details` are further fields of `Encoded`."""
+    joined, train_size = _join(sets), nests.count_rows(sets[0]["x"])
+    x, read = as_inputs(joined["x"]), labels.read(joined["y"], task)
+    if read.classes is not None:
+        trained = read.labels[:train_size]
+        limits.check_classes("`y`", len(np.unique(trained[trained >= 0])))
+    encoded = Encoded(x, read.labels, **as_targets(joined), **details)
+    return Examples(
+        encode=encoded,
+        test_size=nests.count_rows(x) - train_size,
+        **read._asdict(),
+        **_owners([one.get("client") for one in sets]),
+    )
+
+
+def as_inputs(x: Nest) -> Nest:
+    """Returns inputs in the dtypes that the model is given."""
+    if not isinstance(x, np.ndarray) or x.dtype.kind in "US":
+        return nests.map_arrays(_as_keras_takes_it, x)
     if x.dtype.kind not in "biuf" or not math.prod(x.shape[1:]):
-        raise InputError(f"`x` must hold numbers, found {x.dtype} of shape {x.shape}.")
+        raise InputError(f"`x` must hold numbers or text, found {x.dtype} of shape {x.shape}.")
     x = x[:, None] if x.ndim == 1 else x
-    if x.dtype == np.uint8:
-        return x
-    is_token = x.dtype.kind in "iu" and x.min() >= -(2**31) and x.max() < 2**31
+    is_too_large = x.dtype.kind in "iu" and (x.min() < -(2**31) or x.max() >= 2**31)
     with np.errstate(over="ignore"):
-        return x.astype(np.int32 if is_token else np.float32, copy=False)
+        dtype = examples.joined_dtype([np.dtype(float) if is_too_large else x.dtype])
+        return x.astype(dtype, copy=False)
 
 
-def as_labels(y: np.ndarray, task: str | None) -> tuple[np.ndarray, list[str] | None]:
-    """Returns class indices and class names or, for regression, rows of float32 and `None`."""
-    numeric = y.dtype.kind in "biuf"
-    fractional = y.dtype.kind == "f" and bool(np.any(y[np.isfinite(y)] % 1))
-    if task == "regression" or (task is None and fractional):
-        if not numeric:
-            raise InputError(f"Regression needs numbers in `y`, found {y.dtype}.")
-        return y.reshape(len(y), -1).astype(np.float32), None
-    if numeric and (fractional or not np.isfinite(y).all()):
-        raise InputError(
-            '`y` has fractions or NaN, so no classes. Mend it, or set data.task = "regression".'
+def as_targets(parts: ExampleSet) -> dict[str, Nest]:
+    """Returns the `targets` and the `sample_weight` of `Encoded`."""
+    y, weights = parts["y"], parts.get("sample_weight", ())
+    floatx = tf.keras.backend.floatx()
+    for array in nests.arrays_in(weights):
+        if array.dtype.kind not in "biuf" or (array < 0).any():
+            raise InputError("`sample_weight` must hold numbers from 0 up.")
+    weights = nests.map_arrays(lambda array: nests.values_of(array).astype(floatx), weights)
+    if isinstance(y, Padded):
+        real = y.is_real().astype(floatx)
+        weights = real * (weights.reshape(len(real), -1) if nests.is_present(weights) else 1)
+    if nests.arrays_in(y)[0].dtype.kind in "US":
+        return {"sample_weight": weights}
+
+    def as_target(array: Any) -> np.ndarray:
+        values = _as_keras_takes_it(nests.values_of(array))
+        return values.astype(np.int32) if values.dtype == bool else values
+
+    return {"targets": nests.map_arrays(as_target, y), "sample_weight": weights}
+
+
+class _ColumnOrder:
+    """Puts the columns of later DataFrames in the order of the first."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, list[str]] = {}
+
+    def align(self, part: str, value: Any) -> Any:
+        if not hasattr(value, "columns") or not value.columns.is_unique:
+            return value
+        names = [str(column) for column in value.columns]
+        first = self.names.setdefault(part, names)
+        if odd := set(first) ^ set(names):
+            raise InputError(f"Not every DataFrame in `{part}` has the column {min(odd)!r}.")
+        return value.set_axis(names, axis=1)[first]
+
+
+def _read_set(parts: Mapping[str, Any], ending: str) -> ExampleSet:
+    for part in ("x", "y"):
+        if part not in parts:
+            raise InputError(f"The data needs an array `{part}{ending}`.")
+    named = nests.read_together({part + ending: value for part, value in parts.items()})
+    if not nests.count_rows(named[f"x{ending}"]):
+        raise InputError(f"The data needs an array `x{ending}` with at least one row.")
+    return {name.removesuffix(ending): nest for name, nest in named.items()}
+
+
+def _join(sets: Sequence[ExampleSet], lengths_may_vary: bool = False) -> ExampleSet:
+    joined = {
+        part: nests.concatenate(part, [one[part] for one in sets], lengths_may_vary)
+        for part in ("x", "y")
+    }
+    if weighted := [one["sample_weight"] for one in sets if "sample_weight" in one]:
+
+        def ones(rows: int) -> Nest:
+            return nests.map_arrays(
+                lambda like: np.ones((rows, *nests.values_of(like).shape[1:])), weighted[0]
+            )
+
+        weights = [one.get("sample_weight", ones(nests.count_rows(one["x"]))) for one in sets]
+        joined["sample_weight"] = nests.concatenate(
+            "sample_weight", weights, isinstance(joined["y"], Padded)
         )
-    if y.size == len(y):
-        y = y.reshape(-1)
-    elif not numeric or y.ndim > 2:
-        raise InputError(
-            f"`y` needs a label, or a row of class numbers, per example; found {y.shape}."
+    return joined
+
+
+def _as_keras_takes_it(array: Any) -> Any:
+    if isinstance(array, Padded):
+        log.warning(
+            "The examples differ in length, and are padded with zeros to %d. The model should mask "
+            "them, as `Masking` and `Embedding(mask_zero=True)` do.",
+            array.values.shape[1],
         )
-    elif np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
-        y = y.argmax(axis=1)
-    if numeric and y.max() < examples.MAX_CLASSES and y.min() >= (0 if y.ndim == 1 else -1):
-        return y.astype(np.int32), [str(index) for index in range(int(y.max()) + 1)]
-    names, codes = np.unique(y if numeric else y.astype(str), return_inverse=True)
-    examples.check_classes("`y`", len(names))
-    return codes.reshape(y.shape).astype(np.int32), names.astype(str).tolist()
+        return array._replace(values=_as_keras_takes_it(array.values))
+    if array.dtype.kind not in "biufUS":
+        raise InputError(f"The data must hold numbers or text, found {array.dtype}.")
+    if array.dtype.kind == "U":
+        return np.char.encode(array)
+    with np.errstate(over="ignore"):
+        is_float = array.dtype.kind == "f"
+        return array.astype(tf.keras.backend.floatx(), copy=False) if is_float else array
 
 
-def _join(name: str, parts: Sequence[np.ndarray]) -> np.ndarray:
-    if len(shapes := {part.shape[1:] for part in parts}) > 1:
-        raise InputError(f"The examples in `{name}` differ in shape: {sorted(shapes)[:3]}.")
-    examples.check_bytes(f"`{name}`", sum(part.size * min(part.itemsize, 4) for part in parts))
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+def _owners(by_set: Sequence[np.ndarray | None]) -> dict[str, Any]:
+    """Returns the fields of `Examples` that say whose each row is."""
+    train, test = (*by_set, None)[:2]
+    for names in (train, test):
+        if names is not None and (not isinstance(names, np.ndarray) or names.size != len(names)):
+            raise InputError("`client` needs one name per row.")
+    if train is None:
+        if test is not None:
+            raise InputError("`client_test` needs `client`, which names the training rows' owners.")
+        return {}
+    distinct, clients = np.unique(train.reshape(-1), return_inverse=True)
+    index = {name: number for number, name in enumerate(distinct.astype(str).tolist())}
+    if test is not None:
+        test = np.array(
+            [index.setdefault(n, len(index)) for n in test.ravel().astype(str).tolist()]
+        )
+    return {"clients": clients, "client_names": list(index), "test_clients": test}

@@ -91,14 +91,8 @@ class Column:
         return result
 
     def categories(self) -> tuple[np.ndarray, list[str]]:
-        """Returns each row's category, -1 where missing, and the names in order of appearance.
-
-        A final full stop is ignored, and so is letter case, except in single letters.
-        """
-        keys = [
-            text if text is None or len(text) == 1 else text.casefold().removesuffix(".")
-            for text in self._texts
-        ]
+        """Returns each row's category, -1 where missing, and the names in order of appearance."""
+        keys = [category_key(text) for text in self._texts]
         names: dict[str | None, str] = {}
         for key, text in zip(keys, self._texts, strict=True):
             if text is not None:
@@ -124,6 +118,11 @@ class Column:
     def _cell(self, index: int) -> str:
         row = self._rows[np.argmax(self._codes == index)]
         return f"Row {row}, column {self.name!r}: {self._texts[index]!r:.60}"
+
+
+def category_key(text: str | None) -> str | None:
+    """Drops a final full stop and, except from a single letter, the letter case."""
+    return text if text is None or len(text) == 1 else text.casefold().removesuffix(".")
 
 
 def _bare(text: str) -> str:

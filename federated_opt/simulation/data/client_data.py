@@ -1,7 +1,9 @@
 """Examples from a `tff.simulation.datasets.ClientData`, TFF's own data sets included."""
 
+import collections
 import dataclasses
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,9 @@ import tensorflow as tf
 
 from federated_opt.core import protocol
 from federated_opt.core.errors import InputError, check_names, listing
-from federated_opt.simulation.data import arrays, examples, text
+from federated_opt.simulation.data import arrays, limits, nests, text
 from federated_opt.simulation.data.examples import Examples
+from federated_opt.simulation.data.nests import Nest
 from federated_opt.simulation.experiment import settings
 
 # Each with its module in `tff.simulation.datasets` and the arguments of `load_data`.
@@ -21,6 +24,12 @@ _DATA_SETS: dict[str, tuple[str, dict[str, Any]]] = {
     "shakespeare": ("shakespeare", {}),
 }
 _SYNTHETIC = ("emnist.synthetic", "cifar100.synthetic", "shakespeare.synthetic")
+_BATCH_SIZE = 4096
+_BEYOND_CHANCE = 20  # This many different rows do not all have copies by accident.
+_REPEATS = (
+    "The clients' datasets `repeat` their rows, so copies of training rows would be held out. "
+    "Remove `repeat`, and set `client.epochs` in its place."
+)
 
 
 def is_client_data(value: Any) -> bool:
@@ -50,19 +59,28 @@ def load_tff(data: settings.Data) -> Examples:
 
 
 def from_client_data(train: Any, test: Any, data: settings.Data) -> Examples:
-    """Reads every client into memory. The test clients are pooled."""
-
-    def read(client_data: Any) -> dict[str, np.ndarray]:
-        pairs = {
-            name: _pair(rows, data) if rows else ((), ()) for name, rows in _clients(client_data)
-        }
-        return arrays.join_clients(pairs)
-
-    named = read(train)
+    """Reads every client into memory."""
+    holds_out_rows = data.holdout != "clients" and (
+        bool(data.validation_fraction) or (test is None and data.test_fraction != 0)
+    )
+    sets = [_read(train, data, holds_out_rows)]
     if test is not None:
-        pooled = read(test)
-        named.update(x_test=pooled["x"], y_test=pooled["y"])
-    return arrays.from_mapping(named, data.task)
+        sets.append(_read(test, data, holds_out_rows=False))
+    x = sets[0]["x"]
+    is_table = isinstance(x, Mapping) and all(
+        isinstance(array, np.ndarray) and array.dtype.kind in "biuf" for array in x.values()
+    )
+    return arrays.from_sets(sets, data.task, is_feature_table=is_table)
+
+
+def _read(client_data: Any, data: settings.Data, holds_out_rows: bool) -> arrays.ExampleSet:
+    by_client = {
+        name: {} if rows is None else _parts(rows, data)
+        for name, rows in _clients(client_data, holds_out_rows)
+    }
+    if holds_out_rows and _hold_copies([own for own in by_client.values() if own]):
+        raise InputError(_REPEATS)
+    return arrays.join_clients(by_client, lengths_may_vary=True)
 
 
 def _texts(client_data: Any) -> dict[str, str]:
@@ -71,7 +89,7 @@ def _texts(client_data: Any) -> dict[str, str]:
     }
 
 
-def _clients(client_data: Any) -> Iterator[tuple[str, Any]]:
+def _clients(client_data: Any, holds_out_rows: bool = False) -> Iterator[tuple[str, Nest]]:
     """Yields each client's elements stacked into arrays, or `None` for an empty client."""
     size = 0
     for name in client_data.client_ids:
@@ -80,32 +98,76 @@ def _clients(client_data: Any) -> Iterator[tuple[str, Any]]:
             raise InputError(
                 f"Client {name!r} repeats for ever; remove `repeat` and set client.epochs."
             )
-        shapes = [spec.shape for spec in tf.nest.flatten(dataset.element_spec)]
-        if all(shape.rank and shape[0] is None for shape in shapes):
-            dataset = dataset.unbatch()
+        if holds_out_rows and any(map(_is_a_repeat, _stages(dataset))):
+            raise InputError(_REPEATS)
         batches = []
-        for batch in dataset.batch(4096):
-            batches.append(tf.nest.map_structure(lambda tensor: tensor.numpy(), batch))
+        for batch in _in_large_batches(dataset):
+            batches.append(nests.read("element", batch, rows=-1))
             size += sum(array.nbytes for array in tf.nest.flatten(batches[-1]))
-            examples.check_bytes("The client data", size)
-        yield (
-            name,
-            tf.nest.map_structure(lambda *a: np.concatenate(a), *batches) if batches else None,
+            limits.check_bytes("The client data", size)
+        yield name, nests.concatenate("element", batches, True) if batches else None
+
+
+def _in_large_batches(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    dataset = dataset.unbatch() if _is_batched(dataset) else dataset
+    is_fixed = all(spec.shape.is_fully_defined() for spec in tf.nest.flatten(dataset.element_spec))
+    return dataset.batch(_BATCH_SIZE) if is_fixed else dataset.ragged_batch(_BATCH_SIZE)
+
+
+def _is_batched(dataset: tf.data.Dataset) -> bool:
+    specs = tf.nest.flatten(dataset.element_spec)
+    if not all(spec.shape.rank for spec in specs):
+        return False
+    kinds = [type(stage).__name__ for stage in _stages(dataset)]
+    last = next((kind for kind in kinds if "batch" in kind.lower()), "")
+    if all(spec.shape[0] is None for spec in specs):
+        # Rows of tokens, of any length, have the shape of batches of single numbers.
+        are_tokens = all(spec.shape.rank == 1 and spec.dtype.is_integer for spec in specs)
+        return "Batch" in last or not are_tokens
+    # Windows are often cut by `batch` too, but they leave no axis for features.
+    has_features = max(spec.shape.rank for spec in specs) > 1
+    return "Batch" in last and has_features and len({spec.shape[0] for spec in specs}) == 1
+
+
+def _stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    """Yields the datasets that this one is made from, the last step first."""
+    yield dataset
+    for earlier in dataset._inputs():
+        yield from _stages(earlier)
+
+
+def _is_a_repeat(stage: tf.data.Dataset) -> bool:
+    return "Repeat" in type(stage).__name__ and int(stage._count) not in (0, 1)
+
+
+def _hold_copies(clients: Sequence[arrays.ExampleSet]) -> bool:
+    """Finds a `repeat` inside a function, by every count of equal rows having one factor."""
+    factor, different = 0, 0
+    for own in clients:
+        cells = [np.ascontiguousarray(a).reshape(len(a), -1) for a in tf.nest.flatten(own)]
+        counts = collections.Counter(
+            b"".join(c.tobytes() for c in row) for row in zip(*cells, strict=True)
         )
+        factor, different = math.gcd(factor, *counts.values()), different + len(counts)
+        if factor == 1:
+            return False
+    return different >= _BEYOND_CHANCE
 
 
-def _pair(rows: Any, data: settings.Data) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(rows, tuple) and len(rows) == 2 and not isinstance(rows[0], Mapping):
-        return rows
+def _parts(rows: Nest, data: settings.Data) -> arrays.ExampleSet:
     if not isinstance(rows, Mapping):
-        raise InputError("The elements of a ClientData must be `(x, y)` pairs or dictionaries.")
+        if nests.is_single(rows):
+            raise InputError("The elements of a ClientData must be `(x, y)` pairs or dictionaries.")
+        if data.label or data.drop:
+            raise InputError("`data.label` and `data.drop` are for dictionaries; these are tuples.")
+        return arrays.named_parts(rows)
     label = data.label or next((name for name in ("y", "label") if name in rows), None)
     if label is None:
         raise InputError(f"Set `data.label` to one of: {listing(rows)}.")
     check_names("feature", [label, *(data.drop or ())], rows)
-    features = [value for name, value in rows.items() if name not in (label, *(data.drop or ()))]
+    features = {k: v for k, v in rows.items() if k not in (label, *(data.drop or ()))}
+    weights = {key: features.pop(key) for key in ["sample_weight"] if key in features}
     if not features:
         raise InputError("The client data has no feature beside its label.")
-    if len(features) == 1:
-        return features[0], rows[label]
-    return np.concatenate([f.reshape(len(f), -1) for f in features], axis=1), rows[label]
+    x = next(iter(features.values())) if len(features) == 1 else features
+    return {"x": x, "y": rows[label], **weights}

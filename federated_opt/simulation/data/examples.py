@@ -1,4 +1,4 @@
-"""The two forms of a data set, before and after splitting, and their size limits."""
+"""The two forms of a data set: before and after splitting."""
 
 import dataclasses
 import hashlib
@@ -7,26 +7,55 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from federated_opt.core.errors import InputError
+from federated_opt.simulation.data import nests
+from federated_opt.simulation.data.nests import Nest
 
-MAX_CLASSES = 10_000
-MAX_BYTES = 8 * 2**30  # Of examples in memory.
+NO_OWNER = -1
 _CLIENTS_IN_SUMMARY = 100
 
 
 @dataclasses.dataclass(frozen=True)
 class Encoded:
-    """Model inputs and targets, with a record of how they came from the user's values."""
+    """Model inputs and labels, with a record of how they came from the user's values.
 
-    x: np.ndarray
+    Attributes:
+        x: The inputs.
+        y: Class indices with -1 for padding, or rows of regression targets.
+        preprocessing: How a table's columns were encoded.
+        targets: `y` as it was given, which a user's own loss expects. Empty for words and tables.
+        sample_weight: The user's weights, times zero where `targets` are padding.
+        is_feature_table: Whether `x` holds named features that a model may take side by side.
+        columns: The column names of `x` and of `y`, where they were DataFrames.
+    """
+
+    x: Nest
     y: np.ndarray
     preprocessing: dict[str, Any] = dataclasses.field(default_factory=dict)
-    target_scale: float = 1.0
+    targets: Nest = ()
+    sample_weight: Nest = ()
+    is_feature_table: bool = False
+    columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def __call__(self, train_rows: np.ndarray) -> "Encoded":
         """Serves as `Examples.encode` for data that needs no fitting."""
         return self
+
+    @property
+    def target_scale(self) -> float:
+        """What a standardized target is multiplied by, to return to its own units."""
+        return self.preprocessing.get("target", {}).get("scale", 1.0)
+
+    @property
+    def target_mean(self) -> float:
+        """What is then added to it."""
+        return self.preprocessing.get("target", {}).get("mean", 0.0)
+
+    def in_own_units(self, values: np.ndarray) -> np.ndarray:
+        """Undoes the standardizing of regression targets, in float64."""
+        return values.astype(np.float64) * self.target_scale + self.target_mean
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +63,15 @@ class Examples:
     """What a source loads. Nothing here depends on a seed.
 
     Attributes:
-        labels: Class indices, a row of them per sequence with -1 for padding, or rows of targets.
+        labels: As `Encoded.y`, but never standardized.
         classes: The name of each class. `None` means regression.
         encode: Returns every row as numbers, fitting only on the training rows it is given.
         clients: The index in `client_names` of each row's client, if the data has its own clients.
         test_size: The number of rows at the end that are the source's own test set.
+        test_clients: Like `clients` for those rows, if their owners are known.
+        are_whole_numbers: Whether the labels could be classes or a quantity, and no key said which.
+        question: What to ask then, unless the model shows which. Without it, they are classes.
+        table_rows: For a table, each example's position among its rows.
     """
 
     labels: np.ndarray
@@ -47,6 +80,10 @@ class Examples:
     clients: np.ndarray | None = None
     client_names: list[str] = dataclasses.field(default_factory=list)
     test_size: int = 0
+    test_clients: np.ndarray | None = None
+    are_whole_numbers: bool = False
+    question: str | None = None
+    table_rows: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +91,10 @@ class FederatedData:
     """Examples split for one seed. Every set is an array of row numbers into `encoded`.
 
     Client `i` holds `client_rows[offsets[i]:offsets[i + 1]]`.
+
+    Attributes:
+        client_names: The clients that train, and then those that have held-out rows only.
+        owners: For each set in `held_out`, each row's index in `client_names`, or `NO_OWNER`.
     """
 
     encoded: Encoded
@@ -62,6 +103,7 @@ class FederatedData:
     offsets: np.ndarray
     client_names: list[str]
     held_out: dict[str, np.ndarray]
+    owners: dict[str, np.ndarray]
 
     @property
     def num_clients(self) -> int:
@@ -71,15 +113,27 @@ class FederatedData:
         """Returns the row numbers of one client's training examples."""
         return self.client_rows[self.offsets[client] : self.offsets[client + 1]]
 
+    def held_out_by_client(self, name: str) -> dict[int, np.ndarray]:
+        """Returns the row numbers of a held-out set, for each owner that has any."""
+        if name not in self.held_out:
+            return {}
+        order = np.argsort(self.owners[name], kind="stable")
+        owners, starts = np.unique(self.owners[name][order], return_index=True)
+        return dict(
+            zip(owners.tolist(), np.split(self.held_out[name][order], starts[1:]), strict=True)
+        )
+
     def description(self) -> str:
         """Returns one line about clients, examples and classes."""
         sizes = np.diff(self.offsets)
+        shapes = ", ".join(str(array.shape[1:]) for array in nests.arrays_in(self.encoded.x))
+        task = f"{len(self.classes):,} classes" if self.classes else "regression"
         parts = [
             f"{self.num_clients:,} clients with {sizes.min():,} to {sizes.max():,} examples each "
             f"(median {np.median(sizes):,.0f}, {sizes.sum():,} in all)",
             *(f"{len(rows):,} {name} examples" for name, rows in self.held_out.items()),
-            f"{len(self.classes):,} classes" if self.classes else "regression",
-            f"inputs of shape {self.encoded.x.shape[1:]}",
+            task if len(nests.arrays_in(self.encoded.targets)) < 2 else "several targets",
+            f"inputs of shape {shapes}",
         ]
         return "; ".join(parts)
 
@@ -105,10 +159,27 @@ class FederatedData:
 
     def fingerprint(self) -> str:
         """Returns a hash of everything that training and evaluation read."""
-        arrays = [self.encoded.x, self.encoded.y, self.client_rows, self.offsets]
-        return digest(
-            [*arrays, *self.held_out.values()], (self.classes, self.encoded.preprocessing)
-        )
+        encoded = self.encoded
+        # Released folders hashed a table of features joined, and a single target as `y` alone.
+        x = joined_features(encoded.x) if encoded.is_feature_table else encoded.x
+        targets = () if nests.is_single(encoded.targets) else encoded.targets
+        arrays = tf.nest.flatten([x, encoded.y, self.client_rows, self.offsets])
+        arrays += [*self.held_out.values(), *tf.nest.flatten([targets, encoded.sample_weight])]
+        return digest(arrays, (self.classes, encoded.preprocessing))
+
+
+def joined_dtype(dtypes: list[np.dtype]) -> np.dtype:
+    """Returns the dtype of inputs side by side. Integers stay: they may be pixels or tokens."""
+    common = np.result_type(*dtypes)
+    if common == np.uint8:
+        return common
+    return np.dtype(np.int32 if common.kind in "iu" else tf.keras.backend.floatx())
+
+
+def joined_features(x: Nest) -> np.ndarray:
+    """Returns several inputs side by side, as one matrix."""
+    columns = [array.reshape(len(array), -1) for array in nests.arrays_in(x)]
+    return np.concatenate(columns, axis=1).astype(joined_dtype([c.dtype for c in columns]))
 
 
 def digest(arrays: list[np.ndarray], details: object) -> str:
@@ -122,26 +193,6 @@ def digest(arrays: list[np.ndarray], details: object) -> str:
 def quantile_bins(targets: np.ndarray, bins: int) -> np.ndarray:
     """Stands in for classes in regression: equally filled bins of the first target."""
     return np.argsort(np.argsort(targets[:, 0], kind="stable")) * bins // len(targets)
-
-
-def check_bytes(what: str, size: int) -> None:
-    """Refuses data that would exhaust memory."""
-    if size > MAX_BYTES:
-        raise InputError(
-            f"{what} would take {size / 2**30:,.1f} GiB of memory, and the limit is "
-            f"{MAX_BYTES / 2**30:g} GiB. Use fewer rows or features."
-        )
-
-
-def check_classes(what: str, count: int) -> None:
-    """Refuses a label with one class, or with too many."""
-    if count < 2:
-        raise InputError(f"{what} has only one class, so there is nothing to learn.")
-    if count > MAX_CLASSES:
-        raise InputError(
-            f"{what} has {count:,} classes, and the limit is {MAX_CLASSES:,}. If it is a "
-            'quantity, set data.task = "regression".'
-        )
 
 
 def existing_file(path: str | None, source: str, max_bytes: int) -> Path:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.data import arrays, examples
+from federated_opt.simulation.data import arrays, limits
 from federated_opt.simulation.data.examples import Encoded, Examples
 from federated_opt.simulation.experiment import settings
 
@@ -28,7 +28,9 @@ def load_digits(data: settings.Data) -> Examples:
     from sklearn import datasets  # Slow to import, and most sources do without it.
 
     digits = datasets.load_digits()
-    return arrays.from_mapping({"x": digits.images[..., None] / 16, "y": digits.target}, None)
+    return arrays.from_mapping(
+        {"x": digits.images[..., None] / 16, "y": digits.target}, "classification"
+    )
 
 
 def load_fashion_mnist(data: settings.Data) -> Examples:
@@ -60,7 +62,7 @@ def _read_idx(folder: Path, name: str) -> np.ndarray:
             magic, *shape = struct.unpack(f">{rank + 1}I", file.read(4 * (rank + 1)))
             if magic != 0x800 + rank:
                 raise InputError(damaged)
-            examples.check_bytes(str(path), 4 * math.prod(shape))
+            limits.check_bytes(str(path), 4 * math.prod(shape))
             content = file.read(math.prod(shape) + 1)
     except (EOFError, gzip.BadGzipFile, zlib.error, struct.error) as error:
         raise InputError(damaged) from error

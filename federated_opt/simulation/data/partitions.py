@@ -50,6 +50,20 @@ def shards(
     return owners
 
 
+def alike(
+    labels: np.ndarray, dealt_labels: np.ndarray, owners: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Deals out each class in the shares in which `owners` hold it already."""
+    result = np.empty(len(labels), np.int64)
+    for label in np.unique(labels):
+        rows = rng.permutation(np.flatnonzero(labels == label))
+        holders = owners[dealt_labels == label]
+        holders = np.sort(holders if len(holders) else owners)
+        positions = (np.arange(len(rows)) + rng.random()) / len(rows) * len(holders)
+        result[rows] = holders[positions.astype(int)]
+    return result
+
+
 def spare_rows(owners: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Returns, in random order, all rows but one of each client."""
     order = rng.permutation(len(owners))

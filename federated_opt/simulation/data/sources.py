@@ -1,7 +1,10 @@
 """Chooses the loader for `data.source`, or for data given in Python."""
 
-from collections.abc import Collection, Mapping
+import types
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
+
+import numpy as np
 
 from federated_opt.core.errors import InputError, unknown_name
 from federated_opt.simulation.data import arrays, client_data, images, text
@@ -9,15 +12,13 @@ from federated_opt.simulation.data.examples import Examples
 from federated_opt.simulation.experiment import settings, user_code
 
 
-def _load_csv(data: settings.Data) -> Examples:
+def _tables() -> types.ModuleType:
     from federated_opt.simulation.data import tables  # pandas and scikit-learn are slow to import.
 
-    return tables.load_csv(data)
+    return tables
 
 
-# The keys that a loader may read. All others of `[data]` belong to the split.
-SOURCE_KEYS = (
-    "path",
+_TABLE_KEYS = (
     "task",
     "label",
     "client",
@@ -26,15 +27,16 @@ SOURCE_KEYS = (
     "missing",
     "threshold",
     "decimal",
-    "encoding",
-    "sequence_length",
+    "standardize_label",
 )
-_BUILT_IN = {
+# The keys that a loader may read. All others of `[data]` belong to the split.
+SOURCE_KEYS = ("path", *_TABLE_KEYS, "encoding", "sequence_length")
+_BUILT_IN: dict[str, tuple[Callable[[settings.Data], Examples], list[str]]] = {
     "digits": (images.load_digits, []),
     "fashion_mnist": (images.load_fashion_mnist, ["path"]),
     "shakespeare": (text.load_shakespeare, ["path", "encoding", "sequence_length"]),
     "npz": (arrays.load_npz, ["path", "task"]),
-    "csv": (_load_csv, [key for key in SOURCE_KEYS if key != "sequence_length"]),
+    "csv": (lambda data: _tables().load_csv(data), ["path", "encoding", *_TABLE_KEYS]),
 }
 
 
@@ -69,22 +71,36 @@ def _refuse_others(data: settings.Data, keys: Collection[str]) -> None:
 
 
 def _from_python(value: Any, data: settings.Data) -> Examples:
+    if hasattr(value, "columns"):
+        _refuse_others(data, ["path", *_TABLE_KEYS])
+        return _tables().from_frame(value, data)
     is_pair = isinstance(value, tuple) and len(value) == 2
     train, test = value if is_pair and client_data.is_client_data(value[0]) else (value, None)
     if client_data.is_client_data(train):
         _refuse_others(data, ["path", "task", "label", "drop"])
         return client_data.from_client_data(train, test, data)
     _refuse_others(data, ["path", "task"])
+    by_client = [_by_client(side) for side in (value if is_pair else [value])]
+    if all(by_client):
+        return arrays.from_clients(by_client, data.task)
     if is_pair and all(isinstance(side, tuple) for side in value):
-        value = dict(zip(("x", "y", "x_test", "y_test"), (*value[0], *value[1]), strict=True))
-    elif is_pair:
-        value = {"x": value[0], "y": value[1]}
-    elif isinstance(value, list) and all(isinstance(item, tuple) for item in value):
-        value = dict(enumerate(value))
+        value = {**arrays.named_parts(value[0]), **arrays.named_parts(value[1], "_test")}
+    elif isinstance(value, tuple):
+        value = arrays.named_parts(value)
     if not isinstance(value, Mapping):
         raise InputError(
-            "The data must be a ClientData, `(x, y)`, a dictionary of arrays, or `(x, y)` pairs by "
-            f"client; found {type(value).__name__}."
+            "The data must be a ClientData, a DataFrame, `(x, y)`, a dictionary of arrays, or "
+            f"`(x, y)` pairs by client; found {type(value).__name__}."
         )
-    named = value if arrays.is_array_mapping(value) else arrays.join_clients(value)
-    return arrays.from_mapping(named, data.task)
+    return arrays.from_mapping(value, data.task)
+
+
+def _by_client(value: Any) -> Mapping[Any, Any]:
+    """Returns each client's tuple, or nothing if the value has another form."""
+    clients = dict(enumerate(value)) if isinstance(value, list) else value
+    if not isinstance(clients, Mapping):
+        return {}
+    are_examples = (
+        isinstance(own, tuple) and not any(map(np.isscalar, own)) for own in clients.values()
+    )
+    return clients if all(are_examples) else {}

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from federated_opt.core.errors import InputError, log
 from federated_opt.simulation.data import examples, partitions
@@ -72,17 +73,24 @@ def split(source: Examples, data: settings.Data, seed: int) -> FederatedData:
         )
     rows, test = np.split(np.arange(len(source.labels)), [len(source.labels) - source.test_size])
     owners = np.zeros(len(rows), np.int64) if source.clients is None else source.clients
+    test_owners = np.full(len(test), examples.NO_OWNER)
+    if source.test_clients is not None:
+        test_owners = source.test_clients
     if data.test_fraction:
         rng = seeds.generator(data.test_seed or 0, seeds.Stream.TEST)
         held = _hold_out(owners, data.test_fraction, data.holdout, rng)
-        rows, owners, test = rows[~held], owners[~held], rows[held]
+        rows, owners, test, test_owners = rows[~held], owners[~held], rows[held], owners[held]
     if source.clients is None:
         owners = _partition(source, rows, data, seeds.generator(seed, seeds.Stream.PARTITION))
-    validation = rows[:0]
+        strata = _strata(source, slice(None))
+        rng = seeds.generator(seed, seeds.Stream.TEST_OWNERS)
+        test_owners = partitions.alike(strata[test], strata[rows], owners, rng)
+    held_out = {"test": (test, test_owners)}
     if data.validation_fraction:
         rng = seeds.generator(seed, seeds.Stream.VALIDATION)
         held = _hold_out(owners, data.validation_fraction, data.holdout, rng)
-        rows, owners, validation = rows[~held], owners[~held], rows[held]
+        held_out = {"validation": (rows[held], owners[held]), **held_out}
+        rows, owners = rows[~held], owners[~held]
 
     encoded = source.encode(rows)
     finite = is_finite(encoded, slice(None))
@@ -92,23 +100,32 @@ def split(source: Examples, data: settings.Data, seed: int) -> FederatedData:
             "dropped.",
             np.count_nonzero(~finite),
         )
-    held_out = {"validation": validation[finite[validation]], "test": test[finite[test]]}
-    clients, sizes = np.unique(owners, return_counts=True)
+    held_out = {
+        name: (part[finite[part]], its_owners[finite[part]])
+        for name, (part, its_owners) in held_out.items()
+        if finite[part].any()
+    }
+    names = source.client_names or [str(number) for number in range(data.clients or 0)]
+    trainers, sizes = np.unique(owners, return_counts=True)
+    order = np.concatenate([trainers, np.setdiff1d(np.arange(len(names)), trainers)])
+    new_number = np.append(np.argsort(order), examples.NO_OWNER)  # NO_OWNER reads the last entry.
     return FederatedData(
         encoded,
         source.classes,
         client_rows=rows[np.argsort(owners, kind="stable")].astype(np.int32),
         offsets=np.concatenate([[0], np.cumsum(sizes)]),
-        client_names=[source.client_names[c] if source.client_names else str(c) for c in clients],
-        held_out={name: part.astype(np.int32) for name, part in held_out.items() if len(part)},
+        client_names=[names[client] for client in order],
+        held_out={name: part.astype(np.int32) for name, (part, _) in held_out.items()},
+        owners={name: new_number[its_owners] for name, (_, its_owners) in held_out.items()},
     )
 
 
 def is_finite(encoded: examples.Encoded, rows: np.ndarray | slice) -> np.ndarray:
     """Returns which of `rows` hold neither NaN nor infinity."""
+    arrays = tf.nest.flatten([encoded.y, encoded.x, encoded.targets, encoded.sample_weight])
+    numbers = (a.reshape(len(a), -1)[rows] for a in arrays if a.dtype.kind != "S")
     with np.errstate(invalid="ignore"):
-        sums = (a.reshape(len(a), -1)[rows].sum(1, np.float64) for a in (encoded.x, encoded.y))
-        return np.isfinite(sum(sums))
+        return np.isfinite(sum(array.sum(1, np.float64) for array in numbers))
 
 
 def _hold_out(
@@ -141,8 +158,13 @@ def _partition(
         )
     if data.partition == "iid":
         return partitions.iid(len(rows), data.clients, rng)
-    labels = source.labels[rows].reshape(len(rows), -1)
-    labels = examples.quantile_bins(labels, 10) if source.classes is None else labels[:, 0]
+    labels = _strata(source, rows)
     if data.partition == "dirichlet":
         return partitions.dirichlet(labels, data.clients, data.alpha, rng, bool(data.capped))
     return partitions.shards(labels, data.clients, data.shards_per_client, rng)
+
+
+def _strata(source: Examples, rows: np.ndarray | slice) -> np.ndarray:
+    """Returns each row's first class or, for regression, the decile of its first target."""
+    labels = source.labels.reshape(len(source.labels), -1)[rows]
+    return examples.quantile_bins(labels, 10) if source.classes is None else labels[:, 0]

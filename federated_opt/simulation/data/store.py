@@ -1,23 +1,16 @@
 """Loads each source once, and splits it once for each seed."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from federated_opt.core.cache import Cache
 from federated_opt.simulation.data import sources, splitting
 from federated_opt.simulation.data.examples import Encoded, Examples, FederatedData
+from federated_opt.simulation.data.nests import Nest
 from federated_opt.simulation.experiment import settings
 
 _SPLITS_KEPT = 8
-
-
-class Inputs(NamedTuple):
-    """Data split for a seed, with its examples as tensors."""
-
-    data: FederatedData
-    x: tf.Tensor
-    y: tf.Tensor
 
 
 class DataStore:
@@ -50,13 +43,9 @@ class DataStore:
         key = repr(resolved), seed
         return self._splits.get(key, lambda: splitting.split(source, resolved, seed))
 
-    def inputs(self, data: settings.Data, seed: int) -> Inputs:
-        """Returns the split with its tensors, which splits of the same arrays share."""
-        split = self.split(data, seed)
+    def input_tensors(self, encoded: Encoded) -> Nest:
+        """Returns `x` as tensors, which the splits of the same arrays share."""
         # Keeping the arrays beside their tensors stops their id from being reused.
-        _, x, y = self._tensors.get(id(split.encoded), lambda: _with_tensors(split.encoded))
-        return Inputs(split, x, y)
-
-
-def _with_tensors(encoded: Encoded) -> tuple[Encoded, tf.Tensor, tf.Tensor]:
-    return encoded, tf.constant(encoded.x), tf.constant(encoded.y)
+        return self._tensors.get(
+            id(encoded), lambda: (encoded, tf.nest.map_structure(tf.constant, encoded.x))
+        )[1]

@@ -1,63 +1,32 @@
-"""The `csv` source: a table's columns as labels, clients and features."""
-
-import dataclasses
-from typing import Any
+"""A table's columns as labels, clients and features."""
 
 import numpy as np
 import pandas as pd
-from sklearn import impute, preprocessing
 
 from federated_opt.core.errors import InputError, listing, log
-from federated_opt.simulation.data import cells, csv_file, examples
-from federated_opt.simulation.data.examples import Encoded, Examples
+from federated_opt.simulation.data import cells, csv_file, labels, limits, table_encoding
+from federated_opt.simulation.data.examples import Examples
 from federated_opt.simulation.experiment import settings
 
 MAX_CATEGORIES = 1_000
-_FEW = 50  # Up to this many different values can pass for classes or categories unasked.
-
-
-@dataclasses.dataclass(frozen=True)
-class _Encoder:
-    """Imputes, scales and one-hot encodes, from what the training rows show."""
-
-    numbers: dict[str, np.ndarray]
-    categories: dict[str, tuple[np.ndarray, list[str]]]
-    labels: np.ndarray
-
-    def __call__(self, train_rows: np.ndarray) -> Encoded:
-        blocks: list[np.ndarray] = []
-        features: list[dict[str, Any]] = []
-        for name, values in self.numbers.items():
-            column, absent = values[:, None], np.isnan(values[:, None])
-            imputer = impute.SimpleImputer(strategy="mean", keep_empty_features=True)
-            scaled, record = _standardize(
-                imputer.fit(column[train_rows]).transform(column), train_rows
-            )
-            blocks.append(scaled)
-            features.append({"column": name, **record})
-            if absent[train_rows].any():
-                blocks.append(absent)
-                features.append({"column": name, "equals": None})
-        for name, (codes, names) in self.categories.items():
-            seen = np.unique(codes[train_rows])
-            blocks.append(codes[:, None] == seen)
-            features += [{"column": name, "equals": names[c] if c >= 0 else None} for c in seen]
-        x = np.concatenate(blocks, axis=1, dtype=np.float32)
-        if self.labels.ndim == 1:
-            return Encoded(x, self.labels, {"features": features})
-        y, target = _standardize(self.labels, train_rows)
-        return Encoded(x, y, {"features": features, "target": target}, target["scale"])
-
-
-def _standardize(column: np.ndarray, train_rows: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
-    scaler = preprocessing.StandardScaler().fit(column[train_rows])
-    record = {"mean": float(scaler.mean_[0]), "scale": float(scaler.scale_[0])}
-    return scaler.transform(column).astype(np.float32), record
 
 
 def load_csv(data: settings.Data) -> Examples:
     """Loads a table with a label column and, optionally, a client column."""
-    frame, separator, label, client = csv_file.read(data)
+    return _from_table(*csv_file.read(data), data)
+
+
+def from_frame(given: pd.DataFrame, data: settings.Data) -> Examples:
+    """Reads a DataFrame as the CSV file of the same cells would be read."""
+    frame = table_encoding.as_table(given)
+    frame = frame.mask(frame.isin(data.missing or ()))
+    as_text = dict.fromkeys(csv_file.text_columns(data, list(frame)), object)
+    return _from_table(frame.astype(as_text), ",", data)
+
+
+def _from_table(frame: pd.DataFrame, separator: str, data: settings.Data) -> Examples:
+    label, client = csv_file.label_and_client(data, list(frame))
+    all_rows = frame.index
     dropped, categorical = (
         {
             csv_file.find_column(f"data.{key}", name, list(frame))
@@ -74,18 +43,22 @@ def load_csv(data: settings.Data) -> Examples:
         if frame[name].dtype.kind not in "iuf"
     }
     clients, client_names = columns.pop(client).categories() if client else (None, [])
-    decimal = data.decimal or _decimal_mark(frame, columns, separator)
+    decimal = data.decimal or table_encoding.decimal_mark(frame, columns, separator)
 
     def numbers_in(name: str) -> np.ndarray | None:
         if name in categorical:
             return None
-        values = columns[name].numbers(decimal) if name in columns else frame[name].to_numpy(float)
+        values = (
+            columns[name].numbers(decimal)
+            if name in columns
+            else frame[name].to_numpy(float, na_value=np.nan)
+        )
         if values is not None and np.isinf(values).any():
             row = frame.index[np.argmax(np.isinf(values))]
             raise InputError(f"Row {row}, column {name!r} is infinite. Mend the cell or empty it.")
         return values
 
-    labels, classes = _labels(columns[label], numbers_in(label), data)
+    read = _labels(columns[label], numbers_in(label), data)
     features = {name: numbers_in(name) for name in frame if name not in (label, client)}
     numbers = {k: v for k, v in features.items() if v is not None and not np.isnan(v).all()}
     words = {name: columns[name].categories() for name, v in features.items() if v is None}
@@ -95,7 +68,14 @@ def load_csv(data: settings.Data) -> Examples:
     if guessed := [f"{k} ({len(v[1])})" for k, v in categories.items() if k not in categorical]:
         log.warning("Read as categories: %s.", listing(guessed))
     _check_size(len(frame), numbers, categories)
-    return Examples(labels, classes, _Encoder(numbers, categories, labels), clients, client_names)
+    standardize = read.classes is None and data.standardize_label is not False
+    return Examples(
+        encode=table_encoding.Encoder(numbers, categories, read.labels, standardize),
+        clients=clients,
+        client_names=client_names,
+        table_rows=all_rows.get_indexer(frame.index),
+        **read._asdict(),
+    )
 
 
 def _complete_rows(
@@ -114,21 +94,7 @@ def _complete_rows(
     return frame
 
 
-def _decimal_mark(
-    frame: pd.DataFrame, columns: dict[str, cells.Column], separator: str
-) -> str | None:
-    """Returns the decimal mark that the numbers prove, or else the one the separator implies."""
-    marks = set().union(*(column.decimal_marks() for column in columns.values()))
-    if any((frame[name] % 1 > 0).any() for name in frame.select_dtypes("float")):
-        marks.add(".")
-    if len(marks) == 1:
-        return marks.pop()
-    return "." if marks or separator == "," else None
-
-
-def _labels(
-    column: cells.Column, values: np.ndarray | None, data: settings.Data
-) -> tuple[np.ndarray, list[str] | None]:
+def _labels(column: cells.Column, values: np.ndarray | None, data: settings.Data) -> labels.Labels:
     what = f"The label {column.name!r}"
     if values is None:
         if data.task == "regression" or data.threshold is not None:
@@ -136,9 +102,9 @@ def _labels(
                 f"{what} holds words, but regression and `data.threshold` need numbers."
             )
         codes, names = column.categories()
-        examples.check_classes(what, len(names))
+        limits.check_classes(what, len(names))
         order = sorted(range(len(names)), key=lambda code: names[code].casefold())
-        return np.argsort(order).astype(np.int32)[codes], [names[code] for code in order]
+        return labels.Labels(np.argsort(order).astype(np.int32)[codes], [names[c] for c in order])
     if np.isnan(values).any():
         raise InputError(
             f'{what} has cells such as "-" among its numbers; list them in `data.missing`.'
@@ -147,22 +113,22 @@ def _labels(
         if data.task == "regression":
             raise InputError("`data.threshold` makes two classes; remove it for regression.")
         above = values > data.threshold
-        examples.check_classes(f"{what}, cut at {data.threshold:g},", len(np.unique(above)))
-        return above.astype(np.int32), [f"up to {data.threshold:g}", f"above {data.threshold:g}"]
+        limits.check_classes(f"{what}, cut at {data.threshold:g},", len(np.unique(above)))
+        names = [f"up to {data.threshold:g}", f"above {data.threshold:g}"]
+        return labels.Labels(above.astype(np.int32), names)
     distinct, codes = np.unique(values, return_inverse=True)
     if data.task == "regression" or (data.task is None and (distinct % 1).any()):
-        return values[:, None], None
-    if data.task is None and len(distinct) > _FEW:
-        raise InputError(
-            f'{what} has {len(distinct):,} different whole numbers. Set data.task = "regression" '
-            'or "classification".'
-        )
-    examples.check_classes(what, len(distinct))
-    return codes.astype(np.int32), [f"{value:.15g}" for value in distinct]
+        return labels.Labels(values[:, None], None)
+    if data.task is None and len(distinct) > labels.FEW:
+        question = labels.question_about(what, len(distinct))
+        return labels.Labels(values[:, None], None, True, question)
+    limits.check_classes(what, len(distinct))
+    is_open = data.task is None and len(distinct) > 2
+    return labels.Labels(codes.astype(np.int32), [f"{v:.15g}" for v in distinct], is_open)
 
 
 def _is_identifier(codes: np.ndarray, names: list[str]) -> bool:
-    return len(names) > max(_FEW, np.count_nonzero(codes >= 0) / 2)
+    return len(names) > max(labels.FEW, np.count_nonzero(codes >= 0) / 2)
 
 
 def _check_size(
@@ -177,4 +143,4 @@ def _check_size(
                 f"{MAX_CATEGORIES:,}. List it in `data.drop`, or group its values."
             )
     width = len(numbers) + sum(len(names) for _, names in categories.values())
-    examples.check_bytes(f"{rows:,} rows of {width:,} encoded features", 4 * rows * width)
+    limits.check_bytes(f"{rows:,} rows of {width:,} encoded features", 4 * rows * width)

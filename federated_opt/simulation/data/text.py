@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from federated_opt.core.errors import InputError, log
-from federated_opt.simulation.data import examples
+from federated_opt.simulation.data import examples, limits
 from federated_opt.simulation.data.examples import Encoded, Examples
 from federated_opt.simulation.experiment import settings
 
@@ -43,8 +43,8 @@ def from_texts(train: Mapping[str, str], test: Mapping[str, str], length: int | 
     train = {name: text for name, text in train.items() if len(text) > 1}
     texts = [*train.values(), *test.values()]
     alphabet = sorted(set().union(*texts))
-    examples.check_classes("The text", len(alphabet))
-    examples.check_bytes("The text", sum(8 * (len(text) + length) for text in texts))
+    limits.check_classes("The text", len(alphabet))
+    limits.check_bytes("The text", sum(8 * (len(text) + length) for text in texts))
     points = np.array([ord(character) for character in alphabet])
     inputs, labels = [], []
     for text in texts:
@@ -53,5 +53,9 @@ def from_texts(train: Mapping[str, str], test: Mapping[str, str], length: int | 
         inputs.append(np.pad(codes[:-1], padding).reshape(-1, length))
         labels.append(np.pad(codes[1:], padding, constant_values=-1).reshape(-1, length))
     x, y = np.concatenate(inputs, dtype=np.int32), np.concatenate(labels, dtype=np.int32)
-    clients = np.repeat(np.arange(len(train)), [len(rows) for rows in inputs[: len(train)]])
-    return Examples(y, alphabet, Encoded(x, y), clients, list(train), len(x) - len(clients))
+    index = {name: number for number, name in enumerate(dict.fromkeys([*train, *test]))}
+    owners = np.repeat([index[name] for name in (*train, *test)], [len(rows) for rows in inputs])
+    clients, test_clients = np.split(owners, [sum(map(len, inputs[: len(train)]))])
+    return Examples(
+        y, alphabet, Encoded(x, y), clients, list(index), len(test_clients), test_clients
+    )

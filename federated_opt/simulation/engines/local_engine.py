@@ -28,6 +28,7 @@ from federated_opt.simulation.round.state import (
 )
 from federated_opt.simulation.tasks.graphs import FlatFunction, specs_of, stacked_specs_of, trace
 from federated_opt.simulation.tasks.keras_task import KerasTask
+from federated_opt.simulation.tasks.task import Rows
 from federated_opt.simulation.tasks.task_pool import TaskPool
 
 
@@ -83,7 +84,7 @@ def _run_lane(
     table = np.array([(ends[i], ends[i + 1], job.seed) for i, job in enumerate(jobs)], np.int64)
     order = np.concatenate([job.order for job in jobs], axis=1)
     states = tf.nest.map_structure(lambda stacked: stacked[share], cohort.states)
-    return lane(broadcast, cohort.inputs.x, cohort.inputs.y, order, table, states)
+    return lane(broadcast, cohort.inputs.tensors, order, table, states)
 
 
 def _in_cohort_order(by_lane: Sequence[Nest], shares: Sequence[list[int]]) -> Nest:
@@ -95,9 +96,7 @@ def _in_cohort_order(by_lane: Sequence[Nest], shares: Sequence[list[int]]) -> Ne
 
 def _trace_lane(work: ClientWork, task: KerasTask, start: Start) -> FlatFunction:
     """Returns a function that runs several clients, adds their totals and stacks the rest."""
-    x_spec, y_spec = task.shape.specs()
-    order_spec = tf.TensorSpec([None, None], tf.int32)
-    data_spec = ClientData(x_spec, y_spec, order_spec, tf.TensorSpec([], tf.int64))
+    data_spec = ClientData.specs(task.specs)
     one_client = trace(
         functools.partial(work.run, task),
         specs_of(start.broadcast),
@@ -109,8 +108,7 @@ def _trace_lane(work: ClientWork, task: KerasTask, start: Start) -> FlatFunction
 
     def many_clients(
         broadcast: Broadcast,
-        x: tf.Tensor,
-        y: tf.Tensor,
+        examples: Rows,
         order: tf.Tensor,
         table: tf.Tensor,
         states: ClientState,
@@ -120,7 +118,7 @@ def _trace_lane(work: ClientWork, task: KerasTask, start: Start) -> FlatFunction
         def add_client(index: tf.Tensor, totals: Totals, rows: Nest) -> Nest:
             first, end, seed = tf.unstack(table[index])
             state = tf.nest.map_structure(lambda stacked: stacked[index], states)
-            client = one_client(broadcast, ClientData(x, y, order[:, first:end], seed), state)
+            client = one_client(broadcast, ClientData(examples, order[:, first:end], seed), state)
             own = tf.nest.flatten((client.stack, client.state))
             rows = [array.write(index, row) for array, row in zip(rows, own, strict=True)]
             return index + 1, add_totals(totals, client.totals), rows
@@ -140,7 +138,7 @@ def _trace_lane(work: ClientWork, task: KerasTask, start: Start) -> FlatFunction
         return ClientOutput(totals, *stacked)
 
     table_spec = tf.TensorSpec([None, 3], tf.int64)
-    specs = x_spec, y_spec, order_spec, table_spec, stacked_specs_of(start.client)
+    specs = data_spec.examples, data_spec.order, table_spec, stacked_specs_of(start.client)
     return FlatFunction(many_clients, specs_of(start.broadcast), *specs)
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from federated_opt.core.round_part import Nest
+from federated_opt.simulation.data import nests
 from federated_opt.simulation.engines import tff_worker
 from federated_opt.simulation.engines.engine import Cohort, Engine, Host, RoundResult
 from federated_opt.simulation.engines.tff_graphs import Computation, type_of
@@ -50,10 +51,10 @@ class TffEngine(Engine):
 
 def _client_values(cohort: Cohort, position: int) -> tuple[np.ndarray, ...]:
     """Returns a client's own examples as tensors, which TFF moves much faster than datasets."""
-    job, encoded = cohort.assignments[position], cohort.inputs.data.encoded
+    job = cohort.assignments[position]
     rows, order = np.unique(job.order, return_inverse=True)
     order = order.reshape(job.order.shape).astype(np.int32)
-    data = ClientData(encoded.x[rows], encoded.y[rows], order, np.int64(job.seed))
+    data = ClientData(nests.take(cohort.inputs.arrays, rows), order, np.int64(job.seed))
     state = tf.nest.map_structure(lambda stacked: stacked[position], cohort.states)
     return _flat((data, state, np.int32(position)))
 
@@ -64,11 +65,7 @@ def _flat(structure: Nest) -> tuple[np.ndarray, ...]:
 
 def _federated_round(definition: Round, start: Start, tasks: TaskPool) -> Any:
     server_specs = specs_of((start.broadcast, start.server.optimizer))
-    data_spec = ClientData(
-        *tasks.first.shape.specs(),
-        tf.TensorSpec([None, None], tf.int32),
-        tf.TensorSpec([], tf.int64),
-    )
+    data_spec = ClientData.specs(tasks.first.specs)
     client_specs = data_spec, specs_of(start.client), tf.TensorSpec([], tf.int32)
 
     def run_client(broadcast: Broadcast, own: Nest) -> Nest:

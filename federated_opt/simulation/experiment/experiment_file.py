@@ -21,7 +21,7 @@ else:
 ExperimentSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 
 _MAX_BYTES = 1_000_000
-_KEYS_WITH_PATHS = ("data.path", *settings.NAME_KEYS)
+_KEYS_WITH_PATHS = (*settings.PATH_KEYS, *settings.NAME_KEYS)
 _WRITTEN_IN = "# Should the project move, paths are found from where this file was written: "
 # Below these tables, the keys are an experiment's own dotted keys.
 _DEPTH_OF_DOTTED_KEYS = {"sweep.space": 2, "sweep.candidates": 3}
@@ -153,7 +153,7 @@ def _split_path(key: str, value: Any) -> tuple[str | None, str]:
     """Returns the absolute path with which a value begins, if it does, and what follows it."""
     if key not in _KEYS_WITH_PATHS or not isinstance(value, str) or not os.path.isabs(value):
         return None, ""
-    if key == "data.path":
+    if key in settings.PATH_KEYS:
         return value, ""
     file, _, function = value.rpartition(":")
     return file, f":{function}"
@@ -192,7 +192,7 @@ def _plain(value: Any) -> Any:
 
 def _anchor(tables: Mapping[str, Any], folders: list[Path]) -> dict[str, Any]:
     def resolve(name: str, value: Any) -> Any:
-        if name == "data.path" and isinstance(value, str):
+        if name in settings.PATH_KEYS and isinstance(value, str):
             paths = [folder / Path(value).expanduser() for folder in folders]
             return os.path.abspath(next((path for path in paths if path.exists()), paths[0]))
         if name in settings.NAME_KEYS and isinstance(value, str):

@@ -14,6 +14,7 @@ class Stream(enum.IntEnum):
     COHORT = 4
     BATCHES = 5
     SEARCH = 6
+    TEST_OWNERS = 7
 
 
 def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:

@@ -12,8 +12,10 @@ from typing_extensions import Self
 from federated_opt.core import validation
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.validation import between, option
+from federated_opt.simulation.experiment import metric_names
 
 MAX_CLIENTS = 1_000_000
+VALIDATION_FRACTION_IN_SWEEPS = 0.2
 _SEEDS = between(0, 2**31 - 1)
 _COUNT = between(1, 10**9)
 
@@ -56,6 +58,8 @@ def _check(name: str, value: Any, field: dataclasses.Field) -> Any:
         if not isinstance(value, Mapping):
             raise InputError(f"`{name}` is a table: write [{name}] and its keys below it.")
         return kind.parse(value)
+    if kind is object:  # Its table checks it.
+        return value
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if is_number and "names_a_column" in field.metadata:
         value = str(value)
@@ -92,6 +96,7 @@ class Data(Table):
     missing: list | None = None
     threshold: float | None = option(None, between(-math.inf))
     decimal: str | None = option(None, choices=(".", ","))
+    standardize_label: bool | None = None
     encoding: str | None = None
     sequence_length: int | None = option(None, between(1, 10_000))
 
@@ -104,6 +109,32 @@ class Model(Table):
 
     name: str = "mlp"
     units: int | None = option(None, between(1, 4096))
+    loss: str | None = None
+    metrics: list | None = None
+    class_weight: object | None = None
+    outputs: str | None = option(None, choices=("logits", "probabilities"))
+    weights: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.metrics is not None:
+            vars(self)["metrics"] = metric_names.checked(self.metrics)
+        if self.class_weight is not None:
+            vars(self)["class_weight"] = _checked_class_weight(self.class_weight)
+
+
+def _checked_class_weight(value: object) -> str | dict[str, float]:
+    if not isinstance(value, Mapping):
+        if str(value).strip().lower() != "balanced":
+            raise InputError(
+                '`model.class_weight` must be "balanced" or a table such as { yes = 10, no = 1 }, '
+                f"found {value!r}."
+            )
+        return "balanced"
+    valid = validation.Range()
+    return {
+        str(name): validation.check(f"model.class_weight.{name}", weight, float, valid)
+        for name, weight in value.items()
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,6 +226,7 @@ class Experiment(Table):
     threads: int | None = option(None, between(1, 1024))
     checkpoint_every: int | None = option(None, _COUNT)
     tensorboard: bool = False
+    keep_weights: str = option("last", choices=("last", "best"))
     data: Data = dataclasses.field(default_factory=Data)
     model: Model = dataclasses.field(default_factory=Model)
     client: Client = dataclasses.field(default_factory=Client)
@@ -203,8 +235,10 @@ class Experiment(Table):
     aggregator: Aggregator = dataclasses.field(default_factory=Aggregator)
 
     def to_dict(self) -> dict[str, Any]:
-        """Leaves out plain FedAvg and the plain mean, as folders of format 1 do."""
+        """Leaves out the defaults of the keys and tables that folders of format 1 lack."""
         tables = super().to_dict()
+        if self.keep_weights == "last":
+            del tables["keep_weights"]
         for name in ROUND_TABLES:
             if getattr(self, name) == NAMING_TABLES[name]():
                 del tables[name]
@@ -221,9 +255,17 @@ ROUND_TABLES = tuple(name for name in NAMING_TABLES if name not in ROLES)
 # The keys that choose the optimizers, the algorithm and the aggregator.
 METHOD_KEYS = tuple(table.prefix + table.name_key for table in NAMING_TABLES.values())
 # The keys that may hold `module:function`.
-NAME_KEYS = ("data.source", "model.name", *METHOD_KEYS)
+NAME_KEYS = (
+    "data.source",
+    "model.name",
+    "model.loss",
+    "model.metrics",
+    "sweep.metric",
+    *METHOD_KEYS,
+)
+PATH_KEYS = ("data.path", "model.weights")
 
 
 # Keys that may change when a folder is resumed: the weights of no round depend on them. The data
-# is compared by content, so it may move.
-FREE_KEYS = ("rounds", "threads", "checkpoint_every", "tensorboard", "data.path")
+# with its classes, and the initial weights, are compared by content.
+FREE_KEYS = ("rounds", "threads", "checkpoint_every", "tensorboard", "data.task", *PATH_KEYS)

@@ -11,7 +11,7 @@ from federated_opt.core.round_part import Nest, Weights
 from federated_opt.simulation.round import hooks
 from federated_opt.simulation.round.client_optimizer import Descent
 from federated_opt.simulation.round.state import ClientData
-from federated_opt.simulation.tasks.task import Batch, BatchResult, Task
+from federated_opt.simulation.tasks.task import Batch, BatchResult, Gradient, Task
 
 
 class LoopState(NamedTuple):
@@ -50,7 +50,7 @@ class Batches:
         """Returns the batch that starts after this many examples."""
         size = tf.minimum(self.batch_size, self.epoch_size - position % self.epoch_size)
         rows = tf.slice(self.rows, [position], [size])
-        return Batch(tf.gather(self.data.x, rows), tf.gather(self.data.y, rows), size)
+        return self.data.examples.batch(rows, size)
 
     def count_before(self, position: tf.Tensor) -> tf.Tensor:
         """Returns the number of batches in this many examples."""
@@ -129,10 +129,10 @@ class ClientLoop:
     def _gradient_at(self, weights: Weights, first: BatchResult, batch: Batch) -> Weights:
         what = "the argument of `gradient_at`"
         weights = hooks.conform(self.algorithm, what, weights, first.weights)
-        return _filled(self.task.gradient_at(weights, first.buffers, batch).gradient, weights)
+        return _filled(self.task.gradient_at(weights, first.buffers, batch), weights)
 
 
-def _filled(gradient: tuple[tf.Tensor | None, ...], weights: Weights) -> Weights:
+def _filled(gradient: Gradient, weights: Weights) -> Weights:
     """Returns a gradient as an algorithm sees it: in one dtype, with zeros in place of `None`."""
     pairs = zip(gradient, weights, strict=True)
     dense = tuple(tf.zeros_like(weight) if part is None else part for part, weight in pairs)

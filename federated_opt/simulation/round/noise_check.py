@@ -12,7 +12,7 @@ from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.simulation.round.definition import Round, Start
 from federated_opt.simulation.round.state import ClientData, zeros
 from federated_opt.simulation.tasks.graphs import specs_of, trace
-from federated_opt.simulation.tasks.task import Batch, BatchResult, Task
+from federated_opt.simulation.tasks.task import Batch, BatchResult, Gradient, Rows, Task
 
 
 @dataclasses.dataclass
@@ -33,8 +33,8 @@ class _StandInTask:
         weights = tuple(zeros(self.specs[i]) for i in self.trainable)
         return BatchResult(tf.zeros((), tf.float64), weights, weights, ())
 
-    def gradient_at(self, weights: Weights, buffers: Nest, batch: Batch) -> BatchResult:
-        return self.gradient(batch)
+    def gradient_at(self, weights: Weights, buffers: Nest, batch: Batch) -> Gradient:
+        return self.gradient(batch).gradient
 
     def constrain(self, weights: Weights) -> Weights:
         return weights
@@ -61,10 +61,7 @@ def warning(definition: Round, task: Task, start: Start) -> str | None:
         server = definition.server.run(stand_in, start.server, settings, client.totals, stack)
         return first, client, server
 
-    rows = tf.TensorSpec([None])
-    data = ClientData(
-        rows, rows, tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([], tf.int64)
-    )
+    data = ClientData.specs(Rows(x=(), y=()))
     graphs = [trace(whole_round, specs_of(start), data).graph for _ in range(2)]
     if source := randomness.unseeded_source(*graphs):
         return (

@@ -61,6 +61,13 @@ class ClientStore:
             object.__setattr__(self, "_waiting", ((), []))
 
 
+class Best(NamedTuple):
+    """The evaluation weights of one round."""
+
+    round: int
+    weights: tuple[tf.Tensor, ...]
+
+
 class Progress(NamedTuple):
     """Everything that a checkpoint holds. It is replaced whole after each round.
 
@@ -68,6 +75,7 @@ class Progress(NamedTuple):
         rows: A row of metrics per round. After an interruption it may hold one row too many.
         rounds: The number of rounds done.
         divergence: Why the run counts as diverged, if it does.
+        best: Under `keep_weights = "best"`, the best round so far.
     """
 
     server: ServerState
@@ -75,6 +83,7 @@ class Progress(NamedTuple):
     rows: list[Row]
     rounds: int = 0
     divergence: str | None = None
+    best: Best | None = None
 
     @property
     def history(self) -> list[Row]:

@@ -55,6 +55,8 @@ class ServerWork:
             return state.weights
         trainable = [state.weights[i] for i in task.trainable]
         chosen = self.optimizer.evaluation_weights(state.optimizer, trainable)
+        if any(new is not old for new, old in zip(chosen, trainable, strict=True)):
+            chosen = task.constrain(chosen)
         return replaced(state.weights, dict(zip(task.trainable, chosen, strict=True)))
 
     def _step(
@@ -88,9 +90,12 @@ class ServerWork:
         )
 
         optimizer_state, stepped = self.optimizer.next(state.optimizer, trainable, gradient)
+        stepped = _constrained(task, stepped, trainable, update, totals.clients)
         new = dict(zip(task.trainable, stepped, strict=True))
         for position, change in zip(task.statistics, statistics, strict=True):
-            new[position] = state.weights[position] - tf.cast(change, state.weights[position].dtype)
+            old = state.weights[position]
+            change = change if old.dtype.is_floating else tf.round(change)
+            new[position] = old - tf.cast(change, old.dtype)
         shared = ByPart(algorithm_shared, aggregator_shared)
         return ServerState(replaced(state.weights, new), optimizer_state, shared)
 
@@ -122,3 +127,21 @@ class ServerWork:
             hooks.conform(algorithm, "the result of `pseudo_gradient`", gradient, trainable),
             hooks.conform(algorithm, "`server.shared`", server.shared, state.shared.algorithm),
         )
+
+
+def _constrained(
+    task: Task, stepped: Weights, before: Weights, update: Weights, clients: tf.Tensor
+) -> Weights:
+    """Applies the model's constraints, unless the step has only taken over one client's weights.
+
+    That client has applied them, and some, such as `MinMaxNorm(rate=0.5)`, would act again.
+    """
+    result = []
+    for limited, new, old, change in zip(
+        task.constrain(stepped), stepped, before, update, strict=True
+    ):
+        if limited is not new:
+            is_the_clients = (clients == 1) & tf.reduce_all(new == old - tf.cast(change, old.dtype))
+            new = tf.where(is_the_clients, new, limited)
+        result.append(new)
+    return tuple(result)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest, Weights
+from federated_opt.simulation.tasks.task import Rows
 
 
 class ByPart(NamedTuple):
@@ -70,10 +71,14 @@ class Broadcast(NamedTuple):
 class ClientData(NamedTuple):
     """Examples, the rows to train on with a line per epoch, and the client's seed in this round."""
 
-    x: tf.Tensor
-    y: tf.Tensor
+    examples: Rows
     order: tf.Tensor
     seed: tf.Tensor
+
+    @classmethod
+    def specs(cls, examples: Rows) -> "ClientData":
+        """Returns the specs for examples with these specs."""
+        return cls(examples, tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([], tf.int64))
 
 
 class Totals(NamedTuple):

@@ -12,12 +12,12 @@ import tensorflow as tf
 
 from federated_opt.core import structures
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.round.progress import Progress
+from federated_opt.simulation.round.progress import Best, Progress
 from federated_opt.simulation.round.state import ByPart, ClientState, ServerState
 from federated_opt.simulation.storage import files
 
 FORMAT_VERSION = 2
-_SIGNS_OF_DAMAGE = (
+SIGNS_OF_DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
     EOFError,
@@ -44,8 +44,10 @@ def save(path: Path, progress: Progress, identity: Mapping[str, Any]) -> None:
         "history": progress.history,
         "divergence": progress.divergence,
         "clients_with_state": clients,
+        "best_round": progress.best and progress.best.round,
     }
-    stored = _stored(progress.server, progress.clients.states_of(clients))
+    best_weights = progress.best.weights if progress.best else ()
+    stored = _stored(progress.server, progress.clients.states_of(clients), best_weights)
     named = zip(structures.labels("state", stored), tf.nest.flatten(stored), strict=True)
     files.write_npz(
         path, {"record": np.frombuffer(json.dumps(record).encode(), np.uint8), **dict(named)}
@@ -60,7 +62,7 @@ def load(path: Path) -> Checkpoint:
         version = record["format_version"]
         if version == 1:
             arrays = _with_stacked_clients(arrays, record["clients_with_state"])
-    except _SIGNS_OF_DAMAGE as error:
+    except SIGNS_OF_DAMAGE as error:
         raise _damaged(path) from error
     files.check_format(path, version, FORMAT_VERSION)
     return Checkpoint(path, record, arrays)
@@ -70,7 +72,9 @@ def restore(checkpoint: Checkpoint, fresh: Progress) -> Progress:
     """Returns the stored progress, in the structures of a run that has not begun."""
     path, record, arrays = checkpoint
     clients = record["clients_with_state"]
-    template = _stored(fresh.server, fresh.clients.states_of(clients))
+    best_round = record.get("best_round")
+    best_weights = fresh.server.weights if best_round else ()
+    template = _stored(fresh.server, fresh.clients.states_of(clients), best_weights)
     tensors = []
     for name, like in zip(
         structures.labels("state", template), tf.nest.flatten(template), strict=True
@@ -85,10 +89,13 @@ def restore(checkpoint: Checkpoint, fresh: Progress) -> Progress:
     states = ClientState(stored["clients"], ByPart(**stored["memory"]))
     rows = list(record["history"])
     store = fresh.clients.with_states(clients, states)
-    return Progress(server, store, rows, len(rows), record["divergence"])
+    best = Best(best_round, stored["best"]) if best_round else None
+    return Progress(server, store, rows, len(rows), record["divergence"], best)
 
 
-def _stored(server: ServerState, clients: ClientState) -> dict[str, Any]:
+def _stored(
+    server: ServerState, clients: ClientState, best: tuple[tf.Tensor, ...]
+) -> dict[str, Any]:
     """The paths in this structure name the arrays, so they are part of the format."""
     return {
         "weights": server.weights,
@@ -96,6 +103,7 @@ def _stored(server: ServerState, clients: ClientState) -> dict[str, Any]:
         "shared": server.shared._asdict(),
         "clients": clients.optimizer,
         "memory": clients.memory._asdict(),
+        "best": best,
     }
 
 

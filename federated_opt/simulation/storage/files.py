@@ -44,6 +44,8 @@ def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
             array = np.asarray(value)
             if array.dtype.name == "bfloat16":  # NumPy's format lacks it.
                 array = array.astype(np.float32)
+            if array.dtype == object:  # A layer's vocabulary.
+                array = array.astype(bytes)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
 

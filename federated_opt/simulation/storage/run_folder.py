@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import platform
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 import federated_opt
+from federated_opt.core.errors import log
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.experiment import experiment_file, moves, names, settings
 from federated_opt.simulation.experiment.code_record import CodeRecord
@@ -18,12 +20,15 @@ from federated_opt.simulation.round.progress import Progress, Row
 from federated_opt.simulation.storage import checkpoints, code_copies, files
 
 CHECKPOINT = "checkpoint.npz"
+MODEL = "model.json"
 _OUTPUTS = (
     "experiment.toml",
     "metrics.csv",
     "result.json",
     "weights.npz",
     "data.json",
+    "clients.csv",
+    MODEL,
     code_copies.FOLDER,
 )
 # Unless `checkpoint_every` is set, training runs this many times as long as a checkpoint took.
@@ -52,7 +57,7 @@ def claim(folder: Path) -> contextlib.AbstractContextManager[None]:
 class RunFolder(contextlib.ExitStack):
     """Records a run in a claimed folder. Call `resume`, `begin`, `record` and then `finish`."""
 
-    def __init__(self, folder: Path, identity: Identity) -> None:
+    def __init__(self, folder: Path, identity: Identity, metrics: Sequence[str]) -> None:
         super().__init__()
         self._folder, self._identity = folder, identity
         self._stored_identity: dict[str, Any] = {
@@ -61,17 +66,28 @@ class RunFolder(contextlib.ExitStack):
             "model": identity.model,
             "code": code_copies.digests(identity.code),
         }
-        scores = ("loss", "accuracy") if identity.data.classes else ("loss", "rmse", "mae")
         self._columns = ["round", "train_loss", "round_seconds", "dropped_clients"]
-        self._columns += [f"{name}_{score}" for name in identity.data.held_out for score in scores]
+        self._columns += [
+            f"{name}_{metric}" for name in identity.data.held_out for metric in metrics
+        ]
 
-    def resume(self, fresh: Progress) -> Progress:
+    def resume(self, fresh: Progress, has_own_loss: bool) -> Progress:
         """Returns the progress that the folder holds, if any, and refuses that of another run."""
         if not (self._folder / CHECKPOINT).exists():
             return fresh
         checkpoint = checkpoints.load(self._folder / CHECKPOINT)
         files.refuse_changes(self._folder, "run", self._changes(checkpoint.record))
-        return checkpoints.restore(checkpoint, fresh)
+        progress = checkpoints.restore(checkpoint, fresh)
+        # An earlier release may have reported other metrics for this model.
+        earlier = (column for row in progress.rows for column in row)
+        self._columns = list(dict.fromkeys([*self._columns, *earlier]))
+        if checkpoint.record["format_version"] == 1 and has_own_loss:
+            log.warning(
+                "The rounds in %s were trained with the default loss, and further ones use the "
+                "model's own. For a run with that loss alone, choose another `--out`.",
+                self._folder,
+            )
+        return progress
 
     def begin(self, progress: Progress, is_finished: bool) -> None:
         """Brings every file up to this progress."""
@@ -109,8 +125,18 @@ class RunFolder(contextlib.ExitStack):
         pause = _TRAINING_PER_CHECKPOINT * (time.perf_counter() - start)
         self._next_checkpoint = time.perf_counter() + max(pause, _SHORTEST_PAUSE_SECONDS)
 
-    def finish(self, weights: list[np.ndarray], result: dict[str, Any]) -> None:
-        """Writes the weights and then `result.json`, whose presence says the run is over."""
+    def finish(
+        self,
+        weights: list[np.ndarray],
+        model: dict[str, Any],
+        clients: list[dict[str, Any]],
+        result: dict[str, Any],
+    ) -> None:
+        """Writes the results, and last `result.json`, whose presence says the run is over."""
+        files.write_json(self._folder / MODEL, model)
+        # NaN, the figure of a client with no test rows, is the one value that differs from itself.
+        rows = [[cell if cell == cell else "" for cell in row.values()] for row in clients]
+        files.write_text(self._folder / "clients.csv", files.csv_lines([clients[0], *rows]))
         digits = max(3, len(str(len(weights))))
         named = {f"weight_{index:0{digits}}": weight for index, weight in enumerate(weights)}
         files.write_npz(self._folder / "weights.npz", named)

@@ -1,73 +1,74 @@
 """A Keras model as a task: weights in, losses out, randomness from a seed."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from federated_opt.core import structures
-from federated_opt.core.errors import InputError, log
+from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Weights
-from federated_opt.simulation.tasks.graphs import specs_of, trace
-from federated_opt.simulation.tasks.models import DataShape
-from federated_opt.simulation.tasks.task import Batch, BatchResult
-
-_TINY = 1e-30  # Keeps the logarithm of a probability finite.
-_UNSEEDED_OPERATIONS = {
-    "RandomUniform",
-    "RandomUniformInt",
-    "RandomStandardNormal",
-    "TruncatedNormal",
-    "RandomShuffle",
-}
-_READING_OPERATIONS = {"ReadVariableOp", "ResourceGather"}
-
-
-class ModelFacts(NamedTuple):
-    """What is found out from a model's first copy, and holds for the others.
-
-    Attributes:
-        probabilities: Whether the model ends in a softmax or sigmoid.
-        changed_by_training: The positions of the non-trainable weights that a pass changes.
-    """
-
-    probabilities: bool
-    changed_by_training: tuple[int, ...]
+from federated_opt.simulation.data import nests
+from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.tasks import (
+    compiled_metrics,
+    feeding,
+    keras_losses,
+    model_call,
+    model_state,
+    models,
+    objectives,
+    task_plan,
+)
+from federated_opt.simulation.tasks.data_shape import DataShape
+from federated_opt.simulation.tasks.graphs import specs_of
+from federated_opt.simulation.tasks.loss_scaling import LossScale
+from federated_opt.simulation.tasks.task import Batch, BatchResult, Gradient
+from federated_opt.simulation.tasks.task_plan import LossSource
 
 
 class KerasTask:
-    """A `Task` whose variables belong to one thread, or to one TFF computation."""
+    """A `Task` whose variables belong to one thread.
 
-    def __init__(self, model: Any, shape: DataShape, facts: ModelFacts | None = None) -> None:
-        if not isinstance(model, tf.keras.Model):
-            raise InputError(
-                f"The model function must return a Keras model, not {type(model).__name__}."
-            )
+    Attributes:
+        call: Calls the model.
+        plan: How the model is trained and read.
+        objective: Its loss.
+        specs: The specs of the examples that it trains on.
+        compiled_metrics: The metrics that it was compiled with.
+    """
+
+    def __init__(
+        self, model: Any, shape: DataShape, chosen: settings.Model, first: "KerasTask | None" = None
+    ) -> None:
+        """Takes over from `first`, an earlier copy of the model, what was found out about that."""
         self.model, self.shape = model, shape
-        outputs = self._trial_run()
-        self._variables = list(model.weights)
+        self.call = model_call.ModelCall(model, shape.x, models.may_join_inputs(chosen, shape))
+        self.plan: task_plan.TaskPlan = (
+            first.plan if first else task_plan.make(self.call, shape, chosen)
+        )
+        self.specs = feeding.training_specs(shape, self.plan, chosen)
+        self._loss_scale = LossScale() if LossScale.is_needed(model) else None
+        self.objective = self._make_objective(chosen)
+        self.compiled_metrics = compiled_metrics.CompiledMetrics(model, self._trial_run())
+
+        # Keras 2 lists a layer's vocabulary among the weights, though it is no variable.
+        self._variables = [weight for weight in model.weights if hasattr(weight, "assign")]
         learnable = {id(variable) for variable in model.trainable_weights}
         self.trainable: Sequence[int] = [
             i for i, v in enumerate(self._variables) if id(v) in learnable
         ]
         if not self.trainable:
             raise InputError("The model has no trainable weights.")
-        others = [i for i, v in enumerate(self._variables) if id(v) not in learnable]
-        random_states = _random_states(model)
-        self.facts = facts or ModelFacts(
-            self._gives_probabilities(outputs), self._changed_by_training(others)
-        )
-        changed = self.facts.changed_by_training
-        self.statistics: Sequence[int] = [
-            i for i in changed if tf.as_dtype(self._variables[i].dtype).is_floating
-        ]
-        self._non_trainable = others
         self._trainable_variables = [self._variables[i] for i in self.trainable]
-        self._buffer_variables = [*(self._variables[i] for i in changed), *random_states]
-        self._random_states = random_states
+        self._non_trainable = [i for i, v in enumerate(self._variables) if id(v) not in learnable]
+        self._random_states = model_state.random_states(model)
         # Every loop and every extra evaluation shares one trace of the model.
         self._traced_pass = tf.function(self._training_pass, autograph=False)
+        self.statistics: Sequence[int] = first.statistics if first else self._find_statistics()
+        statistics = [self._variables[i] for i in self.statistics]
+        self._buffer_variables = [*statistics, *self._random_states]
 
     def read(self) -> tuple[tf.Tensor, ...]:
         """Returns the current weights, in the model's order."""
@@ -77,31 +78,51 @@ class KerasTask:
         """Sets all weights."""
         _assign(self._variables, all_weights)
 
-    def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> None:
-        for position in self._non_trainable:
-            self._variables[position].assign(all_weights[position])
+    def for_set_weights(self, all_weights: Sequence[tf.Tensor]) -> list[np.ndarray]:
+        """Returns weights as the model's `set_weights` takes them."""
+        if len(all_weights) == len(self.model.weights):
+            return [weight.numpy() for weight in all_weights]
+        self.load(all_weights)
+        return [np.asarray(weight) for weight in self.model.get_weights()]
+
+    def reseed(self, seed: tf.Tensor) -> None:
+        """Sets the states of the random layers."""
         for index, state in enumerate(self._random_states):
             key = tf.stack([seed, tf.constant(index, tf.int64)])
             fresh = tf.random.stateless_uniform(state.shape, key, 0, 2**30, tf.int64)
             state.assign(tf.cast(fresh, state.dtype))
+
+    def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> None:
+        for position in self._non_trainable:
+            self._variables[position].assign(all_weights[position])
+        self.reseed(seed)
+        if self._loss_scale is not None:
+            self._loss_scale.reset()
 
     def hold(self, weights: Weights) -> None:
         _assign(self._trainable_variables, weights)
 
     def gradient(self, batch: Batch) -> BatchResult:
         buffers = _read(self._buffer_variables)
+
+        def from_the_same_buffers() -> tuple[tf.Tensor, Gradient]:
+            _assign(self._buffer_variables, buffers)
+            return self._traced_pass(batch)
+
         loss_sum, gradient = self._traced_pass(batch)
+        if self._loss_scale is not None:
+            gradient = self._loss_scale.without_overflow(loss_sum, gradient, from_the_same_buffers)
         return BatchResult(loss_sum, gradient, _read(self._trainable_variables), buffers)
 
     def gradient_at(
         self, weights: Weights, buffers: tuple[tf.Tensor, ...], batch: Batch
-    ) -> BatchResult:
+    ) -> Gradient:
         current = _read(self._buffer_variables)
         self.hold(weights)
         _assign(self._buffer_variables, buffers)
         result = self.gradient(batch)
         _assign(self._buffer_variables, current)
-        return result
+        return result.gradient
 
     def constrain(self, weights: Weights) -> Weights:
         return tuple(
@@ -110,108 +131,61 @@ class KerasTask:
         )
 
     def trained(self) -> dict[int, tf.Tensor]:
-        positions = (*self.trainable, *self.facts.changed_by_training)
+        positions = (*self.trainable, *self.statistics)
         return {i: tf.convert_to_tensor(self._variables[i]) for i in positions}
 
-    def _training_pass(self, batch: Batch) -> tuple[tf.Tensor, tuple[tf.Tensor | None, ...]]:
-        loss, gradient = self._loss_and_gradient(batch.x, batch.y)
-        _warn_of_unseeded_operations()
+    def _make_objective(self, chosen: settings.Model) -> objectives.Objective:
+        plan = self.plan
+        if chosen.loss:
+            kept = keras_losses.compiled_with(self.model)
+            kept = {key: kept.get(key) for key in ("loss_weights", "metrics", "weighted_metrics")}
+            losses = [keras_losses.build(chosen.loss, scale) for scale in plan.scales]
+            loss = tf.nest.pack_sequence_as(plan.outputs, losses)
+            self.model.compile("sgd", loss=loss, **kept)
+        if plan.source is not LossSource.DEFAULT or plan.readout is None:
+            loss = task_plan.losses_by_output(self.call, chosen)[0]
+            return objectives.OwnLoss(self.call, plan, loss, self.shape.has_padding)
+        if plan.has_mask or nests.is_present(self.specs.sample_weight) or self._loss_scale:
+            return objectives.DefaultLoss(self.call, plan.readout)
+        return objectives.PlainLoss(self.call, plan.readout)
+
+    def _trial_run(self) -> dict[str, Any]:
+        """Has Keras build its losses and metrics on made-up rows, and returns the metrics."""
+        is_compiled = bool(keras_losses.compiled_with(self.model))
+        if self.plan.source is LossSource.DEFAULT and not is_compiled:
+            return {}
+        x, y, weights = model_call.made_up(tuple(self.specs))
+        batch = Batch(x, y, weights, model_call.MADE_UP_ROWS)
+        with model_call.explained("The model's loss or metrics fail on targets of this shape"):
+            outputs = self.call(batch.x, training=False)
+            if self.plan.source is not LossSource.DEFAULT:
+                self.objective.loss(batch, outputs, training=False)
+            y, weights = self.objective.for_keras(batch, outputs)
+            logs = self.model.compute_metrics(batch.x, y, outputs, weights) if is_compiled else {}
+        self.model.reset_metrics()
+        return logs
+
+    def _find_statistics(self) -> list[int]:
+        """Traces the training pass, so that a fault in the model shows before any round."""
+        batch = Batch(*self.specs, tf.TensorSpec([], tf.int32))
+        with model_call.explained("The model's training cannot be traced into a graph"):
+            traced = self._traced_pass.get_concrete_function(batch)
+        model_state.warn_of_hidden_state(traced, self.model, self._variables + self._random_states)
+        changed = model_state.changed_by(traced, self.model, self._variables)
+        dtypes = [spec.dtype for spec in specs_of(self._variables)]
+        is_number = [dtype.is_floating or dtype in (tf.int32, tf.int64) for dtype in dtypes]
+        return [i for i in self._non_trainable if i in changed and is_number[i]]
+
+    def _training_pass(self, batch: Batch) -> tuple[tf.Tensor, Gradient]:
+        scale = None if self._loss_scale is None else self._loss_scale.read()
+        loss, gradient = self.objective.gradient(batch, self._trainable_variables, scale)
+        if all(part is None for part in gradient):
+            raise InputError("The loss has no gradient for any of the model's weights.")
         specs = specs_of(self._trainable_variables)  # Keras 3 gives a variable's dtype as text.
         dense = structures.flatten_gradients(gradient, specs, specs)
+        if scale is not None:
+            dense = [None if part is None else part / tf.cast(scale, part.dtype) for part in dense]
         return tf.cast(loss, tf.float64) * tf.cast(batch.size, tf.float64), tuple(dense)
-
-    def _loss_and_gradient(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        """Returns the mean loss, with the model's own regularization, and its gradient."""
-        with tf.GradientTape() as tape:
-            losses = self._losses(self._predict(x, training=True), y)
-            penalties = [tf.cast(tf.reduce_sum(p), losses.dtype) for p in self.model.losses]
-        terms = tf.reduce_sum(tf.cast(y >= 0, tf.int32)) if self.shape.is_sequence else tf.size(y)
-        share = tf.math.divide_no_nan(tf.ones((), losses.dtype), tf.cast(terms, losses.dtype))
-        # Seeding the gradient with each term's share takes far fewer operations than a mean does.
-        seeds = [tf.fill(tf.shape(y), share), *map(tf.ones_like, penalties)]
-        gradients = tape.gradient([losses, *penalties], self._trainable_variables, seeds)
-        return sum(penalties, tf.reduce_sum(losses) * share), gradients
-
-    def evaluation_sums(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        """Returns the number of labels, their loss, and their hits or absolute errors."""
-        outputs = self._predict(x, training=False)
-        if self.shape.is_regression:
-            counted, scores = tf.ones_like(y), tf.abs(outputs - tf.cast(y, outputs.dtype))
-        else:
-            counted, scores = y >= 0, tf.equal(tf.argmax(outputs, -1, tf.int32), y)
-        terms = counted, self._losses(outputs, y), scores
-        return tf.stack([tf.reduce_sum(tf.cast(term, tf.float64)) for term in terms])
-
-    def _call(self, x: tf.Tensor, training: bool) -> tf.Tensor:
-        return self.model(tf.cast(x, tf.float32) if x.dtype == tf.uint8 else x, training=training)
-
-    def _predict(self, x: tf.Tensor, training: bool) -> tf.Tensor:
-        """Returns predictions for regression, and otherwise one logit per class."""
-        outputs = self._call(x, training)
-        if outputs.dtype != tf.float64:
-            outputs = tf.cast(outputs, tf.float32)
-        if outputs.shape.rank == 1:
-            outputs = outputs[:, None]
-        if self.shape.is_regression:
-            return outputs
-        if outputs.shape[-1] == 1:
-            outputs = tf.concat(
-                [1 - outputs if self.facts.probabilities else 0 * outputs, outputs], -1
-            )
-        return tf.math.log(outputs + _TINY) if self.facts.probabilities else outputs
-
-    def _losses(self, outputs: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        if self.shape.is_regression:
-            return tf.math.squared_difference(outputs, tf.cast(y, outputs.dtype))
-        if not self.shape.is_sequence:
-            return tf.nn.sparse_softmax_cross_entropy_with_logits(y, outputs)
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(y, 0), outputs)
-        return losses * tf.cast(y >= 0, losses.dtype)
-
-    def _trial_run(self) -> tf.Tensor:
-        """Builds the model on a made-up batch, and checks that its output suits the task."""
-        shape = self.shape
-        x = np.random.default_rng(0).random((3, *shape.input_shape)).astype(shape.input_dtype)
-        try:
-            outputs = self._call(tf.constant(x), training=False)
-        except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
-            reason = " ".join(str(error).split())[:300]
-            raise InputError(
-                f"The model does not take inputs of shape {shape.input_shape}: {reason}"
-            ) from error
-        if not tf.is_tensor(outputs):
-            raise InputError("The model must have a single output.")
-        *positions, width = outputs.shape[1:].as_list() or [1]
-        fits = width == shape.num_outputs
-        if not shape.is_regression:
-            fits = width >= shape.num_outputs or (width, shape.num_outputs) == (1, 2)
-        if not fits or len(positions) != shape.is_sequence:
-            raise InputError(
-                f"The model's output has shape {outputs.shape[1:]} per example, and the data needs "
-                f"{shape.num_outputs} outputs per label. Change its last layer."
-            )
-        return outputs
-
-    def _changed_by_training(self, positions: Sequence[int]) -> tuple[int, ...]:
-        """Returns those of these weights that a traced training pass does more than read."""
-        if not positions:
-            return ()
-        graph = trace(lambda x: self._call(x, training=True), self.shape.specs()[0]).graph
-        changed = {
-            id(handle)
-            for handle, inside in graph.captures
-            if any(operation.type not in _READING_OPERATIONS for operation in inside.consumers())
-        }
-        return tuple(i for i in positions if id(self._variables[i].handle) in changed)
-
-    def _gives_probabilities(self, outputs: tf.Tensor) -> bool:
-        if outputs.shape.rank == 1 or outputs.shape[-1] == 1:
-            last = self.model
-            while getattr(last, "layers", None):
-                last = last.layers[-1]
-            return getattr(last, "activation", None) is tf.keras.activations.sigmoid
-        values = outputs.numpy().astype(np.float64)
-        return bool((values >= 0).all() and np.allclose(values.sum(-1), 1, atol=1e-2))
 
 
 def _read(variables: Sequence[Any]) -> tuple[tf.Tensor, ...]:
@@ -221,28 +195,3 @@ def _read(variables: Sequence[Any]) -> tuple[tf.Tensor, ...]:
 def _assign(variables: Sequence[Any], values: Sequence[tf.Tensor]) -> None:
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
-
-
-def _warn_of_unseeded_operations() -> None:
-    operations = tf.compat.v1.get_default_graph().get_operations()
-    if any(operation.type in _UNSEEDED_OPERATIONS for operation in operations):
-        log.warning(
-            "The model calls `tf.random` itself, so this run will not repeat exactly. Keras's "
-            "random layers, such as Dropout, do."
-        )
-
-
-def _random_states(model: Any) -> list[Any]:
-    """Returns the variables from which the model's random layers draw."""
-    if not hasattr(model, "submodules"):  # Keras 3 lists them among the variables.
-        weights = {id(weight) for weight in model.weights}
-        return [v for v in model.variables if id(v) not in weights and "seed_generator" in v.path]
-    # Keras 2 draws from kernels whose state cannot be set. Its switch for using a generator does
-    # nothing in the graphs that TFF builds, so each layer is handed one.
-    states = []
-    for layer in model.submodules:
-        if (source := getattr(layer, "_random_generator", None)) is not None:
-            states.append(tf.Variable(tf.zeros([3], tf.int64), trainable=False))
-            generator = tf.random.Generator(state=states[-1], alg="philox")
-            vars(source).update(_rng_type="stateful", _built=True, _generator=generator)
-    return states

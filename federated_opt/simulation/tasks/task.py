@@ -1,19 +1,48 @@
 """What a round needs of a model and its loss."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest, Weights
 
+# The mean loss's dense gradient, or `None`, for each trainable weight.
+Gradient: TypeAlias = tuple[tf.Tensor | None, ...]
+
 
 class Batch(NamedTuple):
     """The examples of one step, and their number."""
 
-    x: tf.Tensor
-    y: tf.Tensor
+    x: Nest
+    y: Nest
+    sample_weight: Nest
     size: tf.Tensor
+
+
+class Rows(NamedTuple):
+    """Examples, as nests of arrays, tensors or specs. Without weights, theirs is empty."""
+
+    x: Nest
+    y: Nest
+    sample_weight: Nest = ()
+
+    def batch(self, rows: tf.Tensor, size: tf.Tensor) -> Batch:
+        """Returns these rows of the tensors."""
+        x, y, weights = tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), self)
+        return Batch(x, y, weights, size)
+
+
+class Inputs(NamedTuple):
+    """The same examples as arrays and as tensors."""
+
+    arrays: Rows
+    tensors: Rows
+
+    @classmethod
+    def of(cls, arrays: Rows, x: Nest) -> "Inputs":
+        """Takes the tensors of `x`, which are large, from the caller."""
+        return cls(arrays, Rows(x, *tf.nest.map_structure(tf.constant, arrays[1:])))
 
 
 class BatchResult(NamedTuple):
@@ -21,13 +50,13 @@ class BatchResult(NamedTuple):
 
     Attributes:
         loss_sum: The batch's size times its mean loss, in float64.
-        gradient: The mean loss's dense gradient, or `None`, for each trainable weight.
+        gradient: The gradient of that mean.
         weights: The trainable weights, which a layer such as spectral normalization changes.
         buffers: The buffers as they were before the pass.
     """
 
     loss_sum: tf.Tensor
-    gradient: tuple[tf.Tensor | None, ...]
+    gradient: Gradient
     weights: Weights
     buffers: Nest
 
@@ -43,7 +72,7 @@ class Task(Protocol):
 
     Attributes:
         trainable: The positions, among all weights, of those that optimizers change.
-        statistics: The positions of the floats among the buffers, which the server averages.
+        statistics: The positions of the weights among the buffers, which the server averages.
     """
 
     trainable: Sequence[int]
@@ -58,7 +87,7 @@ class Task(Protocol):
     def gradient(self, batch: Batch) -> BatchResult:
         """Runs a training pass with the weights that it holds."""
 
-    def gradient_at(self, weights: Weights, buffers: Nest, batch: Batch) -> BatchResult:
+    def gradient_at(self, weights: Weights, buffers: Nest, batch: Batch) -> Gradient:
         """Runs a pass from these values. It restores the buffers, but not the weights."""
 
     def constrain(self, weights: Weights) -> Weights:

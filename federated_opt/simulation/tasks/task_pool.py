@@ -3,6 +3,7 @@
 import concurrent.futures
 import random
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,8 +11,10 @@ import tensorflow as tf
 
 from federated_opt.core.errors import InputError
 from federated_opt.simulation.data import examples
+from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.tasks import weights_file
+from federated_opt.simulation.tasks.data_shape import DataShape
 from federated_opt.simulation.tasks.keras_task import KerasTask
-from federated_opt.simulation.tasks.models import DataShape
 
 _T = TypeVar("_T")
 
@@ -19,30 +22,34 @@ _T = TypeVar("_T")
 class TaskPool:
     """Copies of one task, each used by one thread at a time."""
 
-    def __init__(self, make_model: Callable[[], Any], shape: DataShape, threads: int) -> None:
-        self._make_model = make_model
-        self.first = KerasTask(make_model(), shape)
-        self.all = [self.first, *(self.new_task() for _ in range(threads - 1))]
+    def __init__(
+        self, make_model: Callable[[], Any], shape: DataShape, chosen: settings.Model, threads: int
+    ) -> None:
+        self._make_model, self._chosen = make_model, chosen
+        self.first = KerasTask(make_model(), shape, chosen)
+        self.all = [self.first, *(self._new_task() for _ in range(threads - 1))]
         self._pool = concurrent.futures.ThreadPoolExecutor(threads, "federated_opt")
         self._initial_weights: dict[int, tuple[tf.Tensor, ...]] = {}
 
-    def new_task(self) -> KerasTask:
-        """Builds another copy."""
-        task = KerasTask(self._make_model(), self.first.shape, self.first.facts)
+    def _new_task(self) -> KerasTask:
+        task = KerasTask(self._make_model(), self.first.shape, self._chosen, self.first)
         if {id(w) for w in task.model.weights} & {id(w) for w in self.first.model.weights}:
             raise InputError("The model function must build new layers every time it is called.")
         return task
 
     def initial_weights(self, seed: int) -> tuple[tf.Tensor, ...]:
-        """Returns the weights of a model built under this seed."""
+        """Returns the weights of a model built under this seed, or those of `model.weights`."""
         if seed not in self._initial_weights:
             python_state, numpy_state = random.getstate(), np.random.get_state()
             tf.keras.utils.set_random_seed(seed)
             try:
-                self._initial_weights[seed] = self.new_task().read()
+                task = self._new_task()
             finally:
                 random.setstate(python_state)
                 np.random.set_state(numpy_state)
+            if self._chosen.weights is not None:
+                weights_file.load_into(task.model, Path(self._chosen.weights))
+            self._initial_weights[seed] = task.read()
         return self._initial_weights[seed]
 
     def fingerprint(self, seed: int) -> str:

@@ -11,6 +11,7 @@ python_package(
         "//federated_opt/simulation",
         "//federated_opt/simulation/data",
         "//federated_opt/simulation/experiment",
+        "//federated_opt/simulation/round",
         "//federated_opt/sweep/planning",
         "//federated_opt/sweep/results",
         "//federated_opt/sweep/storage",

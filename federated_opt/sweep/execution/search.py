@@ -12,8 +12,7 @@ from federated_opt.simulation.experiment import seeds
 from federated_opt.sweep.execution.trial_runner import Observation
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.planning.plan import Plan
-from federated_opt.sweep.results import outcomes
-from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.outcomes import Metric, Outcome
 from federated_opt.sweep.storage import journal
 
 # Optuna ignores a failed trial but steers away from a pruned one, as it should from divergence.
@@ -24,7 +23,7 @@ _RANDOM_TRIALS_PER_CANDIDATE = 4  # Before TPE starts to model.
 class Search:
     """The `TrialQueue` of a study in a locked folder. Trials that a crash left open come first."""
 
-    def __init__(self, plan: Plan, folder: Path, metric: str) -> None:
+    def __init__(self, plan: Plan, folder: Path, metric: Metric) -> None:
         journal.drop_torn_line(folder)
         self._plan, self._schedule = plan, plan.schedule()
         self.seeds, self.total = plan.settings.seeds, len(self._schedule)
@@ -32,7 +31,7 @@ class Search:
         self._study = optuna.create_study(
             storage=self._storage,
             study_name=journal.STUDY,
-            direction="maximize" if outcomes.higher_is_better(metric) else "minimize",
+            direction="maximize" if metric.higher_is_better else "minimize",
             pruner=optuna.pruners.MedianPruner(n_startup_trials=max(3, len(plan.candidates))),
             load_if_exists=True,
         )

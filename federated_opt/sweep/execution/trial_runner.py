@@ -1,13 +1,15 @@
 """Trains one trial, on this machine or on a worker."""
 
 import dataclasses
+import math
 import threading
 from collections.abc import Callable, Generator
 from typing import NamedTuple, Protocol
 
-from federated_opt.simulation.evaluation import held_out_metrics
-from federated_opt.simulation.experiment import settings, user_code
+from federated_opt.core.errors import InputError
+from federated_opt.simulation.experiment import metric_names, settings, user_code
 from federated_opt.simulation.resources import Resources
+from federated_opt.simulation.round.progress import Row
 from federated_opt.simulation.trainer import Trainer
 from federated_opt.sweep.results.outcomes import Outcome
 
@@ -85,6 +87,7 @@ class TrialRunner:
             with _SETTING_UP:
                 trainer = Trainer(experiment, self._resources, test_while_training=False)
                 trainer.engine()
+                baseline = trainer.evaluator.baseline
             if repeat == 0:
                 outcome.experiment = trainer.experiment.to_dict()
             outcome.curves.append([])
@@ -99,11 +102,23 @@ class TrialRunner:
                         f"{trainer.progress.divergence}"
                     )
                     return
-                if self._metric in row:
-                    outcome.curves[-1].append([row["round"], row[self._metric]])
+                if "validation_loss" in row:
+                    outcome.curves[-1].append([row["round"], self._value_in(row)])
                     if repeat == 0 and not trainer.finished:
                         yield Observation(row["round"], row[self._metric])
-            outcome.scores.append(row[self._metric])
-            outcome.tests.append(
-                {k: v for k, v in held_out_metrics(row).items() if k.startswith("test_")}
+            figures = trainer.metrics()
+            outcome.scores.append(figures[self._metric])
+            outcome.tests.append(metric_names.of_set("test", figures))
+            outcome.baselines.append(baseline)
+            if trainer.progress.best is not None:
+                outcome.kept_rounds.append(trainer.progress.best.round)
+
+    def _value_in(self, row: Row) -> float:
+        if self._metric not in row:
+            raise InputError(f"This model has no {self._metric}; change `sweep.metric`.")
+        if not math.isfinite(row[self._metric]):
+            raise InputError(
+                f"{self._metric} is undefined in round {row['round']}. The validation rows may "
+                "lack a class; raise `data.validation_fraction`."
             )
+        return row[self._metric]

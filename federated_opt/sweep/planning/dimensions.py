@@ -29,9 +29,10 @@ class Sweep(Table):
     seeds: int = option(1, between(1, 100))
     confirm_seeds: int | None = option(None, between(1, 100))
     prune: bool = False
-    metric: str | None = option(None, choices=("accuracy", "loss", "rmse", "mae"))
+    metric: str | None = None
+    direction: str | None = option(None, choices=("maximize", "minimize"))
     score_window: int = option(1, between(1, 10**9))
-    target: float | None = option(None, between(0))
+    target: float | None = option(None, validation.FINITE)
     space: dict = dataclasses.field(default_factory=dict)
     candidates: dict | None = None
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from federated_opt.core.errors import InputError, log
 from federated_opt.simulation import trainer
-from federated_opt.simulation.experiment.settings import Experiment
+from federated_opt.simulation.experiment import metric_names, user_code
+from federated_opt.simulation.experiment.settings import VALIDATION_FRACTION_IN_SWEEPS, Experiment
 from federated_opt.simulation.given import Given
 from federated_opt.sweep.planning import dimensions, requests
 from federated_opt.sweep.planning.candidates import Candidate, Point, make_candidates
 from federated_opt.sweep.planning.dimensions import Interval, Sweep
 
 _TRIALS = 20
-_VALIDATION_FRACTION = 0.2
 
 # What `Candidate.to_plain` gave for each candidate: at first, and after each widening.
 RecordedSpaces = Sequence[Sequence[Mapping[str, Any]]]
@@ -136,7 +136,10 @@ def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
             "Trials write no run folders, so `tensorboard` and `checkpoint_every` only reach "
             "best.toml."
         )
-    base.setdefault("data", {}).setdefault("validation_fraction", _VALIDATION_FRACTION)
+    base.setdefault("data", {}).setdefault("validation_fraction", VALIDATION_FRACTION_IN_SWEEPS)
+
+    if _needs_asking_for(sweep.metric, experiment.model.metrics or []):
+        base.setdefault("model", {})["metrics"] = [*(experiment.model.metrics or []), sweep.metric]
 
     given = given or Given()
     asked, shared = requests.read(sweep)
@@ -152,6 +155,13 @@ def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
                     "Trials are ranked on validation data; set `data.validation_fraction` above 0."
                 )
     return Plan(base, dataclasses.replace(sweep, sampler=sampler, trials=trials), candidates)
+
+
+def _needs_asking_for(metric: str | None, asked: Sequence[str]) -> bool:
+    """Returns whether trials would not compute the sweep's metric unless it is added to these."""
+    is_ours = metric in (*metric_names.FOR_CLASSES, *metric_names.FOR_VALUES)
+    is_computed = metric in (*metric_names.ALWAYS_COMPUTED, *asked)
+    return (is_ours or user_code.is_reference(metric)) and not is_computed
 
 
 def _count_trials(candidates: list[Candidate], sweep: Sweep, sampler: str) -> int | None:

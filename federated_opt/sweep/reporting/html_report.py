@@ -57,7 +57,8 @@ def report(
     ranking, best = found.ranking, found.ranking.best
     page = _TEMPLATES.get_template("report.html.jinja").render(
         found=found,
-        metric=ranking.metric,
+        metric=ranking.metric.name,
+        trivial=text_tables.trivial_figures(ranking),
         tally=text_tables.tally(ranking.trials),
         best=best,
         best_figures=best and text_tables.figures(best, ranking.metric),
@@ -90,5 +91,9 @@ def _draw(found: report_input.ReportInput) -> dict[str, bytes]:
             images["sensitivity"] = plots.render(plots.rate_sensitivity, ranking)
         if sum(outcome.status != "failed" for outcome in finished) > 1:
             images["rates"] = plots.render(plots.heat_maps, finished, metric)
+        if found.clients:
+            images["clients"] = plots.render(
+                plots.client_scores, found.clients.metric, found.clients.scores
+            )
         images["labels"] = plots.render(plots.label_distribution, found.data["label_distribution"])
     return images

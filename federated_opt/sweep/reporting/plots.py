@@ -3,6 +3,7 @@
 import collections
 import io
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from federated_opt.sweep.results import outcomes
-from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.outcomes import Metric, Outcome
 from federated_opt.sweep.results.ranking import Ranking
 
 _STYLE = {
@@ -24,6 +25,7 @@ _STYLE = {
 _WIDTH = 9.5
 _MOST_CELLS = 8  # Along a heat map's axis. More different rates are put into bins.
 _MOST_LABELS = 20
+_MOST_NAMES = 25  # Of clients along an axis.
 _MARKERS = "osD^v<>Ph*"  # As many as there are colours. They tell lines apart that coincide.
 
 
@@ -50,6 +52,11 @@ def learning_curves(ranking: Ranking, shown: Sequence[Outcome], labels: Sequence
             axes.fill_between(rounds, *band, color=style["color"], alpha=0.12, linewidth=0)
     axes.set_xlabel("round")
     axes.locator_params("x", integer=True)
+    # Far below the curves, the trivial predictor's line would only flatten them.
+    limits, trivial = axes.get_ylim(), shown[0].baseline().get(ranking.metric.name, math.nan)
+    if min(limits) <= trivial <= max(limits):
+        labels = [*labels[: len(lines)], "trivial predictor"]
+        lines.append(axes.axhline(trivial, color="grey", linestyle="--", linewidth=1))
     _annotate(figure, ranking, lines, labels)
     return figure
 
@@ -59,7 +66,7 @@ def rate_sensitivity(ranking: Ranking) -> Figure:
     roles, metric = ranking.roles_with_swept_rate, ranking.metric
     styles = {f.optimizers: style for f, style in _styled(ranking.finalists, ranking)}
     scores = [trial.score for trial in ranking.trials if trial.score is not None]
-    rising = outcomes.higher_is_better(metric)
+    rising = metric.higher_is_better
     # Hopeless rates would otherwise flatten the differences between the good ones.
     kept = [float(np.percentile(scores, 20 if rising else 80))]
     kept += [winner.score or 0 for winner in ranking.winners.values()]
@@ -96,7 +103,7 @@ def _styled(shown: Sequence[Outcome], ranking: Ranking) -> list[tuple[Outcome, d
 
 def _annotate(figure: Figure, ranking: Ranking, lines: list[Any], labels: Sequence[str]) -> None:
     """Adds the metric's name, a grid, the target and the legend."""
-    figure.axes[0].set_ylabel(ranking.metric.replace("_", " "))
+    figure.axes[0].set_ylabel(ranking.metric.label)
     legend = [(line, _short(label, 44)) for line, label in zip(lines, labels, strict=False)]
     for axes in figure.axes:
         axes.grid(alpha=0.25)
@@ -106,7 +113,7 @@ def _annotate(figure: Figure, ranking: Ranking, lines: list[Any], labels: Sequen
     figure.legend(*zip(*legend, strict=True), loc="outside right upper")
 
 
-def heat_maps(finished: Sequence[Outcome], metric: str) -> Figure:
+def heat_maps(finished: Sequence[Outcome], metric: Metric) -> Figure:
     """For each pair of optimizers, the best score at each client rate and server rate."""
     candidates = collections.defaultdict(list)
     for outcome in finished:
@@ -121,7 +128,7 @@ def heat_maps(finished: Sequence[Outcome], metric: str) -> Figure:
     panels = figure.subplots(rows, columns, squeeze=False).ravel()
     scores = [outcome.score for outcome in finished if outcome.score is not None] or [0.0]
     # The worst tenth would otherwise take most of the colours from the differences that matter.
-    rising = outcomes.higher_is_better(metric)
+    rising = metric.higher_is_better
     colours = matplotlib.cm.ScalarMappable(
         matplotlib.colors.Normalize(*np.percentile(scores, [10, 100] if rising else [0, 90])),
         "viridis" if rising else "viridis_r",
@@ -134,14 +141,14 @@ def heat_maps(finished: Sequence[Outcome], metric: str) -> Figure:
     figure.colorbar(
         colours,
         ax=list(panels),
-        label=metric.replace("_", " "),
+        label=metric.label,
         shrink=min(1, 1.6 / rows),
         aspect=30,
     )
     return figure
 
 
-def _heat_map(axes: Any, trials: Sequence[Outcome], metric: str, colours: Any) -> None:
+def _heat_map(axes: Any, trials: Sequence[Outcome], metric: Metric, colours: Any) -> None:
     (xs, x_labels), (ys, y_labels) = (
         _cells([t.setting(role, "learning_rate") or 0 for t in trials])
         for role in ("server", "client")
@@ -216,10 +223,7 @@ def label_distribution(distribution: Mapping[str, Any]) -> Figure:
         xticks=[],
         xlim=(-0.7, len(order) - 0.3),
     )
-    if len(order) <= 25:
-        names = [_short(clients[index], 16) for index in order]
-        crowded = sum(map(len, names)) > 70
-        axes.set_xticks(places, names, rotation=45 * crowded, ha="right" if crowded else "center")
+    _name_clients(axes, [clients[index] for index in order])
     figure.legend(
         bars,
         [_short(label, 24) for label in labels],
@@ -228,6 +232,36 @@ def label_distribution(distribution: Mapping[str, Any]) -> Figure:
         title="label",
     )
     return figure
+
+
+def client_scores(metric: Metric, by_run: Mapping[str, Mapping[str, float]]) -> Figure:
+    """Each run's figures by client, worst first."""
+    figure = Figure((_WIDTH, 3.6), layout="constrained")
+    axes = figure.subplots()
+    lines, labels = [], [_short(name, 44) for name in by_run][: len(_MARKERS)]
+    for marker, scores in zip(_MARKERS, by_run.values(), strict=False):
+        order = sorted(scores, key=scores.__getitem__, reverse=not metric.higher_is_better)
+        is_few = len(order) <= 2 * _MOST_NAMES
+        style: Any = (
+            {"marker": marker, "linestyle": "-" if len(by_run) > 1 else ""} if is_few else {}
+        )
+        lines += axes.plot([scores[client] for client in order], fillstyle="none", **style)
+    axes.set(xlabel="clients, worst first", ylabel=metric.label, xticks=[])
+    axes.grid(alpha=0.25)
+    if len(by_run) == 1:
+        _name_clients(axes, order)
+        lines.append(axes.axhline(statistics.fmean(scores.values()), color="black", linewidth=1))
+        labels.append("mean over clients")
+    figure.legend(lines, labels, loc="outside right upper")
+    return figure
+
+
+def _name_clients(axes: Any, clients: Sequence[str]) -> None:
+    if len(clients) <= _MOST_NAMES:
+        names = [_short(client, 16) for client in clients]
+        crowded = sum(map(len, names)) > 70
+        side = "right" if crowded else "center"
+        axes.set_xticks(range(len(names)), names, rotation=45 * crowded, ha=side)
 
 
 def _short(name: str, most: int) -> str:

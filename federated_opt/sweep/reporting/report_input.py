@@ -3,26 +3,27 @@
 import csv
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.experiment import experiment_file, settings
+from federated_opt.simulation.experiment import experiment_file, metric_names, settings, verdicts
 from federated_opt.simulation.storage import code_copies, files
 from federated_opt.sweep.planning.dimensions import Sweep
 from federated_opt.sweep.reporting import text_tables
-from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results import outcomes
+from federated_opt.sweep.results.outcomes import Metric, Outcome
 from federated_opt.sweep.results.ranking import Ranking
 from federated_opt.sweep.storage import journal, repeats, sweep_folder
 
-_RANKING_METRICS = (
-    "validation_accuracy",
-    "validation_rmse",
-    "test_accuracy",
-    "test_rmse",
-    "train_loss",
-)
+
+class ClientScores(NamedTuple):
+    """The figures of `clients.csv`: by run and then by client, and a sentence on the best run."""
+
+    metric: Metric
+    scores: dict[str, dict[str, float]]
+    summary: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,7 @@ class ReportInput:
     ranking: Ranking
     warnings: list[str]
     data: dict[str, Any]
+    clients: ClientScores | None = None
 
 
 def read(folders: Sequence[Path]) -> ReportInput:
@@ -50,7 +52,9 @@ def _read_sweep(folder: Path) -> ReportInput:
         raise InputError(f"No trial in {folder} has finished yet.")
     sweep = Sweep.parse(record["experiment"]["sweep"])
     repeated = repeats.read(folder, sweep.confirm_seeds)
-    ranking = Ranking.of_sweep(sweep, record["metric"], finished, repeated)
+    ranking = Ranking.of_sweep(
+        sweep, Metric.named(record["metric"], sweep.direction), finished, repeated
+    )
     warnings = text_tables.warnings(ranking, record["spaces"])
     data = files.read_json(folder / "data.json")
     return ReportInput(folder.resolve().name, True, ranking, warnings, data)
@@ -59,9 +63,8 @@ def _read_sweep(folder: Path) -> ReportInput:
 def _read_runs(folders: Sequence[Path]) -> ReportInput:
     """Runs that differ only in their seed become one outcome."""
     runs = {folder: _read_run(folder) for folder in dict.fromkeys(f.resolve() for f in folders)}
-    shared = [m for m in _RANKING_METRICS if all(m in rows[0] for _, _, rows in runs.values())]
-    metric = shared[0]
-    ignored = {"seed", *settings.FREE_KEYS} - {"rounds", "data.path"}
+    metric = _shared_metric(list(runs.values()))
+    ignored = {"seed", *settings.FREE_KEYS} - {"rounds", "data.task", *settings.PATH_KEYS}
     flat = {
         f: {k: v for k, v in experiment_file.flatten(run[0]) if k not in ignored}
         for f, run in runs.items()
@@ -72,6 +75,7 @@ def _read_runs(folders: Sequence[Path]) -> ReportInput:
     unique = len({folder.name for folder in runs}) == len(runs)
 
     groups: dict[tuple[str, str], Outcome] = {}
+    first_folders: dict[str, Path] = {}
     # In the order of their seeds, so that the scores of two outcomes pair up.
     for folder, (experiment, result, rows) in sorted(runs.items(), key=lambda r: r[1][0]["seed"]):
         point = {name: flat[folder][name] for name in differing if name in flat[folder]}
@@ -80,12 +84,15 @@ def _read_runs(folders: Sequence[Path]) -> ReportInput:
         outcome.curves.append(
             [[int(row["round"]), float(row[metric])] for row in rows if row[metric]]
         )
-        outcome.scores.append(outcome.curves[-1][-1][1])
-        outcome.tests.append({k: v for k, v in result["metrics"].items() if v is not None})
+        outcome.tests.append(_defined(result["metrics"]))
+        outcome.scores.append(outcome.tests[-1].get(metric, outcome.curves[-1][-1][1]))
+        outcome.baselines.append(_defined(result.get("baseline", {})))
+        first_folders.setdefault(outcome.name, folder)
         if result["status"] != "completed":
             outcome.status, outcome.reason = result["status"], result["reason"]
 
-    warnings = []
+    ranking = Ranking(list(groups.values()), Metric.named(metric))
+    warnings = text_tables.baseline_warnings(ranking)
     if len(groups) > 1 and not metric.startswith("validation"):
         warnings.append(
             f"These runs have no validation data, so they are ranked on {metric}, which flatters "
@@ -99,7 +106,45 @@ def _read_runs(folders: Sequence[Path]) -> ReportInput:
         warnings.append("Some runs have the same settings but other code, so they stand apart.")
     title = next(iter(runs)).name if len(runs) == 1 else f"{len(runs)} runs"
     data = files.read_json(folders[0] / "data.json")
-    return ReportInput(title, False, Ranking(list(groups.values()), metric), warnings, data)
+    return ReportInput(
+        title, False, ranking, warnings, data, _client_scores(ranking, first_folders)
+    )
+
+
+def _shared_metric(runs: Sequence[tuple[dict[str, Any], Any, list[dict[str, str]]]]) -> str:
+    """Returns the column to rank by, on validation data if every run has any."""
+    completed = [rows for _, result, rows in runs if result["status"] == "completed"]
+    undefined = {name for rows in completed for name, cell in rows[-1].items() if cell == "nan"}
+    columns = set.intersection(*(set(rows[0]) for *_, rows in runs)) - undefined
+    asked = runs[0][0].get("model", {}).get("metrics", [])
+    for held_out in ("validation_", "test_"):
+        shared = {name.removeprefix(held_out) for name in columns if name.startswith(held_out)}
+        name = metric_names.headline([entry for entry in asked if entry in shared], shared)
+        if name in shared:
+            return held_out + name
+    return "train_loss"
+
+
+def _client_scores(ranking: Ranking, folders: Mapping[str, Path]) -> ClientScores | None:
+    metric = Metric.named(ranking.metric.on_test)
+    scores, summaries = {}, []
+    for outcome in outcomes.ranked(ranking.trials, ranking.metric):
+        path = folders[outcome.name] / "clients.csv"
+        rows = [row for row in (_read_table(path) if path.exists() else ()) if row.get(metric.name)]
+        try:
+            for row in rows:
+                row.update({name: float(row[name]) for name in (metric.name, "test_examples")})
+            summary = verdicts.about_clients(rows, metric.name)
+        except (KeyError, ValueError) as error:
+            raise _changed(path) from error
+        if summary:
+            scores[outcome.name] = {row["client"]: row[metric.name] for row in rows}
+            summaries.append(f"{outcome.name}: {summary}")
+    return ClientScores(metric, scores, summaries[0]) if scores else None
+
+
+def _defined(figures: Mapping[str, float | None]) -> dict[str, float]:
+    return {name: value for name, value in figures.items() if value is not None}
 
 
 def _differs(key: str, experiments: Sequence[dict[str, Any]]) -> bool:
@@ -114,10 +159,16 @@ def _read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any], list[dict[s
     if not (folder / "result.json").exists():
         raise InputError(f"The run in {folder} has not finished; resume it with `fedopt run`.")
     result = files.read_json(folder / "result.json")
-    with (folder / "metrics.csv").open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
+    rows = _read_table(folder / "metrics.csv")
     if len(rows) != result.get("rounds") or "train_loss" not in rows[0]:
-        raise InputError(
-            f"{folder / 'metrics.csv'} was changed; repeat the run's command to restore it."
-        )
+        raise _changed(folder / "metrics.csv")
     return experiment_file.read_toml(folder / "experiment.toml"), result, rows
+
+
+def _read_table(path: Path) -> list[dict[str, Any]]:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def _changed(path: Path) -> InputError:
+    return InputError(f"{path} was changed; repeat the run's command to restore it.")

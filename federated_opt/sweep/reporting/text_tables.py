@@ -6,7 +6,7 @@ from typing import Any
 
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.results import outcomes
-from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.outcomes import Metric, Outcome
 from federated_opt.sweep.results.ranking import Ranking
 
 
@@ -53,7 +53,7 @@ def finalist_title(ranking: Ranking) -> str:
 
 
 def figures(
-    outcome: Outcome, metric: str, is_sweep: bool = True, shows_test: bool = True
+    outcome: Outcome, metric: Metric, is_sweep: bool = True, shows_test: bool = True
 ) -> dict[str, str]:
     """Returns the columns that both tables have."""
     completed = outcome.score is not None
@@ -61,7 +61,7 @@ def figures(
     return {
         "trial" if is_sweep else "run": outcome.name,
         "optimizers": outcome.optimizers,
-        metric: outcomes.mean_and_spread(outcome.scores) if completed else outcome.status,
+        metric.name: outcomes.mean_and_spread(outcome.scores) if completed else outcome.status,
         "test": outcomes.mean_and_spread(tests),
     }
 
@@ -76,6 +76,19 @@ def tally(finished: Sequence[Outcome]) -> str:
     return ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
 
 
+def trivial_figures(ranking: Ranking) -> dict[str, str]:
+    """Returns the trivial predictor's figures in the ranking's metric, on the best one's data."""
+    baseline = ranking.best.baseline() if ranking.best else {}
+    columns = [name for name in (ranking.metric.name, ranking.metric.on_test) if name in baseline]
+    return {name: outcomes.mean_and_spread([baseline[name]]) for name in columns}
+
+
+def baseline_warnings(ranking: Ranking) -> list[str]:
+    """Returns a sentence if even the best one does not beat the trivial predictor."""
+    warning = ranking.best and ranking.best.against_baseline(ranking.metric)
+    return [warning] if warning else []
+
+
 def warnings(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[str]:
     """Returns a sentence for each winner that did not hold, or that is at the end of a range.
 
@@ -83,7 +96,7 @@ def warnings(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[str]
         ranking: The sweep's results.
         spaces: For each candidate, its `fixed` values and its `space`.
     """
-    sentences = [
+    sentences = baseline_warnings(ranking) + [
         f"For {repeat.optimizers}, the best trial {repeat.status} on a fresh seed: {repeat.reason}."
         for repeat in ranking.finalists
         if repeat.score is None
@@ -113,6 +126,8 @@ def text(ranking: Ranking, warnings: Sequence[str]) -> str:
     lines += _aligned(trial_table(ranking, most=10))
     if finalists := finalist_table(ranking):
         lines += ["", f"{finalist_title(ranking)}:", *_aligned(finalists)]
+    if trivial := [f"{name} {figure}" for name, figure in trivial_figures(ranking).items()]:
+        lines.append(f"The trivial predictor has {' and '.join(trivial)}.")
     lines.append(f"Best: trial {ranking.best.name}. {ranking.confidence()}")
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in warnings)])
 

@@ -6,8 +6,37 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from federated_opt.simulation.experiment import names, settings
+from federated_opt.core.errors import InputError
+from federated_opt.simulation.experiment import metric_names, names, settings, verdicts
 from federated_opt.sweep.planning.dimensions import CANDIDATE, show
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """What ranks outcomes: a column such as `validation_accuracy`, and which way is better."""
+
+    name: str
+    higher_is_better: bool
+
+    @classmethod
+    def named(cls, name: str, direction: str | None = None) -> "Metric":
+        """Takes `sweep.direction`, which a metric needs if its name does not show one."""
+        known = metric_names.higher_is_better(name)
+        if direction is None and known is None:
+            raise InputError(
+                f'Is a higher {name} better? Set sweep.direction = "maximize" or "minimize".'
+            )
+        return cls(name, bool(known) if direction is None else direction == "maximize")
+
+    @property
+    def on_test(self) -> str:
+        """The same metric's column for the test set."""
+        return "test_" + self.name.partition("_")[2]
+
+    @property
+    def label(self) -> str:
+        """The name in words."""
+        return self.name.replace("_", " ")
 
 
 @dataclasses.dataclass
@@ -23,6 +52,8 @@ class Outcome:
         scores: Per seed, the final value of the metric that ranks it.
         tests: Per seed, the final test metrics.
         curves: Per seed, `[round, metric]` for each evaluation.
+        baselines: Per seed, the trivial predictor's figures.
+        kept_rounds: Per seed, the round of the best weights, if those are kept and not the last.
     """
 
     name: str
@@ -33,6 +64,8 @@ class Outcome:
     scores: list[float] = dataclasses.field(default_factory=list)
     tests: list[dict[str, float]] = dataclasses.field(default_factory=list)
     curves: list[list[list[float]]] = dataclasses.field(default_factory=list)
+    baselines: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    kept_rounds: list[int] = dataclasses.field(default_factory=list)
 
     @property
     def score(self) -> float | None:
@@ -65,6 +98,8 @@ class Outcome:
     def averaged(self, window: int) -> "Outcome":
         """Returns a copy in which a seed's score is the mean of its last `window` evaluations."""
         curves = self.curves[: len(self.scores)]
+        for seed, kept in enumerate(self.kept_rounds[: len(curves)]):
+            curves[seed] = [point for point in curves[seed] if point[0] <= kept]
         scores = [statistics.fmean(value for _, value in curve[-window:]) for curve in curves]
         return dataclasses.replace(self, scores=scores)
 
@@ -77,10 +112,21 @@ class Outcome:
             else value
         )
 
-    def test_scores(self, metric: str) -> list[float]:
+    def test_scores(self, metric: Metric) -> list[float]:
         """Returns the test figure of each seed for a metric such as `validation_accuracy`."""
-        name = "test_" + metric.partition("_")[2]
-        return [test[name] for test in self.tests if name in test]
+        return [test[metric.on_test] for test in self.tests if metric.on_test in test]
+
+    def baseline(self) -> dict[str, float]:
+        """Returns the trivial predictor's figures, as means over the seeds."""
+        return _means(self.baselines)
+
+    def against_baseline(self, metric: Metric) -> str | None:
+        """Returns a warning, if it does not beat the trivial predictor."""
+        figures = _means(self.tests)
+        if self.score is not None:
+            figures.setdefault(metric.name, self.score)
+        directions = dict.fromkeys((metric.name, metric.on_test), metric.higher_is_better)
+        return verdicts.against_baseline(figures, self.baseline(), directions)
 
     def settings_text(self) -> str:
         """Lists the swept values, without the names that `optimizers` shows."""
@@ -91,19 +137,19 @@ class Outcome:
         )
 
 
-def higher_is_better(metric: str) -> bool:
-    """Returns the direction of a metric."""
-    return metric.endswith("accuracy")
+def _means(by_seed: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for figures in by_seed for name in figures)
+    return {n: statistics.fmean(one[n] for one in by_seed if n in one) for n in names}
 
 
-def ranked(outcomes: Iterable[Outcome], metric: str) -> list[Outcome]:
+def ranked(outcomes: Iterable[Outcome], metric: Metric) -> list[Outcome]:
     """Returns the completed outcomes, best first. Of equals, the earlier comes first."""
-    sign = -1 if higher_is_better(metric) else 1
+    sign = -1 if metric.higher_is_better else 1
     completed = [outcome for outcome in outcomes if outcome.score is not None]
     return sorted(completed, key=lambda outcome: sign * statistics.fmean(outcome.scores))
 
 
-def winners(outcomes: Iterable[Outcome], metric: str) -> list[Outcome]:
+def winners(outcomes: Iterable[Outcome], metric: Metric) -> list[Outcome]:
     """Returns the best outcome of each pair of optimizers, best first."""
     best: dict[str, Outcome] = {}
     for outcome in ranked(outcomes, metric):
@@ -143,7 +189,7 @@ def chance_margin(one: Outcome, other: Outcome) -> float | None:
     return noise * float(special.stdtrit(sum(len(sample) - 1 for sample in samples), 0.975))
 
 
-def confidence(outcomes: Sequence[Outcome], metric: str) -> str:
+def confidence(outcomes: Sequence[Outcome], metric: Metric) -> str:
     """Says how sure the best one's lead is, over the next optimizer or else the runner-up."""
     rivals = winners(outcomes, metric)
     rivals = rivals if len(rivals) > 1 else ranked(outcomes, metric)

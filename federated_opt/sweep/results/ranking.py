@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from federated_opt.sweep.planning.dimensions import Sweep
 from federated_opt.sweep.results import outcomes
-from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.outcomes import Metric, Outcome
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,14 +24,14 @@ class Ranking:
     """
 
     trials: Sequence[Outcome]
-    metric: str
+    metric: Metric
     target: float | None = None
     repeats: Mapping[str, Outcome] = dataclasses.field(default_factory=dict)
     window: int = 1
 
     @classmethod
     def of_sweep(
-        cls, sweep: Sweep, metric: str, trials: Sequence[Outcome], repeats: Mapping[str, Outcome]
+        cls, sweep: Sweep, metric: Metric, trials: Sequence[Outcome], repeats: Mapping[str, Outcome]
     ) -> "Ranking":
         """Scores what a folder stores, as the `[sweep]` table now says."""
         window = sweep.score_window
@@ -107,5 +107,5 @@ class Ranking:
     def _meets_target(self, value: float | None) -> bool:
         if value is None or self.target is None:
             return False
-        rising = outcomes.higher_is_better(self.metric)
+        rising = self.metric.higher_is_better
         return value >= self.target if rising else value <= self.target

@@ -87,8 +87,8 @@ def write_results(folder: Path, ranking: Ranking, keys: Sequence[str]) -> None:
     _write_table(folder / "leaderboard.csv", winner_rows(ranking, keys))
     if ranking.best is not None:
         best = ranking.winners[ranking.best.name]
-        _, final = best.curves[0][-1]
-        note = f"# Trial {best.name}. With this seed, {ranking.metric} ends at {final!r}.\n"
+        final = best.averaged(window=1).scores[0]
+        note = f"# Trial {best.name}. With this seed, {ranking.metric.name} ends at {final!r}.\n"
         files.write_text(
             folder / "best.toml", note + experiment_file.dumps(best.experiment, folder)
         )

@@ -1,0 +1,93 @@
+"""`split`: each client's examples, as a run sees them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from federated_opt.core.errors import log
+from federated_opt.simulation.data import nests, splitting
+from federated_opt.simulation.data.examples import NO_OWNER, Encoded
+from federated_opt.simulation.experiment import experiment_file, names, settings, user_code
+from federated_opt.simulation.given import Given
+from federated_opt.simulation.resources import Resources
+
+_SETS = ("train", "validation", "test")
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientExamples:
+    """One client's three sets, each as `(x, y)` or `(x, y, sample_weight)`. A set may be empty.
+
+    `x` is what the model is given, so a table's columns are encoded. Words in `y` have become
+    class numbers, in alphabetical order.
+
+    Attributes:
+        train: What it trains on.
+        validation: Its part of the validation set.
+        test: Its part of the test set.
+        rows: For each of those names, the positions of the examples in your data, counted from 0.
+            The rows of a separate test set follow the training rows.
+    """
+
+    train: tuple[Any, ...] = dataclasses.field(repr=False)
+    validation: tuple[Any, ...] = dataclasses.field(repr=False)
+    test: tuple[Any, ...] = dataclasses.field(repr=False)
+    rows: dict[str, np.ndarray]
+
+
+def split(
+    experiment: experiment_file.ExperimentSource = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    data: Any = None,
+    model: Callable[..., Any] | None = None,
+) -> dict[str | None, ClientExamples]:
+    """Returns each client's training, validation and test examples, by the client's name.
+
+    Test rows whose owner is not known stand under `None`.
+
+    Args:
+        experiment: As for `run`. With a `[sweep]` table, this is the split of its first seed.
+        overrides: As for `run`.
+        data: As for `run`.
+        model: As for `run`. It matters only if its loss shows whole numbers to be quantities.
+
+    Raises:
+        InputError: If a setting or the data cannot be used.
+    """
+    with user_code.frozen(), user_code.exit_is_failure():
+        tables = experiment_file.load(experiment, overrides)
+        if tables.pop("sweep", None) is not None:
+            fraction = settings.VALIDATION_FRACTION_IN_SWEEPS
+            tables.setdefault("data", {}).setdefault("validation_fraction", fraction)
+        if model is None and tables.get("model", {}).get("name") == names.FROM_PYTHON:
+            del tables["model"]  # A run's folder records what the model implied.
+        given = Given(data, model)
+        parsed = settings.Experiment.parse(given.load_experiment(tables, None, None))
+        with Resources(given) as resources:
+            resolved, found = resources.split(parsed)
+            table_rows = resources.data.examples(resolved).table_rows
+    for note in splitting.unused_keys(parsed.data, resolved):
+        log.warning(note)
+
+    by_set = {name: found.held_out_by_client(name) for name in _SETS[1:]}
+    by_set["train"] = {client: found.rows_of(client) for client in range(found.num_clients)}
+    owners: dict[int, str | None] = dict(enumerate(found.client_names))
+    owners.update({NO_OWNER: None} if NO_OWNER in by_set["test"] else {})
+    result = {}
+    for client, name in owners.items():
+        rows = {part: by_set[part].get(client, np.zeros(0, np.int32)) for part in _SETS}
+        examples = {part: _examples(found.encoded, own) for part, own in rows.items()}
+        if table_rows is not None:
+            rows = {part: table_rows[own] for part, own in rows.items()}
+        result[name] = ClientExamples(**examples, rows=rows)
+    return result
+
+
+def _examples(encoded: Encoded, rows: np.ndarray) -> tuple[Any, ...]:
+    x = nests.map_arrays(nests.values_of, encoded.x)
+    y = encoded.targets if nests.is_present(encoded.targets) else encoded.y
+    weights = [encoded.sample_weight] if nests.is_present(encoded.sample_weight) else []
+    return nests.take((x, y, *weights), rows)

@@ -1,0 +1,113 @@
+"""Decides what an array of targets means: classes, or quantities."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from federated_opt.core.errors import InputError
+from federated_opt.simulation.data import limits, nests
+from federated_opt.simulation.data.nests import Nest, Padded
+
+FEW = 50  # Up to this many different values can pass for classes or categories unasked.
+_DENSE = 0.8  # The share of 0, 1, 2 ... that must occur for more values to pass for class numbers.
+
+
+class Labels(NamedTuple):
+    """The fields of `Examples` that have these names."""
+
+    labels: np.ndarray
+    classes: list[str] | None
+    are_whole_numbers: bool = False
+    question: str | None = None
+
+
+def read(y: Nest, task: str | None) -> Labels:
+    """Returns class indices with their names or, for regression, rows of floats.
+
+    Of several targets, the first stands in for all when clients are dealt their examples.
+    """
+    first = nests.arrays_in(y)[0]
+    if (count := len(nests.arrays_in(y))) > 1:
+        if task is not None:
+            raise InputError(f"`data.task` is for one target, and `y` holds {count}; remove it.")
+        if any(array.dtype.kind not in "biuf" for array in nests.arrays_in(y)):
+            raise InputError("Several targets must all be numbers, as Keras takes them.")
+        return _quantities(first)
+    if first.dtype.kind not in "biuf":
+        return _from_words(first, task)
+    is_fractional = first.dtype.kind == "f" and bool(np.any(first[np.isfinite(first)] % 1))
+    if task == "regression" or (task is None and is_fractional):
+        return _quantities(first)
+    if is_fractional or not np.isfinite(first).all():
+        raise InputError(
+            '`y` has fractions or NaN, so no classes. Mend it, or set data.task = "regression".'
+        )
+    return _from_whole_numbers(_class_numbers(y if isinstance(y, Padded) else first), task)
+
+
+def question_about(what: str, count: int) -> str:
+    """Asks whether whole numbers are classes."""
+    return (
+        f'{what} has {count:,} different whole numbers. Set data.task = "regression" or '
+        '"classification".'
+    )
+
+
+def _quantities(y: np.ndarray) -> Labels:
+    return Labels(y.reshape(len(y), -1).astype(tf.keras.backend.floatx(), copy=False), None)
+
+
+def _from_words(y: np.ndarray, task: str | None) -> Labels:
+    if task == "regression":
+        raise InputError(f"Regression needs numbers in `y`, found {y.dtype}.")
+    if y.size != len(y):
+        raise InputError(
+            f"`y` has several words per example, in shape {y.shape}. Turn them into class numbers, "
+            "or into a column of zeros and ones for each label."
+        )
+    words = np.char.decode(y) if y.dtype.kind == "S" else y.astype(str)
+    return _numbered(words.reshape(-1))
+
+
+def _class_numbers(y: np.ndarray | Padded) -> np.ndarray:
+    """Undoes one-hot rows and a last axis of 1, and marks padding with -1."""
+    values = nests.values_of(y)
+    real = y.is_real() if isinstance(y, Padded) else np.ones(len(values), bool)
+    if values.size == len(values):
+        values = values.reshape(-1)
+    elif values.ndim > real.ndim and values.shape[-1] == 1:
+        values = values[..., 0]
+    elif values.ndim > real.ndim and np.isin(values, (0, 1)).all():
+        values = values.argmax(-1) if (values.sum(-1)[real] == 1).all() else values
+    if not real.all():
+        values = values.astype(np.int64)
+        values[~real] = -1
+    return values
+
+
+def _from_whole_numbers(y: np.ndarray, task: str | None) -> Labels:
+    distinct = np.unique(y)
+    is_open = task is None and len(distinct) > 2
+    if is_open and not _pass_for_classes(y, distinct):
+        return Labels(_quantities(y).labels, None, True, question_about("`y`", len(distinct)))
+    # With only -1 and 1, as for a hinge loss, -1 is a class and no padding.
+    lowest = -1 if y.ndim > 1 and len(distinct) > 2 else 0
+    if distinct[0] < lowest or distinct[-1] >= limits.MAX_CLASSES:
+        return _numbered(y)._replace(are_whole_numbers=is_open)
+    return Labels(y.astype(np.int32), [str(n) for n in range(int(distinct[-1]) + 1)], is_open)
+
+
+def _pass_for_classes(y: np.ndarray, distinct: np.ndarray) -> bool:
+    if y.ndim > 1:
+        return len(distinct) <= limits.MAX_CLASSES
+    if float(distinct[-1]) - min(0.0, float(distinct[0])) <= FEW:
+        return True
+    are_counted_off = distinct[0] in (0, 1) and len(distinct) >= _DENSE * distinct[-1]
+    return 2 * len(distinct) <= len(y) and (len(distinct) <= FEW or bool(are_counted_off))
+
+
+def _numbered(y: np.ndarray) -> Labels:
+    names, codes = np.unique(y, return_inverse=True)
+    limits.check_classes("`y`", len(names))
+    return Labels(codes.reshape(y.shape).astype(np.int32), names.astype(str).tolist())

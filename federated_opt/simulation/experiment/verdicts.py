@@ -1,0 +1,56 @@
+"""Says whether a result beats the trivial predictor, and how the clients fare."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from federated_opt.simulation.experiment import metric_names
+
+_ROUNDING = 1e-6
+
+
+def _beats(value: float, trivial: float, higher_is_better: bool) -> bool:
+    """Returns whether a figure is better than the trivial predictor's, by more than rounding."""
+    is_equal = math.isclose(value, trivial, rel_tol=_ROUNDING)
+    return not is_equal and (value > trivial if higher_is_better else value < trivial)
+
+
+def against_baseline(
+    figures: Mapping[str, Any],
+    baseline: Mapping[str, Any],
+    directions: Mapping[str, bool] | None = None,
+) -> str | None:
+    """Returns a warning, if in some figure the model does not beat the trivial predictor."""
+    unbeaten = [
+        name
+        for name, trivial in baseline.items()
+        if _is_defined(trivial)
+        and _is_defined(figures.get(name))
+        and (direction := (directions or {}).get(name, metric_names.higher_is_better(name)))
+        is not None
+        and not _beats(figures[name], trivial, direction)
+    ]
+    if not unbeaten:
+        return None
+    return (
+        "The model is no better than the trivial predictor, which always gives the majority class "
+        f"or the mean, in: {', '.join(unbeaten)}."
+    )
+
+
+def about_clients(clients: Sequence[Mapping[str, Any]], column: str) -> str | None:
+    """Returns the mean over the rows of `clients.csv`, and the worst of them."""
+    scored = [row for row in clients if _is_defined(row[column])]
+    if len(scored) < 2:
+        return None
+    worst = (min if metric_names.higher_is_better(column) else max)(scored, key=lambda r: r[column])
+    mean = statistics.fmean(row[column] for row in scored)
+    return (
+        f"Mean {column} over {len(scored):,} clients: {mean:.4f}. Worst client: {worst['client']}, "
+        f"with {worst[column]:.4f} on {worst['test_examples']:,.0f} test examples."
+    )
+
+
+def _is_defined(value: Any) -> bool:
+    return value is not None and not math.isnan(value)

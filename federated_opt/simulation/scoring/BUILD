@@ -1,0 +1,17 @@
+load("//:bazel/python_package.bzl", "python_package")
+
+python_package(
+    name = "scoring",
+    visibility = [
+        "//federated_opt/cli:__pkg__",
+        "//federated_opt/simulation:__pkg__",
+        "//federated_opt/sweep:__subpackages__",
+        "//federated_opt/testing:__pkg__",
+    ],
+    deps = [
+        "//federated_opt/core",
+        "//federated_opt/simulation/data",
+        "//federated_opt/simulation/experiment",
+        "//federated_opt/simulation/tasks",
+    ],
+)

@@ -1,0 +1,118 @@
+"""The graphs that score one batch: with the model's outputs, or with constants in their place."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from federated_opt.core.round_part import Nest
+from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.scoring.metrics import Metrics
+from federated_opt.simulation.tasks import feeding, model_call, objectives
+from federated_opt.simulation.tasks.graphs import FlatFunction
+from federated_opt.simulation.tasks.keras_task import KerasTask
+from federated_opt.simulation.tasks.task import Batch, Rows
+from federated_opt.simulation.tasks.task_pool import TaskPool
+
+
+class BatchScores(NamedTuple):
+    """A row per example. What a task has no use for is empty.
+
+    Attributes:
+        loss_sums: With `loss_counts`, as `Objective.losses_by_row` gives them.
+        mask: Keras's mask, for each prediction.
+    """
+
+    loss_sums: Nest
+    loss_counts: Nest
+    predicted: Nest = ()
+    probabilities: Nest = ()
+    mask: Nest = ()
+
+
+class ScoringGraphs:
+    """What the runs with one pool of tasks share.
+
+    Each graph takes the examples, the rows of a batch, the mean and the scale of a standardized
+    target, and any constant outputs. It returns `BatchScores` and the compiled metrics so far.
+
+    Attributes:
+        metrics: The metrics beside the loss and the compiled ones.
+        lanes: A graph for each thread.
+    """
+
+    def __init__(self, tasks: TaskPool, chosen: settings.Model) -> None:
+        self.tasks, first = tasks, tasks.first
+        self.metrics = Metrics(chosen, first.plan, first.shape)
+        # Compiled metrics gather their state in one copy of the model.
+        threads = 1 if first.compiled_metrics.names else len(tasks.all)
+        self.lanes = [self._trace(task, constants=[]) for task in tasks.all[:threads]]
+
+    @functools.cached_property
+    def with_constants(self) -> FlatFunction:
+        """The first thread's graph, for a constant in place of each output."""
+        outputs = tf.nest.flatten(self.tasks.first.plan.outputs)
+        return self._trace(self.tasks.first, [tf.TensorSpec(s.shape[1:], s.dtype) for s in outputs])
+
+    @property
+    def are_rows_independent(self) -> bool:
+        """Whether the figures of some rows can be taken from a batch that holds others too."""
+        first = self.tasks.first
+        is_plain = isinstance(first.objective, objectives.PlainLoss)
+        return is_plain and not first.compiled_metrics.names
+
+    def _trace(self, task: KerasTask, constants: list[tf.TensorSpec]) -> FlatFunction:
+        examples = feeding.scoring_specs(task.shape, task.plan)
+        specs = examples, tf.TensorSpec([None], tf.int32), tf.TensorSpec([2]), constants
+        with model_call.explained("The model's evaluation cannot be traced into a graph"):
+            return FlatFunction(functools.partial(self._score, task), *specs)
+
+    def _score(
+        self,
+        task: KerasTask,
+        examples: Rows,
+        rows: tf.Tensor,
+        units: tf.Tensor,
+        constants: Sequence[tf.Tensor],
+    ) -> tuple[BatchScores, dict[str, tf.Tensor]]:
+        batch = examples.batch(rows, tf.size(rows))
+        task.reseed(tf.cast(rows[0], tf.int64))  # Some models keep their dropout on.
+        outputs = task.call(batch.x, training=False)
+        if constants:
+            pairs = zip(constants, tf.nest.flatten(outputs), strict=True)
+            stand_ins = [_in_place_of(output, constant, batch) for constant, output in pairs]
+            outputs = tf.nest.pack_sequence_as(outputs, stand_ins)
+        # The regularizers are the model's, and a constant has none.
+        sums, counts = task.objective.losses_by_row(batch, outputs, with_penalty=not constants)
+        scores, readout = BatchScores(sums, counts), task.plan.readout
+        if readout is not None:
+            (output,) = tf.nest.flatten(outputs)
+            scores = scores._replace(predicted=readout.predictions(output))
+            if self.metrics.needs_probabilities:
+                precise = readout.probabilities(tf.cast(output, tf.float64))
+                scores = scores._replace(probabilities=precise)
+            if (mask := model_call.mask_of(output)) is not None:
+                scores = scores._replace(mask=readout.per_label(tf.cast(mask, tf.bool)))
+        return scores, _compiled_metrics(task, batch, outputs, units)
+
+
+def _in_place_of(output: tf.Tensor, constant: tf.Tensor, batch: Batch) -> tf.Tensor:
+    stand_in = tf.broadcast_to(constant, [batch.size, *constant.shape])
+    stand_in._keras_mask = model_call.mask_of(output)
+    return stand_in
+
+
+def _compiled_metrics(
+    task: KerasTask, batch: Batch, outputs: Nest, units: tf.Tensor
+) -> dict[str, tf.Tensor]:
+    if not task.compiled_metrics.names:
+        return {}
+    y, weights = task.objective.for_keras(batch, outputs)
+    if task.shape.is_standardized:
+        mean, scale = tf.unstack(units)
+        y, outputs = tf.nest.map_structure(
+            lambda values: tf.cast(values, tf.float32) * scale + mean, (y, outputs)
+        )
+    logs = task.model.compute_metrics(batch.x, y, outputs, weights)
+    return {name: tf.convert_to_tensor(value) for name, value in logs.items()}

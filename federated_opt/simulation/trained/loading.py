@@ -1,0 +1,115 @@
+"""`load`: a finished run's model, ready to predict."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+from federated_opt.core.errors import InputError, check_names, log
+from federated_opt.simulation.experiment import experiment_file, names, settings, user_code
+from federated_opt.simulation.storage import checkpoints, code_copies, files, run_folder
+from federated_opt.simulation.tasks import models, weights_file
+from federated_opt.simulation.tasks.model_call import ModelCall
+from federated_opt.simulation.trained import model_record, older_folders
+from federated_opt.simulation.trained.model_record import ModelRecord
+from federated_opt.simulation.trained.trained_model import TrainedModel
+
+_KEYS_FOR_NEW_INPUT = ("data.encoding", "data.decimal", "data.missing", "model.name")
+
+
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    model: Callable[..., Any] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> TrainedModel:
+    """Returns the model of a finished run, with the encoding of its inputs and labels.
+
+    A model that the experiment names as `module:function` is built by running that code. The
+    training data is not needed, and no pickle is loaded.
+
+    Args:
+        folder: The run folder.
+        model: The function that was given to `run`, if its model has custom or Lambda layers.
+        overrides: `data.encoding`, `data.decimal` or `data.missing`, for a file that is written
+            otherwise than the training file; or `model.name`, for a function that has moved.
+
+    Raises:
+        InputError: If the folder holds no finished run, or its model cannot be built.
+    """
+    folder = Path(folder)
+    _check_finished(folder)
+    check_names("key for predicting", overrides or {}, _KEYS_FOR_NEW_INPUT)
+    tables = experiment_file.load(folder / "experiment.toml", overrides)
+    experiment, summary = settings.Experiment.parse(tables), files.read_json(folder / "data.json")
+    has_record = (folder / run_folder.MODEL).exists()
+    try:
+        if has_record:
+            record = ModelRecord.from_plain(files.read_json(folder / run_folder.MODEL))
+        else:
+            weights = list(files.read_npz(folder / weights_file.IN_RUN_FOLDER).values())
+            record = older_folders.record(experiment.model, summary, weights)
+    except (TypeError, *checkpoints.SIGNS_OF_DAMAGE) as error:
+        raise InputError(f"{folder} is damaged. Restore it from a copy.") from error
+
+    chosen = experiment.model
+    with user_code.frozen(), user_code.exit_is_failure():
+        if (
+            model is None
+            and user_code.is_reference(chosen.name)
+            and "model.name" not in (overrides or {})
+        ):
+            chosen = dataclasses.replace(chosen, name=_as_it_trained(folder, chosen.name))
+        call = ModelCall(_build(chosen, model, record), record.inputs, record.joins)
+    if not has_record:
+        readout = older_folders.readout(call, has_classes=summary["classes"] is not None)
+        record = dataclasses.replace(record, readout=readout)
+    weights_file.load_into(call.model, folder)
+    return TrainedModel(call, record, summary, experiment)
+
+
+def _check_finished(folder: Path) -> None:
+    if (folder / "sweep.json").exists():
+        raise InputError(
+            f"{folder} is a sweep, which keeps no weights. Train its winner first: fedopt run "
+            f"{folder / 'best.toml'}"
+        )
+    if not (folder / "result.json").exists():
+        if (folder / run_folder.CHECKPOINT).exists():
+            raise InputError(f"The run in {folder} has not finished; resume it with `fedopt run`.")
+        raise InputError(f"{folder} is not a run folder.")
+    result = files.read_json(folder / "result.json")
+    files.check_format(folder, result.get("format_version", 1), checkpoints.FORMAT_VERSION)
+    if result.get("reason"):
+        log.warning("The run in %s diverged: %s.", folder, result["reason"])
+
+
+def _as_it_trained(folder: Path, reference: str) -> str:
+    """Names the folder's copy of the user's function, if the original is gone or was edited."""
+    where, _, function = reference.rpartition(":")
+    copies = folder.absolute() / code_copies.FOLDER
+    file = PurePath(where).name if where.endswith(".py") else where.replace(".", "/") + ".py"
+    if not (copies / file).is_file():
+        return reference
+    if not where.endswith(".py") or Path(where).is_file():
+        texts = {path.read_bytes() for path in copies.rglob("*.py")}
+        sources = user_code.snapshot_of(where).values()
+        if sources and all(not source.text or source.text in texts for source in sources):
+            return reference
+    return f"{copies / file}:{function}"
+
+
+def _build(chosen: settings.Model, given: Callable[..., Any] | None, record: ModelRecord) -> Any:
+    if given is not None or chosen.name != names.FROM_PYTHON:
+        return models.factory(given or chosen, record.shape)()
+    question = (
+        "This run's model came from Python, and its folder cannot describe it. Pass the same "
+        "function as `model=`, or name it with --set model.name=module:function."
+    )
+    if record.architecture is None:
+        raise InputError(question)
+    try:
+        return model_record.from_architecture(record.architecture)
+    except Exception as error:  # It may need a class that the training program had registered.
+        raise InputError(question) from error

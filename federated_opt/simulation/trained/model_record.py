@@ -1,0 +1,136 @@
+"""`model.json`: what it takes to build a run's model again, and to read its outputs."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from federated_opt.core.errors import log
+from federated_opt.simulation.data import nests
+from federated_opt.simulation.data.examples import FederatedData
+from federated_opt.simulation.data.nests import Nest, Padded
+from federated_opt.simulation.experiment import names, settings
+from federated_opt.simulation.storage import files
+from federated_opt.simulation.tasks import models
+from federated_opt.simulation.tasks.keras_task import KerasTask
+from federated_opt.simulation.tasks.model_call import ModelCall
+from federated_opt.simulation.tasks.readout import Readout
+
+_SAMPLE = 8  # Rows on which a rebuilt model must agree.
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelRecord:
+    """The content of the file.
+
+    Attributes:
+        inputs: The specs of `x`.
+        joins: Whether the model takes several inputs as one matrix.
+        columns: The column names of `x` and of `y`, where they were DataFrames.
+        architecture: Keras's JSON for a model that was given in Python, if that describes it.
+    """
+
+    shape: models.ModelShape
+    inputs: Nest
+    readout: Readout | None
+    joins: bool = False
+    columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    architecture: str | None = None
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "ModelRecord":
+        """Reads what `describe` returned."""
+        inputs = _specs_from_plain(plain["inputs"])
+        shape = models.ModelShape(**_with_tuples(plain["shape"]))
+        readout = plain["readout"] and Readout(**_with_tuples(plain["readout"]))
+        return cls(shape, inputs, readout, plain["joins"], plain["columns"], plain["architecture"])
+
+
+def describe(
+    task: KerasTask, experiment: settings.Experiment, data: FederatedData
+) -> dict[str, Any]:
+    """Returns the record as JSON values."""
+    readout, is_given = task.plan.readout, experiment.model.name == names.FROM_PYTHON
+    return {
+        "shape": models.shape_for(experiment.model, task.shape)._asdict(),
+        "inputs": _specs_to_plain(task.shape.x),
+        "readout": readout and dataclasses.asdict(readout),
+        "joins": task.call.joins,
+        "columns": data.encoded.columns,
+        "architecture": _architecture(task, data) if is_given else None,
+    }
+
+
+def from_architecture(text: str) -> Any:
+    """Builds a model from Keras's JSON, unless that holds compiled Python."""
+    if re.search(r'"class_name":\s*"(Lambda|__lambda__)"', text):
+        raise ValueError("a Lambda layer is stored as bytecode, which is not loaded")
+    return tf.keras.models.model_from_json(text)
+
+
+def warn_of_other_encoding(folder: Path, data: FederatedData) -> None:
+    """Tells someone who starts from a run's weights that those stood for other columns."""
+    if not (folder / "data.json").is_file():
+        return
+    earlier, preprocessing = files.read_json(folder / "data.json"), data.encoded.preprocessing
+
+    def columns(record: Mapping[str, Any]) -> list[Any]:
+        return [
+            (feature["column"], feature.get("equals")) for feature in record.get("features", ())
+        ]
+
+    if earlier["classes"] != data.classes:
+        difference = "other classes"
+    elif columns(earlier["preprocessing"]) != columns(preprocessing):
+        difference = "other columns or categories, or the same in another order"
+    elif earlier["preprocessing"] != preprocessing:
+        difference = "columns that were standardized by other means and scales"
+    else:
+        return
+    log.warning("The weights in %s were trained on %s.", folder, difference)
+
+
+def _architecture(task: KerasTask, data: FederatedData) -> str | None:
+    """Returns Keras's JSON for the model, if a model built from it gives the same outputs."""
+    sample = nests.take(data.encoded.x, data.client_rows[:_SAMPLE])
+    sample = tf.nest.map_structure(tf.constant, sample)
+    try:
+        text = task.model.to_json()
+        rebuilt = ModelCall(from_architecture(text), task.shape.x, task.call.joins)
+        rebuilt.model.set_weights(task.model.get_weights())
+        outputs = [tf.nest.flatten(call(sample, training=False)) for call in (task.call, rebuilt)]
+        for expected, found in zip(*outputs, strict=True):
+            np.testing.assert_array_equal(expected, found)
+    except Exception:  # Custom layers fail in many ways. `load` then asks for the function.
+        return None
+    return text
+
+
+def _specs_to_plain(specs: Nest) -> dict[str, Any]:
+    if isinstance(specs, Padded):
+        return {"padded": _specs_to_plain(specs.values)}
+    if isinstance(specs, Mapping):
+        return {"named": [[key, _specs_to_plain(item)] for key, item in specs.items()]}
+    if isinstance(specs, tuple):
+        return {"listed": [_specs_to_plain(item) for item in specs]}
+    return {"shape": specs.shape[1:].as_list(), "dtype": specs.dtype.name}
+
+
+def _specs_from_plain(plain: Mapping[str, Any]) -> Nest:
+    if "padded" in plain:
+        return Padded(_specs_from_plain(plain["padded"]), tf.TensorSpec([None], tf.int32))
+    if "named" in plain:
+        return {key: _specs_from_plain(item) for key, item in plain["named"]}
+    if "listed" in plain:
+        return tuple(map(_specs_from_plain, plain["listed"]))
+    return tf.TensorSpec([None, *plain["shape"]], plain["dtype"])
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _with_tuples(item) for key, item in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

@@ -1,0 +1,136 @@
+"""Reads the rows to predict, and encodes them as the training rows were."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from federated_opt.core.errors import InputError, listing, log
+from federated_opt.simulation.data import arrays, csv_file, nests, table_encoding
+from federated_opt.simulation.data.nests import Nest, Padded
+from federated_opt.simulation.data.table_encoding import Feature
+from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.tasks import models
+from federated_opt.simulation.trained.model_record import ModelRecord
+
+
+@dataclasses.dataclass(frozen=True)
+class InputReader:
+    """Turns a DataFrame, a file or arrays into the `x` of one run.
+
+    Attributes:
+        features: The encoding of a table's columns, if the run trained on one.
+    """
+
+    record: ModelRecord
+    features: Sequence[Feature]
+    experiment: settings.Experiment
+
+    def read(self, given: Any) -> Nest:
+        """Returns the inputs, with a row for each row that was given."""
+        if isinstance(given, str | os.PathLike):
+            if not Path(given).is_file():
+                raise InputError(f"There is no file {given}.")
+            if Path(given).suffix.lower() not in (".npy", ".npz"):
+                return self._from_csv(Path(given))
+            given = arrays.load_inputs(Path(given))
+        if isinstance(given, pd.DataFrame) and self._columns:
+            return self._from_table(table_encoding.as_table(given), ",")
+        if self.features and len(self.features) == len(self._columns):
+            raise InputError(
+                "This model was trained on a table, and an array does not show whether its columns "
+                f"are scaled yet. Give a DataFrame or a file with {listing(self._columns)}; "
+                "`.model` takes encoded arrays."
+            )
+        return self._from_arrays(given)
+
+    @property
+    def _columns(self) -> list[str]:
+        """The names of the columns that the inputs come from, if they have names."""
+        specs = self.record.inputs
+        if isinstance(specs, Mapping) and all(map(_is_one_cell, specs.values())):
+            return [str(name) for name in specs]
+        named = dict.fromkeys(feature["column"] for feature in self.features)
+        return list(named) or self.record.columns.get("x", [])
+
+    def _from_csv(self, path: Path) -> Nest:
+        if not self._columns:
+            raise InputError(
+                "This model was trained on arrays, which have no column names. Give the rows as an "
+                "NPY file, or as the array `x` of an NPZ file."
+            )
+        return self._from_table(*csv_file.read_features(path, self._columns, self.experiment.data))
+
+    def _from_table(self, frame: pd.DataFrame, separator: str) -> Nest:
+        frame, data = table_encoding.select(frame, self._columns), self.experiment.data
+        if self.features:
+            return table_encoding.encode_again(frame, separator, self.features, data)
+        specs = self.record.inputs
+        if not isinstance(specs, Mapping):
+            numbers = table_encoding.numbers_in(frame, separator, data)
+            return self._from_arrays(np.stack(list(numbers.values()), axis=1))
+        words = [str(name) for name, spec in specs.items() if spec.dtype == tf.string]
+        columns = table_encoding.numbers_in(frame.drop(columns=words), separator, data)
+        columns.update({name: frame[name].fillna("").to_numpy(str) for name in words})
+        return self._from_arrays({name: columns[str(name)] for name in specs})
+
+    def _from_arrays(self, given: Any) -> Nest:
+        specs = self.record.inputs
+        x = _read_like("x", given, specs)
+        if len({len(array) for array in tf.nest.flatten(x)}) > 1 or not nests.count_rows(x):
+            raise InputError("Every input needs the same number of rows, and at least one.")
+        x = arrays.as_inputs(x)
+        is_built_in = models.is_built_in(self.experiment.model)
+        if is_built_in and isinstance(x, np.ndarray) and x.dtype == np.uint8 and x.ndim > 2:
+            # A model that was trained on such images has a layer for this.
+            x = x if specs.dtype == tf.uint8 else x / np.float32(255)
+        elif (
+            isinstance(x, np.ndarray)
+            and x.dtype.kind == "f"
+            and getattr(specs, "dtype", None) == tf.uint8
+        ):
+            log.warning("The model was trained on values from 0 to 255, and takes these as such.")
+        return nests.map_arrays(_like, x, specs)
+
+
+def _is_one_cell(spec: Any) -> bool:
+    return isinstance(spec, tf.TensorSpec) and spec.shape[1:].num_elements() == 1
+
+
+def _read_like(name: str, given: Any, specs: Nest) -> Nest:
+    """Reads the arrays that the model takes, and passes over any other entries."""
+    if nests.is_single(specs):
+        array = nests.read(name, given, len(given) if isinstance(given, list) else None)
+        if not nests.is_single(array):
+            raise InputError(f"The model takes one array as `{name}`, and this holds several.")
+        return array
+    if isinstance(specs, Mapping):
+        if not isinstance(given, Mapping | pd.DataFrame) or not all(key in given for key in specs):
+            raise InputError(f"The model takes `{name}` as a dictionary of {listing(specs)}.")
+        return {
+            key: _read_like(f"{name}[{key!r}]", given[key], spec) for key, spec in specs.items()
+        }
+    if not isinstance(given, list | tuple) or len(given) != len(specs):
+        raise InputError(f"The model takes `{name}` as a list of {len(specs)} arrays.")
+    return tuple(_read_like(f"{name}[{i}]", given[i], spec) for i, spec in enumerate(specs))
+
+
+def _like(array: Any, spec: Any) -> Any:
+    """Gives an array the axes of size 1 and, where nothing is lost, the dtype that training had."""
+    if isinstance(array, Padded):
+        return array._replace(values=_like(array.values, nests.values_of(spec)))
+    if isinstance(spec, Padded):
+        return Padded(_like(array, spec.values), np.full(len(array), array.shape[1], np.int32))
+    shape = tuple(spec.shape[1:])
+    if [size for size in array.shape[1:] if size != 1] == [size for size in shape if size != 1]:
+        array = array.reshape(len(array), *shape)
+    if spec.dtype == tf.string or array.dtype.kind == "S":
+        return array
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(spec.dtype.as_numpy_dtype)
+    return cast if spec.dtype.is_floating or (cast == array).all() else array
