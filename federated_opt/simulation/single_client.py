@@ -14,7 +14,7 @@ from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation.data import arrays, labels, nests
 from federated_opt.simulation.data.examples import Encoded
 from federated_opt.simulation.experiment import names, seeds, settings
-from federated_opt.simulation.round import cohorts, hooks
+from federated_opt.simulation.round import cohorts, descriptions, hooks
 from federated_opt.simulation.round.client_optimizer import ClientOptimizer
 from federated_opt.simulation.round.client_work import ClientWork
 from federated_opt.simulation.round.definition import Round
@@ -92,7 +92,8 @@ def train_client(
     data = ClientData(feeding.scoring_rows(encoded, keras_task.plan), order, np.int64(seed))
     initial = keras_task.read()
 
-    work = ClientWork(ClientOptimizer(optimizer, keep_state=True), FedAvg(), Mean())
+    zeros = descriptions.zeros_of(optimizer, state)
+    work = ClientWork(ClientOptimizer(optimizer, keep_state=True, zeros=zeros), FedAvg(), Mean())
     server = ServerWork(optimizer, work.algorithm, work.aggregator)  # It never steps.
     one_round = Round(work, server, seed, client.batch_size, np.array([count]))
     start = one_round.start(keras_task, initial)
@@ -104,6 +105,7 @@ def train_client(
 
     first_state = start.client if state is None else ClientState(state)
     trained, state, loss = train(start.broadcast, data, first_state)
+    keras_task.load(trained)
     before, weights = (keras_task.for_set_weights(values) for values in (initial, trained))
     # A vocabulary counts among the weights in Keras 2, and never changes.
     pairs = zip(before, weights, strict=True)

@@ -21,6 +21,7 @@ from federated_opt.simulation.round import cohorts, faults, noise_check
 from federated_opt.simulation.round.client_optimizer import ClientOptimizer
 from federated_opt.simulation.round.client_work import ClientWork
 from federated_opt.simulation.round.definition import Round
+from federated_opt.simulation.round.descriptions import zeros_of
 from federated_opt.simulation.round.progress import Best, ClientStore, Progress, Row
 from federated_opt.simulation.round.server_work import ServerWork
 from federated_opt.simulation.tasks import feeding, models
@@ -156,10 +157,12 @@ class Trainer:
 
     def _define_round(self, method: Method) -> Round:
         client = self.experiment.client
-        optimizer = ClientOptimizer(method.client, client.schedule_by == "round", client.keep_state)
+        optimizer = ClientOptimizer(
+            method.client, client.schedule_by == "round", client.keep_state, zeros_of(method.client)
+        )
         return Round(
             ClientWork(optimizer, method.algorithm, method.aggregator),
-            ServerWork(method.server, method.algorithm, method.aggregator),
+            ServerWork(method.server, method.algorithm, method.aggregator, zeros_of(method.server)),
             self.experiment.seed,
             client.batch_size,
             client_sizes=np.diff(self.data.offsets),

@@ -6,8 +6,7 @@ loop carries adds four, so the loop is given only the parts of the state that ch
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
@@ -17,8 +16,6 @@ from federated_opt.core.round_part import Nest, Weights
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.simulation.round.state import Broadcast
 from federated_opt.simulation.tasks.graphs import specs_of
-
-_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +44,6 @@ class Descent:
         hparams = self.optimizer.get_hparams(self.first_state)
         _require_rate(hparams)
         return tf.cast(hparams["learning_rate"], tf.float64)
-
-    def with_shortcuts(self, loop: Callable[["Descent"], _Result]) -> _Result:
-        """Calls `loop` with the quickest form of this descent that its hyperparameters allow."""
-        return loop(self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,16 +78,6 @@ class _RuleDescent(Descent):
         clock = self.first_state["step"] + steps_taken if self.clock is None else self.clock
         return self.optimizer.learning_rate_at(self.first_state, clock)
 
-    def with_shortcuts(self, loop: Callable[[Descent], _Result]) -> _Result:
-        # Whether momentum and the like are off is tested once, not at every step: a second loop
-        # has them as constant zeros.
-        optional = self.optimizer.skipped_at_zero
-        if not optional:
-            return loop(self)
-        all_off = tf.reduce_all([tf.equal(self.first_state[name], 0) for name in optional])
-        without = dataclasses.replace(self, zeros=optional)
-        return tf.cond(all_off, lambda: loop(without), lambda: loop(self))
-
     def _changing_part(self, state: Nest) -> Nest:
         if type(self.optimizer) is not RuleOptimizer:
             return dict(state)  # A subclass may change any of it.
@@ -112,11 +95,13 @@ class ClientOptimizer:
     Attributes:
         schedule_by_round: Whether its schedules count rounds instead of local steps.
         keep_state: Whether each client keeps its state between its rounds.
+        zeros: Hyperparameters that are zero throughout, whose maths is then not traced.
     """
 
     optimizer: Optimizer
     schedule_by_round: bool = False
     keep_state: bool = False
+    zeros: tuple[str, ...] = ()
 
     def new_state(self, weights: Weights, hparams: Nest) -> Nest:
         """Returns the state of a client that has not trained."""
@@ -134,7 +119,7 @@ class ClientOptimizer:
         if self.keep_state:
             state = self.optimizer.begin_round(state, weights)
         clock = broadcast.settings.rounds_done if self.schedule_by_round else None
-        return _RuleDescent(self.optimizer, state, clock)
+        return _RuleDescent(self.optimizer, state, clock, self.zeros)
 
 
 def _require_rate(hparams: Mapping[str, Nest]) -> None:

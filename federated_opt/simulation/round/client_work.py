@@ -120,8 +120,7 @@ class ClientWork:
         client.scratch = hooks.as_tensors(algorithm, "`client.scratch`", client.scratch)
         task.start(broadcast.weights, data.seed)
         task.hold(first)
-        loop = ClientLoop(task, algorithm, client, batches)
-        last = descent.with_shortcuts(loop.run)
+        last = ClientLoop(task, algorithm, client, batches).run(descent)
 
         client.memory, client.scratch = last.memory, last.scratch
         weights = replaced(broadcast.weights, task.trained())

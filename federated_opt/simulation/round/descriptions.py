@@ -17,6 +17,14 @@ def first_hparams(optimizer: Optimizer) -> Any:
     return optimizer.get_hparams(optimizer.initialize(()))
 
 
+def zeros_of(optimizer: Optimizer, state: Any = None) -> tuple[str, ...]:
+    """Returns which of momentum and the like are off, in a new state or in this one."""
+    if type(optimizer) is not RuleOptimizer:  # A subclass may turn them on as it goes.
+        return ()
+    values = first_hparams(optimizer) if state is None else state
+    return tuple(name for name in optimizer.skipped_at_zero if values[name] == 0)
+
+
 def describe(optimizer: Optimizer) -> dict[str, Any]:
     """Returns the config or, for an optimizer that has none, a record that cannot be run."""
     name = type(optimizer).__name__
@@ -46,7 +54,7 @@ def optimizer_key(optimizer: Optimizer, is_float64: bool) -> Hashable:
                 stripped[name] = {**value, "value": None} if isinstance(value, Mapping) else None
         return stripped
 
-    return type(optimizer.rule), json.dumps(strip(config), sort_keys=True)
+    return type(optimizer.rule), json.dumps(strip(config), sort_keys=True), zeros_of(optimizer)
 
 
 def part_key(part: RoundPart) -> Hashable:

@@ -24,11 +24,16 @@ from federated_opt.simulation.tasks.task import Task, replaced
 
 @dataclasses.dataclass(frozen=True)
 class ServerWork:
-    """What the server does."""
+    """What the server does.
+
+    Attributes:
+        zeros: As for `ClientOptimizer`.
+    """
 
     optimizer: Optimizer
     algorithm: Algorithm
     aggregator: Aggregator
+    zeros: tuple[str, ...] = ()
 
     def run(
         self,
@@ -89,7 +94,12 @@ class ServerWork:
             server, state, settings, {"update": update, **extras}, trainable
         )
 
-        optimizer_state, stepped = self.optimizer.next(state.optimizer, trainable, gradient)
+        optimizer_state = state.optimizer
+        if self.zeros:
+            optimizer_state = self.optimizer.set_hparams(
+                optimizer_state, dict.fromkeys(self.zeros, 0)
+            )
+        optimizer_state, stepped = self.optimizer.next(optimizer_state, trainable, gradient)
         stepped = _constrained(task, stepped, trainable, update, totals.clients)
         new = dict(zip(task.trainable, stepped, strict=True))
         for position, change in zip(task.statistics, statistics, strict=True):
