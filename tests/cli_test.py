@@ -86,6 +86,8 @@ def test_own_code_beside_a_file_saved_on_windows(main, tmp_path):
     (project / "mine.toml").write_bytes(text.encode())
     status, output, _ = main("run", "project/mine.toml", "--set", "server.optimizer=AdamW")
     assert status == 0 and "2 clients" in output and "test_rmse" in output
+    assert "; trivial predictor" in output and "Mean test_rmse over 2 clients" in output
+    assert "The model is no better than the trivial predictor" in output  # Its targets are noise.
     assert main("run", "runs/mine-1/experiment.toml")[0] == 0
     assert_identical(read_weights("runs/mine-1"), read_weights("runs/experiment-1"))
 

@@ -78,6 +78,8 @@ def test_runs_are_grouped_by_seed_and_names_stay_text(tmp_path):
         and "&lt;script&gt;" in page
     )
     assert "1 completed, 1 diverged" in page and "<b>2</b>" in page
+    assert "trivial predictor, test set" in page and "Worst client: &lt;script&gt;" in page
+    assert (folders[0] / "report-clients.png").is_file()
 
 
 def test_report_when_nothing_completed(tmp_path):

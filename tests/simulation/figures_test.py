@@ -1,0 +1,200 @@
+"""Metrics, class weights, the trivial predictor, clients' figures, and the best weights."""
+
+import json
+
+import numpy as np
+import pytest
+from scipy import special
+from sklearn import dummy, metrics
+from sklearn.utils import class_weight
+
+import federated_opt as fo
+from federated_opt.simulation.experiment import verdicts
+from tests.helpers import assert_close, assert_identical, read_csv, read_weights
+from tests.simulation.keras_models import keras, layers, sparse, stack
+
+rng = np.random.default_rng(0)
+X = rng.normal(size=(1500, 3)).astype("f")
+NOISY = X + rng.normal(size=X.shape)
+SITE = rng.choice(["north", "=south", "west"], len(X), p=[0.6, 0.3, 0.1])
+FOR_CLASSES = ["balanced_accuracy", "auc", "pr_auc", "f1", "precision", "recall"]
+LINEAR = {"rounds": 3, "threads": 2, "model.name": "linear", "client.learning_rate": 0.3}
+
+
+def run(y, overrides=None, **arguments):
+    """Returns the result, and each client's rows."""
+    data, overrides = {"x": X, "y": y, "client": SITE}, {**LINEAR, **(overrides or {})}
+    clients = fo.simulation.split(overrides=overrides, data=data)
+    return fo.simulation.run(overrides=overrides, data=data, **arguments), clients
+
+
+def rows_in(clients, name):
+    return np.concatenate([client.rows[name] for client in clients.values()])
+
+
+def for_classes(y, probabilities):
+    predicted, is_binary = probabilities.argmax(1), probabilities.shape[1] == 2
+    scores = probabilities[:, 1] if is_binary else probabilities
+    average = {"average": "binary" if is_binary else "macro", "zero_division": 0}
+    return {
+        "loss": metrics.log_loss(y, probabilities),
+        "accuracy": metrics.accuracy_score(y, predicted),
+        "balanced_accuracy": metrics.balanced_accuracy_score(y, predicted),
+        "auc": metrics.roc_auc_score(y, scores, multi_class="ovr"),
+        "pr_auc": metrics.average_precision_score(y if is_binary else np.eye(3)[y], scores),
+        "f1": metrics.f1_score(y, predicted, **average),
+        "precision": metrics.precision_score(y, predicted, **average),
+        "recall": metrics.recall_score(y, predicted, **average),
+    }
+
+
+def assert_figures(found, expected):
+    assert {name: found[f"test_{name}"] for name in expected} == pytest.approx(expected, 1e-5, 1e-7)
+
+
+def outputs_of(result, rows):
+    return X[rows].astype(float) @ result.weights[0] + result.weights[1]
+
+
+def brier(y_true, y_pred):
+    return (y_pred[:, 1] - y_true) ** 2
+
+
+@pytest.mark.parametrize("y", [(NOISY[:, 0] > 1).astype(int), NOISY.argmax(1)], ids=["2", "3"])
+def test_figures_of_classes_equal_scikit_learns(y, tmp_path):
+    result, clients = run(y, {"model.metrics": FOR_CLASSES}, out=tmp_path)
+    train, test = rows_in(clients, "train"), rows_in(clients, "test")
+    assert_figures(
+        result.metrics, for_classes(y[test], special.softmax(outputs_of(result, test), 1))
+    )
+    prior = dummy.DummyClassifier().fit(X[train], y[train]).predict_proba(X[test])
+    assert_figures(
+        json.loads((tmp_path / "result.json").read_text())["baseline"], for_classes(y[test], prior)
+    )
+
+    table = read_csv(tmp_path / "clients.csv")
+    assert [row["client"] for row in table] == ["'=south", "north", "west"]
+    for row, (name, client) in zip(table, clients.items(), strict=True):
+        own = client.rows["test"]
+        assert set(SITE[own]) == {name}
+        assert (int(row["train_examples"]), int(row["test_examples"])) == (
+            len(client.train[1]),
+            len(own),
+        )
+        found = {column: float(cell) for column, cell in row.items() if column != "client"}
+        assert_figures(found, for_classes(y[own], special.softmax(outputs_of(result, own), 1)))
+    accuracies = [float(row["test_accuracy"]) for row in table]
+    sentence = verdicts.about_clients(result.clients, "test_accuracy")
+    assert (
+        f"{np.mean(accuracies):.4f}. Worst client: {list(clients)[np.argmin(accuracies)]},"
+        in sentence
+    )
+
+
+def test_figures_of_several_labels_and_of_values_equal_scikit_learns():
+    y = (NOISY > [0, 0.5, 1]).astype(int)
+    result, clients = run(y, {"model.metrics": ["auc", "pr_auc", "f1"]})
+    test = rows_in(clients, "test")
+    scores = outputs_of(result, test)
+    expected = {
+        "accuracy": 1 - metrics.hamming_loss(y[test], scores > 0),
+        "auc": metrics.roc_auc_score(y[test], scores),
+        "pr_auc": metrics.average_precision_score(y[test], scores),
+        "f1": metrics.f1_score(y[test], scores > 0, average="macro"),
+    }
+    assert_figures(result.metrics, expected)
+
+    y = NOISY[:, :2] * [1, 3] + 2
+    result, clients = run(y, {"model.metrics": ["r2"], "client.learning_rate": 0.05})
+    mean = np.tile(y[rows_in(clients, "train")].mean(0), (len(test), 1))
+    for found, values in ((result.metrics, outputs_of(result, test)), (result.baseline, mean)):
+        expected = {
+            "rmse": metrics.mean_squared_error(y[test], values) ** 0.5,
+            "mae": metrics.mean_absolute_error(y[test], values),
+            "r2": metrics.r2_score(y[test], values),
+        }
+        assert_figures(found, expected)
+
+
+def test_balanced_class_weights_are_scikit_learns_and_find_a_rare_class():
+    y = (NOISY[:, 0] > 2.6).astype(int)
+    slow = {"client.learning_rate": 0.05, "model.metrics": ["recall", f"{__name__}:brier"]}
+    plain, clients = run(y, slow)
+    assert plain.metrics["test_recall"] == 0
+    assert "test_accuracy, test_recall." in verdicts.against_baseline(plain.metrics, plain.baseline)
+    test = rows_in(clients, "test")
+    positive = special.softmax(outputs_of(plain, test), 1)[:, 1]
+    assert_figures(plain.metrics, {"brier": metrics.brier_score_loss(y[test], positive)})
+
+    balanced, _ = run(y, {**slow, "model.class_weight": "balanced"})
+    weights = class_weight.compute_class_weight(
+        "balanced", classes=np.arange(2), y=y[rows_in(clients, "train")]
+    )
+    by_table, _ = run(y, {**slow, "model.class_weight": {False: weights[0], True: weights[1]}})
+    assert_close(balanced.weights, by_table.weights)
+    assert balanced.metrics["test_recall"] > 0.7
+
+
+def test_compiled_metrics_keep_their_names_and_are_taken_for_each_client_and_the_baseline():
+    def model():
+        inputs = keras.Input((3,))
+        heads = [layers.Dense(3)(inputs), layers.Dense(1, "sigmoid", name="flag")(inputs)]
+        built = keras.Model(inputs, heads)
+        built.compile(
+            "sgd",
+            [sparse()["loss"], "binary_crossentropy"],
+            metrics=[["accuracy"], [keras.metrics.AUC()]],
+        )
+        return built
+
+    y, reference = [NOISY.argmax(1), (NOISY[:, :1] > 1).astype("f")], model()
+    result, clients = run(y, {"model.name": "<python>"}, model=model)
+    reference.set_weights(result.weights)
+    for row, client in zip(result.clients, clients.values(), strict=True):
+        loss, *others = reference.evaluate(*client.test, batch_size=1000, verbose=0)
+        assert row["test_loss"] == pytest.approx(loss, 1e-5)
+        for name in ("test_output_1_accuracy", "test_flag_auc"):
+            assert any(row[name] == pytest.approx(other, 1e-5) for other in others)
+    commonest = np.bincount(y[0][rows_in(clients, "train")]).argmax()
+    share = np.mean(y[0][rows_in(clients, "test")] == commonest)
+    assert_figures(result.baseline, {"output_1_accuracy": share, "flag_auc": 0.5})
+
+
+def test_best_weights_are_chosen_on_validation_rows_and_survive_a_resume(tmp_path):
+    wide = np.random.default_rng(1).normal(size=(120, 60)).astype("f")
+    data = wide, wide[:, 0] + wide[:, 1:3].prod(1) > 0
+    settings = {**LINEAR, "data.validation_fraction": 0.3, "eval_every": 1, "threads": 1}
+
+    def train(**overrides):
+        out = tmp_path if "keep_weights" in overrides else None
+        return fo.simulation.run(overrides={**settings, **overrides}, data=data, out=out)
+
+    train(rounds=30, keep_weights="best")
+    best = train(rounds=40, keep_weights="best")
+    row = min(best.history, key=lambda row: row["validation_loss"])
+    assert 1 < best.weights_round == row["round"] < 30
+    stopped = train(rounds=row["round"])
+    assert_identical(read_weights(tmp_path), stopped.weights)
+    assert (best.metrics, best.clients) == (stopped.metrics, stopped.clients)
+
+
+@pytest.mark.parametrize("source", ["", "weights.npz", "model.weights.h5"])
+def test_training_starts_from_earlier_weights(earlier, source):
+    at_rest = {
+        "model.weights": earlier.folder / source,
+        "client.learning_rate": 0,
+        "seed": 5,
+        "threads": 1,
+    }
+    assert_identical(run(NOISY.argmax(1), at_rest)[0].weights, earlier.weights)
+    with pytest.raises(fo.InputError, match="cannot be loaded into the model"):
+        run(NOISY[:, 0], at_rest)
+
+
+@pytest.fixture(scope="module")
+def earlier(tmp_path_factory):
+    result, _ = run(NOISY.argmax(1), {"threads": 1}, out=tmp_path_factory.mktemp("earlier"))
+    model = stack((3,), layers.Flatten(), layers.Dense(3))
+    model.set_weights(result.weights)
+    model.save_weights(str(result.folder / "model.weights.h5"))
+    return result

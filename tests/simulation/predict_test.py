@@ -1,0 +1,196 @@
+"""`load` and `fedopt predict`."""
+
+import io
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics
+
+import federated_opt as fo
+from federated_opt import cli
+from federated_opt.simulation.storage import files
+from tests.helpers import ROOT, assert_close, snapshot
+from tests.simulation.keras_models import CASES, CLASS, X, keras, layers, stack
+
+rng = np.random.default_rng(0)
+TABLE = pd.DataFrame(
+    {
+        "site": rng.choice(["north", "south"], 300),
+        "blood pressure": np.where(
+            rng.random(300) < 0.1, np.nan, rng.normal(120, 15, 300).round(2)
+        ),
+        "dose": rng.normal(1000, 300, 300).round(1),
+        "colour": rng.choice(["red", "blue", None], 300),
+        "ward": rng.choice([1, 2, 10], 300),
+    }
+)
+TABLE["cost"] = (TABLE.dose + 400 * (TABLE.colour == "red") + 20 * TABLE.ward).round(2)
+TABLE["outcome"] = np.where(TABLE.cost > 1200, "=sick", "well")
+FEATURES = ["blood pressure", "dose", "colour", "ward"]
+
+
+def experiment(label, **more):
+    other = {"cost", "outcome"} - {label}
+    data = {"label": label, "client": "site", "drop": list(other), "categorical": ["ward"]}
+    return {"rounds": 5, "data": {**data, **more}, "model": {"name": "linear"}}
+
+
+def held_out_rows(tables, **arguments):
+    clients = fo.simulation.split(tables, **arguments).values()
+    return np.concatenate([client.rows["test"] for client in clients])
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """A run whose training file is gone."""
+    folder = tmp_path_factory.mktemp("table")
+    TABLE.to_csv(folder / "train.csv", index=False)
+    tables = experiment("outcome", source="csv", path=folder / "train.csv")
+    result, rows = fo.simulation.run(tables, out=folder / "run"), held_out_rows(tables)
+    (folder / "train.csv").unlink()
+    return result, TABLE.iloc[rows]
+
+
+@pytest.fixture(scope="module")
+def trained(run):
+    return fo.simulation.load(run[0].folder)
+
+
+def test_predicting_the_test_rows_gives_the_test_figures(run, trained):
+    result, rows = run
+    found = trained.predict(rows[FEATURES[::-1]])
+    assert list(found) == ["prediction", "probability_=sick", "probability_well"]
+    assert found.index.equals(rows.index) and isinstance(trained.model, keras.Model)
+    assert np.mean(found.prediction == rows.outcome) == result.metrics["test_accuracy"]
+    assert_close(metrics.log_loss(rows.outcome, found.iloc[:, 1:]), result.metrics["test_loss"])
+
+
+def saved(frame, **options):
+    return frame.to_csv(index=False, **options)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        saved,
+        lambda frame: saved(frame[FEATURES], sep=";", decimal=","),
+        lambda frame: (
+            "\ufeffNew patients\r\n\r\n" + saved(frame, lineterminator="\r\n\r\n").upper()
+        ),
+        lambda frame: saved(frame.astype({"ward": float}), na_rep="NA", sep="\t"),
+    ],
+)
+def test_file_as_people_save_it(run, trained, write, tmp_path):
+    (tmp_path / "new.csv").write_bytes(write(run[1]).encode())
+    expected = trained.predict(run[1]).reset_index(drop=True)
+    pd.testing.assert_frame_equal(trained.predict(tmp_path / "new.csv"), expected)
+
+
+def test_unseen_categories_and_missing_cells(run, trained, caplog):
+    frame = pd.DataFrame(
+        {"blood pressure": [None], "dose": [None], "colour": ["green"], "ward": [7]}
+    )
+    # Only the mark for a missing blood pressure is set; no dose was missing in training.
+    assert trained.encode(frame).tolist() == [[0, 1, 0, 0, 0, 0, 0, 0, 0]]
+    assert "categories that training did not: green" in caplog.text
+    kernel, bias = run[0].weights
+    odds = np.exp(kernel[1] + bias)
+    assert_close(trained.predict(frame).iloc[0, 1:].to_numpy(float), odds / odds.sum())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda frame: frame.drop(columns="dose"), "not there: dose"),
+        (lambda frame: frame.assign(dose="high"), "takes numbers in the column 'dose'"),
+        (lambda frame: frame.assign(dose=np.inf), "column 'dose' is infinite"),
+        (lambda frame: frame[FEATURES[:2]].to_numpy(), "fails on these inputs"),
+    ],
+)
+def test_input_that_does_not_suit(run, trained, change, message):
+    with pytest.raises(fo.InputError, match=message):
+        trained.predict(change(run[1]))
+
+
+def test_command_writes_text_as_text_and_leaves_its_inputs_alone(
+    run, trained, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("federated_opt.cli.entry._show_notes", lambda: None)
+    folder, path = run[0].folder, tmp_path / "new.csv"
+    path.write_text(saved(run[1]))
+    before = snapshot(folder)
+    assert cli.main(["predict", str(folder), str(path)]) == 0
+    printed = capsys.readouterr().out
+    expected = trained.predict(path).replace("=sick", "'=sick")
+    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(printed)), expected)
+    assert cli.main(["predict", str(folder), str(path), "--out", str(tmp_path / "out.csv")]) == 0
+    assert (tmp_path / "out.csv").read_text() == printed
+    for out in (path, folder / "metrics.csv"):
+        assert cli.main(["predict", str(folder), str(path), "--out", str(out)]) == 2
+    assert path.read_text() == saved(run[1]) and snapshot(folder) == before
+
+
+def test_regression_on_a_frame_is_in_the_labels_units_throughout(tmp_path):
+    def model(input_shape):
+        return stack(input_shape, layers.Dense(1), loss="huber", metrics=["mape"])
+
+    tables = {**experiment("cost"), "model": {}}
+    result = fo.simulation.run(tables, data=TABLE, model=model, out=tmp_path)
+    rows = TABLE.iloc[held_out_rows(tables, data=TABLE)]
+    found = fo.simulation.load(tmp_path).predict(rows).prediction
+    assert_close(metrics.mean_absolute_error(rows.cost, found), result.metrics["test_mae"], 1e-5)
+    percent = 100 * metrics.mean_absolute_percentage_error(rows.cost, found)
+    assert_close(percent, result.metrics["test_mape"], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "name", ["adapted_layers_on_named_inputs", "two_inputs_and_two_outputs", "variable_lengths"]
+)
+def test_model_from_python_predicts_as_keras_does(name, tmp_path):
+    case = CASES[name]
+    result = fo.simulation.run({"rounds": 1}, data=case.data, model=case.model, out=tmp_path)
+    reference = case.model()
+    reference.set_weights(result.weights)
+    outputs = reference.predict((case.for_keras or case.data)[0], verbose=0)
+    found = fo.simulation.load(tmp_path, model=case.model).predict(case.data[0])
+    if name == "variable_lengths":
+        pairs = zip(outputs.argmax(-1).tolist(), case.data[0], strict=True)
+        assert found.prediction.tolist() == [row[: len(tokens)] for row, tokens in pairs]
+    elif name == "two_inputs_and_two_outputs":
+        assert_close(np.array(found.prediction_kind.tolist()), outputs["kind"], 1e-5)
+        assert_close(found.prediction_size.to_numpy(), outputs["size"][:, 0], 1e-5)
+    else:
+        assert found.prediction.tolist() == outputs.argmax(1).tolist()
+
+
+def test_lambda_layer_is_neither_stored_nor_loaded(tmp_path):
+    def model():
+        return stack((4,), layers.Lambda(lambda inputs: 2 * inputs), layers.Dense(3))
+
+    fo.simulation.run({"rounds": 1}, data=(X, CLASS), model=model, out=tmp_path)
+    record = files.read_json(tmp_path / "model.json")
+    assert record["architecture"] is None
+    files.write_json(tmp_path / "model.json", {**record, "architecture": model().to_json()})
+    with pytest.raises(fo.InputError, match="Pass the same function as `model=`"):
+        fo.simulation.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "stored", ["run-1", *(pytest.param(f"project-{n}/run", marks=pytest.mark.tff) for n in (1, 2))]
+)
+def test_stored_runs_predict_their_test_figures(stored, tmp_path):
+    """The projects' model is written for Keras 2."""
+    folder = shutil.copytree(ROOT / "tests/stored", tmp_path / "stored") / stored
+    overrides = (
+        {"model.name": f"{folder.parent}/net.py:build"} if stored == "project-1/run" else None
+    )
+    if stored == "project-2/run":  # The folder's own copy of the code is used then.
+        (folder.parent / "net.py").write_text("raise SystemExit")
+    clients = fo.simulation.split().values()
+    x, y = (np.concatenate([client.test[side] for client in clients]) for side in (0, 1))
+    found = fo.simulation.load(folder, overrides=overrides).predict(x)
+    figures = files.read_json(folder / "result.json")["metrics"]
+    assert np.mean(found.prediction == y) == figures["test_accuracy"]
+    assert_close(metrics.log_loss(y, found.iloc[:, 1:]), figures["test_loss"])
