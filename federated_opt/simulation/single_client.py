@@ -124,7 +124,7 @@ def _encode(
     classes = read.classes if read.classes != ["0"] else ["0", "1"]
     shape = dataclasses.replace(DataShape.of(encoded, classes), pair=None)
     if read.are_whole_numbers:
-        implied = implied_settings.task_of(ModelCall(model, shape.x), chosen, shape)
+        implied = implied_settings.task_of(ModelCall(model, shape.x), chosen, read.labels)
         if implied is not None:
             return _encode(parts, implied, model, chosen)
         raise InputError('`y` holds whole numbers; pass task="regression" or "classification".')

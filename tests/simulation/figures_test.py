@@ -11,7 +11,7 @@ from sklearn.utils import class_weight
 import federated_opt as fo
 from federated_opt.simulation.experiment import verdicts
 from tests.helpers import assert_close, assert_identical, read_csv, read_weights
-from tests.simulation.keras_models import keras, layers, sparse, stack
+from tests.simulation.keras_models import CASES, TOKEN_TAGS, keras, layers, sparse, stack
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(1500, 3)).astype("f")
@@ -158,6 +158,22 @@ def test_compiled_metrics_keep_their_names_and_are_taken_for_each_client_and_the
     commonest = np.bincount(y[0][rows_in(clients, "train")]).argmax()
     share = np.mean(y[0][rows_in(clients, "test")] == commonest)
     assert_figures(result.baseline, {"output_1_accuracy": share, "flag_auc": 0.5})
+
+
+@pytest.mark.parametrize("name", ["masked_tagger", "variable_lengths"])
+def test_trivial_predictor_learns_nothing_from_padding(name):
+    data = CASES[name].data
+    result = fo.simulation.run({"rounds": 1}, data=data, model=CASES[name].model)
+    clients = fo.simulation.split(data=data).values()
+    train, test = (
+        TOKEN_TAGS[np.concatenate([c.rows[part] for c in clients])] for part in ("train", "test")
+    )
+    shares, labels = np.bincount(train[train > 0]) / np.count_nonzero(train), test[test > 0]
+    expected = {
+        "loss": -np.log(shares[labels]).mean(),
+        "accuracy": np.mean(labels == shares.argmax()),
+    }
+    assert_figures(result.baseline, expected)
 
 
 def test_best_weights_are_chosen_on_validation_rows_and_survive_a_resume(tmp_path):

@@ -1,10 +1,7 @@
-"""Examples from NumPy arrays: in memory, or in an NPZ file."""
+"""Examples from arrays, by name or by client."""
 
 import math
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +11,6 @@ from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.simulation.data import examples, labels, limits, nests
 from federated_opt.simulation.data.examples import Encoded, Examples
 from federated_opt.simulation.data.nests import Nest, Padded
-from federated_opt.simulation.experiment import settings
 
 _PARTS = ("x", "y", "sample_weight", "client")
 _KEYS = (*_PARTS, *(f"{part}_test" for part in _PARTS))
@@ -24,39 +20,14 @@ _ALIASES = {"x_train": "x", "y_train": "y", "clients": "client", "client_ids": "
 ExampleSet: TypeAlias = dict[str, Nest]
 
 
-def load_npz(data: settings.Data) -> Examples:
-    """Loads a file saved by `np.savez`, with the arrays that `from_mapping` takes."""
-    return from_mapping(_read_file(data.path, "npz"), data.task)
-
-
-def load_inputs(path: Path) -> Nest:
-    """Loads an NPY file, the array `x` of an NPZ file, or else all of its arrays by name."""
-    arrays = _read_file(str(path), path.suffix.lower().lstrip("."))
-    inputs = [a for name, a in arrays.items() if _ALIASES.get(name.lower(), name.lower()) == "x"]
-    return inputs[0] if inputs else next(iter(arrays.values())) if len(arrays) == 1 else arrays
-
-
-def _read_file(name: str | None, kind: str) -> dict[str, np.ndarray]:
-    path = examples.existing_file(name, kind, limits.MAX_BYTES)
-    try:
-        if kind == "npy":
-            return {"x": np.load(path, allow_pickle=False)}
-        with zipfile.ZipFile(path) as archive:
-            limits.check_bytes(str(path), sum(item.file_size for item in archive.infolist()))
-        with np.load(path, allow_pickle=False) as file:
-            return dict(file)
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:
-        raise InputError(
-            f"{path} is not a whole {kind.upper()} file of number or text arrays ({error}). Save "
-            "it again with NumPy."
-        ) from error
+def usual_name(name: object) -> str:
+    """Returns the name that `from_mapping` knows an array by, such as `x` for `X_train`."""
+    return _ALIASES.get(str(name).lower(), str(name).lower())
 
 
 def from_mapping(named: Mapping[str, Any], task: str | None) -> Examples:
     """Takes `x` and `y`, and optionally `sample_weight`, `client` and the same with `_test`."""
-    given = {_ALIASES.get(str(k).lower(), str(k).lower()): v for k, v in named.items()}
+    given = {usual_name(name): value for name, value in named.items()}
     if len(given) < len(named):
         raise InputError(f"Two of the arrays {list(named)} mean the same; keep one.")
     check_names("array", given, _KEYS)

@@ -53,11 +53,12 @@ class Column:
             return set()
         return set().union(*(marks for marks in readings if len(marks) == 1))
 
-    def numbers(self, decimal: str | None) -> np.ndarray | None:
+    def numbers(self, decimal: str | None, may_be_left_out: bool = True) -> np.ndarray | None:
         """Returns the values, with NaN where missing, or `None` if this is a column of words.
 
         Args:
             decimal: The file's decimal mark, if it is known.
+            may_be_left_out: Whether a message may advise treating the column otherwise.
 
         Raises:
             InputError: For words among numbers, or a number that can be read in two ways.
@@ -78,10 +79,10 @@ class Column:
         if odd and self._holds_words(odd, values):
             return None
         if odd:
+            otherwise = " Or list the column in `data.categorical` or `data.drop`."
             raise InputError(
-                f"{self._cell(odd[0])} is not a number like the rest. Mend the cell, list the "
-                "value "
-                "in `data.missing`, or list the column in `data.categorical` or `data.drop`."
+                f"{self._cell(odd[0])} is not a number like the rest. Mend the cell, or list the "
+                f"value in `data.missing`.{otherwise if may_be_left_out else ''}"
             )
         if ambiguous:
             raise InputError(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from federated_opt.core.errors import InputError, unknown_name
-from federated_opt.simulation.data import arrays, client_data, images, text
+from federated_opt.simulation.data import array_files, arrays, client_data, images, text
 from federated_opt.simulation.data.examples import Examples
 from federated_opt.simulation.experiment import settings, user_code
 
@@ -35,7 +35,7 @@ _BUILT_IN: dict[str, tuple[Callable[[settings.Data], Examples], list[str]]] = {
     "digits": (images.load_digits, []),
     "fashion_mnist": (images.load_fashion_mnist, ["path"]),
     "shakespeare": (text.load_shakespeare, ["path", "encoding", "sequence_length"]),
-    "npz": (arrays.load_npz, ["path", "task"]),
+    "npz": (array_files.load_npz, ["path", "task"]),
     "csv": (lambda data: _tables().load_csv(data), ["path", "encoding", *_TABLE_KEYS]),
 }
 

@@ -136,7 +136,7 @@ def encode_again(
 
 
 def _numbers(column: cells.Column, decimal: str | None) -> np.ndarray:
-    if (values := column.numbers(decimal)) is not None:
+    if (values := column.numbers(decimal, may_be_left_out=False)) is not None:
         return values
     codes, words = column.categories()
     if all(word.casefold() in ("true", "false") for word in words):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,12 +17,13 @@ from federated_opt.simulation.scoring import trivial
 from federated_opt.simulation.scoring.batch_scores import BatchScores, ScoringGraphs
 from federated_opt.simulation.scoring.metrics import Predictions
 from federated_opt.simulation.tasks import feeding
-from federated_opt.simulation.tasks.readout import VALUES
+from federated_opt.simulation.tasks.readout import VALUES, Readout
 from federated_opt.simulation.tasks.task import Inputs
 from federated_opt.simulation.tasks.task_plan import LossSource
 
 Figures = dict[str, float]
 _BATCH_SIZE = 256
+_MOST_ROWS_FOR_MASKS = 10_000
 
 
 class Evaluator:
@@ -82,9 +84,7 @@ class Evaluator:
         rows = data.client_rows[splitting.is_finite(data.encoded, data.client_rows)]
         if not data.held_out or not len(rows):
             return {}
-        constants = trivial.constant_outputs(
-            task, self._chosen, nests.take(self._inputs.arrays.y, rows)
-        )
+        constants = self._trivial_outputs(rows)
         result: Figures = {}
         for name, rows in data.held_out.items() if constants else ():
             figures = self._figures(
@@ -141,19 +141,39 @@ class Evaluator:
         return {name: figures[name] for name in self.names}
 
     def _predictions(self, rows: np.ndarray, scores: BatchScores) -> Predictions:
-        encoded, readout = self._data.encoded, self._task.plan.readout
-        assert readout is not None
-        labels, predicted = readout.own_labels(encoded.y[rows]), scores.predicted
-        if readout.kind == VALUES:
+        encoded, predicted = self._data.encoded, scores.predicted
+        labels, is_counted = self._labels(rows, scores.mask)
+        if self._data.classes is None:
             labels, predicted = (encoded.in_own_units(values) for values in (labels, predicted))
-        is_counted = np.ones(labels.shape, bool) if readout.kind == VALUES else labels >= 0
-        if len(scores.mask):
-            is_counted &= scores.mask.reshape(labels.shape)
+        probabilities = scores.probabilities if len(scores.probabilities) else None
+        return Predictions(labels, predicted, is_counted, probabilities)
+
+    def _labels(self, rows: np.ndarray, mask: Nest) -> tuple[np.ndarray, np.ndarray]:
+        """Returns labels as the outputs number them, and which are neither padding nor masked."""
+        encoded, readout = self._data.encoded, typing.cast(Readout, self._task.plan.readout)
+        labels = readout.own_labels(encoded.y[rows])
+        is_counted = np.ones(labels.shape, bool)
+        if readout.kind != VALUES:
+            is_counted = labels >= 0
+        if (ignored := self._task.objective.ignored_class) is not None:
+            is_counted &= labels != ignored
+        if len(mask):
+            is_counted &= mask.reshape(labels.shape)
         weights = encoded.sample_weight
         if isinstance(weights, np.ndarray) and weights[0].size > 1:  # Zeros mark padding then.
             is_counted &= readout.per_label(weights[rows] > 0).numpy().reshape(labels.shape)
-        probabilities = scores.probabilities if len(scores.probabilities) else None
-        return Predictions(labels, predicted, is_counted, probabilities)
+        return labels, is_counted
+
+    def _trivial_outputs(self, train_rows: np.ndarray) -> list[tf.Tensor]:
+        task, mask = self._task, ()
+        if task.plan.readout is None:
+            y = nests.take(self._inputs.arrays.y, train_rows)
+            return trivial.from_targets(task, self._chosen, y)
+        if task.plan.has_mask:  # Only the model can say where, so a sample has to do.
+            train_rows = train_rows[:: 1 + len(train_rows) // _MOST_ROWS_FOR_MASKS]
+            mask = self._scores(self._graphs.lanes, train_rows)[0].mask
+        labels, is_counted = self._labels(train_rows, mask)
+        return trivial.from_labels(task, self._chosen, task.plan.readout, labels, is_counted)
 
 
 def prefixed(name: str, figures: Mapping[str, float]) -> Figures:

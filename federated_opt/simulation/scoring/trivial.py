@@ -10,52 +10,77 @@ from federated_opt.core.round_part import Nest
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.tasks import keras_losses, output_scale, task_plan
 from federated_opt.simulation.tasks.keras_task import KerasTask
-from federated_opt.simulation.tasks.readout import VALUES
+from federated_opt.simulation.tasks.readout import CLASSES, VALUES, Readout
 
 _SMALLEST = 1e-7  # Keeps the logit of a class that never occurs finite.
 
 
-def constant_outputs(task: KerasTask, chosen: settings.Model, y: Nest) -> list[tf.Tensor] | None:
-    """Returns what it gives in place of each output, unless the targets do not show that."""
-    plan, constants = task.plan, []
+def from_labels(
+    task: KerasTask, chosen: settings.Model, readout: Readout, y: np.ndarray, is_counted: np.ndarray
+) -> list[tf.Tensor]:
+    """Returns what it gives in place of an output whose meaning is known."""
+    if readout.kind == CLASSES:
+        shares = _shares(y[is_counted], readout.num_classes)
+        constant = shares[1:] if readout.width == 1 else shares
+    else:
+        constant = y.sum(0, np.float64, where=is_counted) / np.maximum(is_counted.sum(0), 1)
+    (spec,), (loss,) = (
+        tf.nest.flatten(task.plan.outputs),
+        task_plan.losses_by_output(task.call, chosen),
+    )
+    # The squared error takes a column for each class as it is, logit or not.
+    is_taken_raw = readout.width > 1 and keras_losses.is_for_values(loss)
+    if readout.kind != VALUES and not readout.gives_probabilities and not is_taken_raw:
+        constant = _as_logits(constant, is_binary=readout.width == 1)
+    return [_as_output(constant, spec)]
+
+
+def from_targets(task: KerasTask, chosen: settings.Model, y: Nest) -> list[tf.Tensor]:
+    """The same for outputs that only their losses can read. It is empty if `y` does not line up."""
     losses, targets = (
         task_plan.losses_by_output(task.call, chosen),
         task_plan.by_output(task.call, y),
     )
-    for spec, scale, loss, target in zip(
-        tf.nest.flatten(plan.outputs), plan.scales, losses, targets, strict=True
-    ):
-        shape = tuple(spec.shape[1:])
-        if target is None:  # An output without a target plays no part in any figure.
-            constant = np.zeros(shape) if loss is None and any(losses) else None
-        else:
-            constant = _constant(task, target, shape, scale, loss)
+    constants = []
+    for spec, loss, target in zip(tf.nest.flatten(task.plan.outputs), losses, targets, strict=True):
+        # An output without a loss plays no part in any figure.
+        is_unused = loss is None and any(losses)
+        constant = np.zeros(1) if is_unused else _from_target(target, tuple(spec.shape[1:]), loss)
         if constant is None:
-            return None
-        constants.append(tf.cast(np.broadcast_to(constant, shape), spec.dtype))
+            return []
+        constants.append(_as_output(constant, spec))
     return constants
 
 
-def _constant(
-    task: KerasTask, target: np.ndarray, shape: tuple[int, ...], scale: str | None, loss: Any
-) -> np.ndarray | None:
-    readout = task.plan.readout
-    are_classes = readout.kind != VALUES if readout else keras_losses.is_cross_entropy(loss)
-    if math.prod(target.shape[1:]) == math.prod(shape):
-        # A class of -1 is padding or, under a hinge loss, the first of two.
-        values = np.maximum(target, 0) if are_classes else target
-        is_known = target >= 0 if task.shape.has_padding else np.ones(target.shape, bool)
-        mean = (values.sum(0, np.float64) / np.maximum(is_known.sum(0), 1)).reshape(shape)
-        is_binary = readout.width == 1 if readout else "binary" in str(keras_losses.kind_of(loss))
-    elif shape and target.size * shape[-1] == len(target) * math.prod(shape):
-        classes = target[(target >= 0) & (target < shape[-1])].astype(int)
-        mean = np.bincount(classes, minlength=shape[-1]) / max(len(classes), 1)
-        are_classes, is_binary = True, False
+def _from_target(target: Any, shape: tuple[int, ...], loss: Any) -> np.ndarray | None:
+    if target is None:
+        return None
+    if target[0].size == math.prod(shape):
+        constant = target.mean(0, np.float64)
+    elif keras_losses.is_sparse(loss) and target[0].size * shape[-1] == math.prod(shape):
+        constant = _shares(target[(target >= 0) & (target < shape[-1])].astype(int), shape[-1])
     else:
         return None
-    if not are_classes or scale != output_scale.LOGITS:
-        return mean
-    if keras_losses.is_for_values(loss) and not is_binary:
-        return mean
-    mean = np.clip(mean, _SMALLEST, 1 - _SMALLEST)
-    return np.log(mean / (1 - mean) if is_binary else mean)
+    if (
+        keras_losses.is_cross_entropy(loss)
+        and keras_losses.scale_taken_by(loss) == output_scale.LOGITS
+    ):
+        return _as_logits(constant, is_binary="binary" in str(keras_losses.kind_of(loss)))
+    return constant
+
+
+def _shares(classes: np.ndarray, count: int) -> np.ndarray:
+    return np.bincount(classes, minlength=count) / max(len(classes), 1)
+
+
+def _as_logits(shares: np.ndarray, is_binary: bool) -> np.ndarray:
+    shares = np.clip(shares, _SMALLEST, 1 - _SMALLEST)
+    return np.log(shares / (1 - shares) if is_binary else shares)
+
+
+def _as_output(constant: np.ndarray, spec: tf.TensorSpec) -> tf.Tensor:
+    shape = tuple(spec.shape[1:])
+    is_whole = constant.size == math.prod(shape)
+    return tf.cast(
+        constant.reshape(shape) if is_whole else np.broadcast_to(constant, shape), spec.dtype
+    )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError, log
@@ -32,7 +33,11 @@ def find(
         make_model = models.factory(model, models.shape_for(chosen, shape))
         call = ModelCall(make_model(), shape.x, shape.is_feature_table)
         loss = task_plan.losses_by_output(call, chosen)[0]
-        task = _task_for(loss) if models.takes_num_outputs(model) else task_of(call, chosen, shape)
+        task = (
+            _task_for(loss)
+            if models.takes_num_outputs(model)
+            else task_of(call, chosen, source.labels)
+        )
 
     implied: dict[str, Any] = {}
     if source.are_whole_numbers:
@@ -51,11 +56,12 @@ def find(
     return implied
 
 
-def task_of(call: ModelCall, chosen: settings.Model, shape: DataShape) -> str | None:
+def task_of(call: ModelCall, chosen: settings.Model, y: np.ndarray) -> str | None:
     """Returns what whole numbers are to a model whose outputs do not depend on the answer."""
     loss = task_plan.losses_by_output(call, chosen)[0]
     outputs = math.prod(tf.nest.flatten(call.made_up_outputs)[0].shape[1:])
-    if keras_losses.is_cross_entropy(loss) or outputs > math.prod(shape.target_shape):
+    has_one_for_each = outputs // y[0].size > max(1, y.max())
+    if keras_losses.is_cross_entropy(loss) or has_one_for_each:
         return "classification"
     return "regression" if loss or keras_losses.overrides(call.model, "compute_loss") else None
 

@@ -17,7 +17,13 @@ from federated_opt.simulation.tasks.task_plan import TaskPlan
 
 
 class Objective(abc.ABC):
-    """A model's loss, with its regularizers and its `add_loss` terms."""
+    """A model's loss, with its regularizers and its `add_loss` terms.
+
+    Attributes:
+        ignored_class: A label that the loss passes over.
+    """
+
+    ignored_class: int | None = None
 
     def __init__(self, call: ModelCall) -> None:
         self._call = call
@@ -142,7 +148,7 @@ class OwnLoss(Objective):
         readout = plan.readout
         gets_classes = readout is not None and readout.kind != VALUES and not plan.reads_targets
         self._adapts_classes = gets_classes and bool(keras_losses.kind_of(loss))
-        self._ignored = keras_losses.option(loss, "ignore_class")
+        self.ignored_class = keras_losses.option(loss, "ignore_class")
         self._has_padding = self._adapts_classes and has_padding
 
     def loss(self, batch: Batch, outputs: Nest, training: bool) -> tf.Tensor:
@@ -176,8 +182,8 @@ class OwnLoss(Objective):
     def _is_counted(self, batch: Batch, outputs: Nest) -> tf.Tensor | None:
         if self._plan.has_mask:
             return mask_of(tf.nest.flatten(outputs)[0])
-        if self._ignored is not None and not tf.nest.is_nested(batch.y):
-            return tf.not_equal(tf.cast(batch.y, tf.int64), self._ignored)
+        if self.ignored_class is not None and not tf.nest.is_nested(batch.y):
+            return tf.not_equal(tf.cast(batch.y, tf.int64), self.ignored_class)
         return batch.y >= 0 if self._has_padding else None
 
 

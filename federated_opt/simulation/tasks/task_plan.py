@@ -71,27 +71,33 @@ def make(call: ModelCall, data: DataShape, chosen: settings.Model) -> TaskPlan:
         return dataclasses.replace(
             plan, unread_because="The model has several outputs; give their metrics to `compile`."
         )
+    return _with_readout(plan, outputs[0], data, chosen, losses[0])
 
-    plan = dataclasses.replace(plan, has_mask=mask_of(outputs[0]) is not None)
-    if chosen.outputs and data.num_classes is None and not keras_losses.is_cross_entropy(losses[0]):
+
+def _with_readout(
+    plan: TaskPlan, output: tf.Tensor, data: DataShape, chosen: settings.Model, loss: Any
+) -> TaskPlan:
+    """Completes the plan for a single output."""
+    (scale,), shape = plan.scales, tuple(output.shape[1:])
+    plan = dataclasses.replace(plan, has_mask=mask_of(output) is not None)
+    if chosen.outputs and data.num_classes is None and not keras_losses.is_cross_entropy(loss):
         raise InputError("`model.outputs` is for classes, and this is regression; remove it.")
-    if chosen.loss and keras_losses.is_cross_entropy(chosen.loss) and not scales[0]:
+    if keras_losses.is_cross_entropy(chosen.loss) and not scale:
         raise InputError(UNKNOWN_SCALE)
-    readout = Readout.fitting(data, tuple(outputs[0].shape[1:]))
-    if readout is None or (reason := _unreadable(readout, plan, data, chosen, losses[0])):
-        reason = _misfit(data, outputs[0]) if readout is None else reason
-        if source is LossSource.DEFAULT or models.is_built_in(chosen):
+    readout = Readout.fitting(data, shape)
+    if _lacks_outputs(readout, shape, data, loss):
+        raise InputError(_misfit(data, shape))
+    reason = _unreadable(readout, plan, data, chosen, loss) if readout else _misfit(data, shape)
+    if readout is None or reason:
+        if plan.source is LossSource.DEFAULT or models.is_built_in(chosen):
             raise InputError(reason)
         if reason == UNKNOWN_SCALE:
             log.warning("Only the model's own loss and metrics are reported. %s", reason)
         return dataclasses.replace(plan, unread_because=reason)
-    is_squashed = readout.kind != VALUES and scales[0] == output_scale.PROBABILITIES
-    return dataclasses.replace(
-        plan,
-        readout=dataclasses.replace(readout, gives_probabilities=is_squashed),
-        reads_targets=plan.reads_targets
-        and _needs_targets(readout, source, data, chosen, losses[0]),
-    )
+    is_squashed = readout.kind != VALUES and scale == output_scale.PROBABILITIES
+    reads_targets = plan.reads_targets and _needs_targets(readout, plan.source, data, chosen, loss)
+    readout = dataclasses.replace(readout, gives_probabilities=is_squashed)
+    return dataclasses.replace(plan, readout=readout, reads_targets=reads_targets)
 
 
 def losses_by_output(call: ModelCall, chosen: settings.Model) -> list[Any]:
@@ -180,21 +186,32 @@ def _unreadable(
         if keras_losses.is_cross_entropy(loss):
             return "A cross-entropy needs classes, and these targets are quantities."
         return ""
-    if keras_losses.is_sparse(loss) and readout.width == 1:
-        return "A sparse cross-entropy needs an output for each class; use binary_crossentropy."
     if data.is_renumbered and not (is_default or data.pair or models.is_built_in(chosen)):
         return "The labels are not class numbers from 0 to 9,999."
     # Under another loss, such as the squared error, a lone linear output may be no logit.
     is_a_logit = is_default or chosen.outputs or keras_losses.scale_taken_by(loss)
     if readout.width == 1 and scale == output_scale.LOGITS and not is_a_logit:
-        return (
-            "" if models.is_built_in(chosen) and not keras_losses.kind_of(loss) else UNKNOWN_SCALE
-        )
+        if not models.is_built_in(chosen):
+            return UNKNOWN_SCALE
+        if keras_losses.kind_of(loss):
+            return f'The loss {loss} is for quantities; set data.task = "regression" to use it.'
     return "" if scale else UNKNOWN_SCALE
 
 
-def _misfit(data: DataShape, output: tf.Tensor) -> str:
-    shape, labels = tuple(output.shape[1:]), data.label_shape
+def _lacks_outputs(
+    readout: Readout | None, shape: tuple[int, ...], data: DataShape, loss: Any
+) -> bool:
+    """Returns whether a cross-entropy would meet classes that the model has no output for."""
+    ignores_one = keras_losses.option(loss, "ignore_class") is not None
+    if data.num_classes is None or ignores_one or not keras_losses.is_cross_entropy(loss):
+        return False
+    if readout is None:
+        return data.label_shape in (shape, shape[:-1])
+    return keras_losses.is_sparse(loss) and readout.width == 1
+
+
+def _misfit(data: DataShape, shape: tuple[int, ...]) -> str:
+    labels = data.label_shape
     start = f"The model's output has shape {shape} per example, and "
     if data.num_classes is None:
         return start + f"the targets have {data.target_shape or (1,)}. Change its last layer."

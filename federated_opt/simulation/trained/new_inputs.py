@@ -11,7 +11,7 @@ import pandas as pd
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError, listing, log
-from federated_opt.simulation.data import arrays, csv_file, nests, table_encoding
+from federated_opt.simulation.data import array_files, arrays, csv_file, nests, table_encoding
 from federated_opt.simulation.data.nests import Nest, Padded
 from federated_opt.simulation.data.table_encoding import Feature
 from federated_opt.simulation.experiment import settings
@@ -38,7 +38,7 @@ class InputReader:
                 raise InputError(f"There is no file {given}.")
             if Path(given).suffix.lower() not in (".npy", ".npz"):
                 return self._from_csv(Path(given))
-            given = arrays.load_inputs(Path(given))
+            given = array_files.load_inputs(Path(given))
         if isinstance(given, pd.DataFrame) and self._columns:
             return self._from_table(table_encoding.as_table(given), ",")
         if self.features and len(self.features) == len(self._columns):
