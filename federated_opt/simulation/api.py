@@ -132,8 +132,6 @@ def _set_up(tables: dict[str, Any], resources: Resources) -> Trainer:
     trainer = Trainer(parsed, resources)
     for note in splitting.unused_keys(parsed.data, trainer.experiment.data):
         log.warning(note)
-    if parsed.model.weights is not None:
-        model_record.warn_of_other_encoding(Path(parsed.model.weights), trainer.data)
     return trainer
 
 

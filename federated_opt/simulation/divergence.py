@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from federated_opt.simulation.data import splitting
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.experiment import settings
 
@@ -32,7 +31,7 @@ class Watch:
         self._baselines = {}
         for name, rows in {"train": data.client_rows, **data.held_out}.items():
             sample = rows[:: max(1, len(rows) // _SAMPLE)]
-            sample = sample[splitting.is_finite(data.encoded, sample)]
+            sample = data.to_evaluate(sample)
             self._baselines[f"{name}_loss"] = max(1.0, untrained_loss(sample) if len(sample) else 0)
 
     def in_training(self, earlier: Rows, row: Row, weights_are_finite: bool) -> str | None:

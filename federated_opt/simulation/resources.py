@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 
 import joblib
+import numpy as np
 
 from federated_opt.core.cache import Cache
+from federated_opt.core.errors import log
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.data.store import DataStore
 from federated_opt.simulation.engines.engine import Host
@@ -37,7 +39,7 @@ class Resources(contextlib.ExitStack):
         self.host = self.enter_context(Host())
         self.cores = joblib.cpu_count()  # This respects affinity and container quotas.
         self._task_pools, self._evaluators = Cache(_MODELS_KEPT), Cache(_MODELS_KEPT)
-        self._implied = Cache(_MODELS_KEPT)
+        self._implied, self._usable = Cache(_MODELS_KEPT), Cache(_MODELS_KEPT)
 
     def for_thread(self, cores: int) -> "Resources":
         """Returns resources with the same data and their own models, to train beside these.
@@ -50,13 +52,18 @@ class Resources(contextlib.ExitStack):
 
     def split(self, experiment: settings.Experiment) -> tuple[settings.Data, FederatedData]:
         """Returns the `[data]` table with all that applies filled in, and the data split by it."""
-        source, data = self.data.examples(experiment.data), experiment.data
+        source = self.data.examples(experiment.data)
         implied = self._implied.get(
             (id(source), repr(experiment.model)),
             lambda: implied_settings.find(self.data, experiment, self.given.model),
         )
-        data = dataclasses.replace(data, **implied)
-        return self.data.resolve(data), self.data.split(data, experiment.seed)
+        keys = dataclasses.replace(experiment.data, **implied)
+        data = self.data.split(keys, experiment.seed, experiment.model.weights)
+        if not data.encoded.is_finite.all():
+            # Keeping the split beside its result stops its id from being reused.
+            key = id(data), repr(experiment.model)
+            _, data = self._usable.get(key, lambda: (data, self._usable_rows(experiment, data)))
+        return self.data.resolve(keys), data
 
     def tasks(self, experiment: settings.Experiment, data: FederatedData) -> TaskPool:
         """Returns the model's copies: one per thread, and no more than the cohort can use."""
@@ -83,3 +90,18 @@ class Resources(contextlib.ExitStack):
             (graphs, id(data), experiment.client.batch_size),
             lambda: Evaluator(graphs, experiment, data, self.data.input_tensors(data.encoded)),
         )
+
+    def _usable_rows(self, experiment: settings.Experiment, data: FederatedData) -> FederatedData:
+        """Leaves rows with NaN or infinity out of evaluation, unless the model deals with them."""
+        rows = np.flatnonzero(~data.encoded.is_finite).astype(np.int32)
+        if not models.is_built_in(experiment.model):
+            tasks = self.tasks(experiment, data)
+            weights = tasks.initial_weights(experiment.seed)
+            if np.isfinite(self.evaluator(experiment, data, tasks).evaluate(weights, rows)["loss"]):
+                return data
+        log.warning(
+            "%d examples hold NaN or infinity. Evaluation skips them, and their clients will be "
+            "dropped.",
+            len(rows),
+        )
+        return data.without_non_finite()

@@ -24,7 +24,7 @@ from federated_opt.simulation.round.definition import Round
 from federated_opt.simulation.round.descriptions import zeros_of
 from federated_opt.simulation.round.progress import Best, ClientStore, Progress, Row
 from federated_opt.simulation.round.server_work import ServerWork
-from federated_opt.simulation.tasks import feeding, models
+from federated_opt.simulation.tasks import feeding, model_call, models
 from federated_opt.simulation.tasks.task import Inputs
 
 
@@ -108,7 +108,8 @@ class Trainer:
         clients = [assignment.client for assignment in assignments]
         cohort = Cohort(self._inputs, assignments, before.clients.states_of(clients))
         broadcast = self._round.broadcast(before.server, before.rounds)
-        server, client_states, metrics = engine.run_round(before.server, broadcast, cohort)
+        with model_call.failing_on_data():
+            server, client_states, metrics = engine.run_round(before.server, broadcast, cohort)
         row: Row = {
             "round": before.rounds + 1,
             "train_loss": float(metrics.train_loss),

@@ -15,7 +15,6 @@ python_package(
         "//federated_opt/simulation/experiment",
         "//federated_opt/simulation/scoring",
         "//federated_opt/simulation/storage",
-        "//federated_opt/simulation/trained",
         "//federated_opt/sweep/execution",
         "//federated_opt/sweep/planning",
         "//federated_opt/sweep/reporting",

@@ -20,7 +20,6 @@ from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.scoring.evaluator import Evaluator
 from federated_opt.simulation.storage import files
-from federated_opt.simulation.trained import model_record
 from federated_opt.sweep.execution import confirmation, local_pool, ray_pool, trial_runner
 from federated_opt.sweep.execution.search import Search
 from federated_opt.sweep.planning import plan as plans
@@ -194,10 +193,8 @@ def _load_inputs(plan: Plan, resources: Resources) -> tuple[FederatedData, resum
     hashes = [resources.split(probe)[1].fingerprint() for probe in by_source.values()]
     if resources.given.model is not None:
         hashes.append(resources.tasks(first, split).fingerprint(first.seed))
-    for path, probe in {p.model.weights: p for p in probes if p.model.weights}.items():
-        data = resources.split(probe)[1]
-        model_record.warn_of_other_encoding(Path(path), data)
-        hashes.append(resources.tasks(probe, data).fingerprint(probe.seed))
+    for probe in {p.model.weights: p for p in probes if p.model.weights}.values():
+        hashes.append(resources.tasks(probe, resources.split(probe)[1]).fingerprint(probe.seed))
     return split, resuming.Inputs(hashes, own_code.record(probes, resources.given))
 
 
@@ -211,7 +208,13 @@ def _metric(plan: Plan, resources: Resources) -> Metric:
         raise InputError(
             f"`sweep.target` is a value of {name}, so it is from 0 to 1: write 80% as 0.8."
         )
-    return Metric.named(f"validation_{name}", sweep.direction)
+    metric = Metric.named(f"validation_{name}", sweep.direction)
+    is_ours = name in ("loss", *metric_names.FOR_CLASSES, *metric_names.FOR_VALUES)
+    if is_ours and metric != Metric.named(metric.name):
+        raise InputError(
+            f"`sweep.direction` would seek the worst {name}. Remove it, or set `sweep.metric`."
+        )
+    return metric
 
 
 def _first_evaluator(plan: Plan, resources: Resources) -> Evaluator:

@@ -203,11 +203,12 @@ def test_client_data_with_nests_weights_and_variable_lengths(tff, batched):
         cut = dataset.repeat(1).map(
             lambda x, y, w: ({"row": x, "tokens": tf.range(1, y + 2)}, y, w)
         )
-        return cut.padded_batch(7) if batched else cut
+        padding = {"row": 0.0, "tokens": np.int64(-1)}, np.int64(0), 0.0
+        return cut.padded_batch(2, padding_values=padding) if batched else cut
 
-    clients = fo.simulation.split(data=client_data(tff, prepare, X, Y, X[:, 0] + 1))
+    clients = fo.simulation.split(data=client_data(tff, prepare, X, np.sort(Y), X[:, 0] + 1))
     x, y, weights = clients["1"].train
-    assert (x["tokens"] == np.arange(1, 5) * (np.arange(4) <= y[:, None])).all()
+    assert (x["tokens"] == np.where(np.arange(4) <= y[:, None], np.arange(1, 5), -batched)).all()
     assert (weights == x["row"][:, 0] + 1).all()
 
 

@@ -301,6 +301,23 @@ def own_compute_loss():
     return model
 
 
+@case(TOKENS, np.where(IS_REAL, TOKEN_TAGS - 1, -100))
+def ignored_class():
+    loss = losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-100)
+    return stack((6,), layers.Embedding(5, 4), dtype="int32", loss=loss)
+
+
+@case(2**40 + CLASS[:, None], np.where(TAGS[:, :2] > 0, X[:, :2], np.nan))
+def large_identifiers_and_missing_targets():
+    def known_only(y_true, y_pred):
+        is_known = tf.math.is_finite(y_true)
+        return tf.reduce_mean((tf.where(is_known, y_true, y_pred) - y_pred) ** 2, -1)
+
+    lookup = layers.IntegerLookup(vocabulary=2**40 + np.arange(3))
+    parts = lookup, layers.Embedding(4, 2), layers.Flatten()
+    return stack((1,), *parts, dtype="int64", loss=known_only)
+
+
 @case(X, X)
 def add_loss_alone():
     model = stack((4,), layers.Dense(4), Penalty())

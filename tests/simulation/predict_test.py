@@ -67,6 +67,35 @@ def test_predicting_the_test_rows_gives_the_test_figures(run, trained):
     assert_close(metrics.log_loss(rows.outcome, found.iloc[:, 1:]), result.metrics["test_loss"])
 
 
+def test_earlier_weights_get_the_encoding_that_they_were_trained_on(run, trained, tmp_path):
+    other = TABLE[(TABLE.dose > 1000) & (TABLE.ward > 1)].iloc[::-1, ::-1]
+    at_rest = {"rounds": 1, "client.learning_rate": 0, "model.weights": run[0].folder}
+    fo.simulation.run(experiment("outcome"), overrides=at_rest, data=other, out=tmp_path)
+    pd.testing.assert_frame_equal(
+        fo.simulation.load(tmp_path).predict(TABLE), trained.predict(TABLE)
+    )
+
+
+def test_rows_by_name_in_other_forms(run, trained):
+    rows = run[1][FEATURES].reset_index(drop=True)
+    for given in (rows.to_dict("list"), rows.to_dict("records"), rows.iloc[0]):
+        pd.testing.assert_frame_equal(trained.predict(given)[:1], trained.predict(rows)[:1])
+
+
+def test_single_column_keeps_its_empty_cells(tmp_path):
+    fo.simulation.run(
+        {"rounds": 1},
+        overrides={"data.label": "outcome"},
+        data=TABLE[["dose", "outcome"]],
+        out=tmp_path,
+    )
+    (tmp_path / "new.csv").write_text("Dose\n900,5\n\n1100\n\n")
+    trained = fo.simulation.load(tmp_path)
+    pd.testing.assert_frame_equal(
+        trained.predict(tmp_path / "new.csv"), trained.predict({"dose": [900.5, None, 1100]})
+    )
+
+
 def saved(frame, **options):
     return frame.to_csv(index=False, **options)
 

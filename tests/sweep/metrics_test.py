@@ -37,7 +37,9 @@ def test_metric_of_the_sweep_is_computed_and_ranks_it():
 
 
 def test_own_metric_needs_a_direction_which_the_report_keeps(tmp_path):
-    own = {"sweep.metric": f"{__name__}:misses"}
+    own = {"model.metrics": [f"{__name__}:misses", "auc"]}
+    with pytest.raises(fo.InputError, match="would seek the worst auc"):
+        sweep(WEIGHTINGS, {"sweep.metric": "auc", "sweep.direction": "minimize"})
     with pytest.raises(fo.InputError, match=r"Set sweep\.direction"):
         sweep(WEIGHTINGS, own)
     rates = {"client.learning_rate": [1e-6, 1.0]}

@@ -106,10 +106,8 @@ def as_inputs(x: Nest) -> Nest:
     if x.dtype.kind not in "biuf" or not math.prod(x.shape[1:]):
         raise InputError(f"`x` must hold numbers or text, found {x.dtype} of shape {x.shape}.")
     x = x[:, None] if x.ndim == 1 else x
-    is_too_large = x.dtype.kind in "iu" and (x.min() < -(2**31) or x.max() >= 2**31)
     with np.errstate(over="ignore"):
-        dtype = examples.joined_dtype([np.dtype(float) if is_too_large else x.dtype])
-        return x.astype(dtype, copy=False)
+        return examples.narrowed(x.astype(examples.joined_dtype([x.dtype]), copy=False))
 
 
 def as_targets(parts: ExampleSet) -> dict[str, Nest]:
@@ -181,8 +179,8 @@ def _join(sets: Sequence[ExampleSet], lengths_may_vary: bool = False) -> Example
 def _as_keras_takes_it(array: Any) -> Any:
     if isinstance(array, Padded):
         log.warning(
-            "The examples differ in length, and are padded with zeros to %d. The model should mask "
-            "them, as `Masking` and `Embedding(mask_zero=True)` do.",
+            "The examples differ in length, and are padded to %d, with zeros unless `padded_batch` "
+            "chose another value. The model should mask that value.",
             array.values.shape[1],
         )
         return array._replace(values=_as_keras_takes_it(array.values))

@@ -80,7 +80,33 @@ def _read(client_data: Any, data: settings.Data, holds_out_rows: bool) -> arrays
     }
     if holds_out_rows and _hold_copies([own for own in by_client.values() if own]):
         raise InputError(_REPEATS)
-    return arrays.join_clients(by_client, lengths_may_vary=True)
+    joined = arrays.join_clients(by_client, lengths_may_vary=True)
+    is_padded = nests.has_padding(joined)
+    if is_padded and (padding := _padding_values(client_data)) is not None:
+        for part, values in _parts(padding, data).items():
+            nests.map_arrays(_fill_padding, joined[part], values)
+    return joined
+
+
+def _padding_values(client_data: Any) -> Nest:
+    """Returns what `padded_batch` fills each array with, if it makes the datasets' elements."""
+    dataset = client_data.create_tf_dataset_for_client(client_data.client_ids[0])
+    for stage in _stages(dataset):
+        if "PaddedBatch" in type(stage).__name__:
+            values = stage._padding_values
+            if stage.element_spec == dataset.element_spec:
+                return values
+            if any(value.numpy() for value in tf.nest.flatten(values)):
+                raise InputError(
+                    "The batches are padded with another value than 0 and then changed, so they "
+                    "cannot be padded further. Make `padded_batch` the last step."
+                )
+    return None
+
+
+def _fill_padding(array: Any, value: tf.Tensor) -> None:
+    if isinstance(array, nests.Padded):
+        array.values[~array.is_real()] = value.numpy()
 
 
 def _texts(client_data: Any) -> dict[str, str]:

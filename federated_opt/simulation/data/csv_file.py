@@ -89,6 +89,8 @@ def read_features(path: Path, wanted: Sequence[str], data: settings.Data) -> Csv
         examples.existing_file(str(path), "csv", MAX_FILE_BYTES), data.encoding
     )
     header = _find_header(path, text, wanted, fewest_columns=min(2, len(wanted)))
+    if len(header.names) == 1:  # Any comma in a single column belongs to its cell.
+        header = header._replace(separator="\t")
     frame = _read_rows(path, text, header, header.names, dataclasses.replace(data, missing=None))
     lines = text[header.characters :].rstrip("\n").split("\n")
     if len(header.names) == 1:  # In a single column, a missing cell is an empty line.
@@ -167,6 +169,8 @@ def _find_header(
                     )
         except csv.Error:  # A wide table read with the wrong separator is one huge cell.
             continue
+    if header is None and fewest_columns == 1:
+        raise InputError(f"{path} needs a header with the column {expected[0]!r}.")
     if header is None:
         raise InputError(
             f"{path} has no table: expected a header of two or more columns, separated by commas, "

@@ -1,6 +1,7 @@
 """The two forms of a data set: before and after splitting."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
@@ -42,6 +43,14 @@ class Encoded:
     def __call__(self, train_rows: np.ndarray) -> "Encoded":
         """Serves as `Examples.encode` for data that needs no fitting."""
         return self
+
+    @functools.cached_property
+    def is_finite(self) -> np.ndarray:
+        """Which rows hold neither NaN nor infinity."""
+        arrays = tf.nest.flatten([self.y, self.x, self.targets, self.sample_weight])
+        numbers = (array.reshape(len(array), -1) for array in arrays if array.dtype.kind != "S")
+        with np.errstate(invalid="ignore"):
+            return np.isfinite(sum(array.sum(1, np.float64) for array in numbers))
 
     @property
     def target_scale(self) -> float:
@@ -95,6 +104,7 @@ class FederatedData:
     Attributes:
         client_names: The clients that train, and then those that have held-out rows only.
         owners: For each set in `held_out`, each row's index in `client_names`, or `NO_OWNER`.
+        skips_non_finite: Whether rows with NaN or infinity are left out of evaluation.
     """
 
     encoded: Encoded
@@ -104,6 +114,7 @@ class FederatedData:
     client_names: list[str]
     held_out: dict[str, np.ndarray]
     owners: dict[str, np.ndarray]
+    skips_non_finite: bool = False
 
     @property
     def num_clients(self) -> int:
@@ -112,6 +123,21 @@ class FederatedData:
     def rows_of(self, client: int) -> np.ndarray:
         """Returns the row numbers of one client's training examples."""
         return self.client_rows[self.offsets[client] : self.offsets[client + 1]]
+
+    def without_non_finite(self) -> "FederatedData":
+        """Returns the split for a model that cannot take NaN or infinity."""
+        kept = {name: self.encoded.is_finite[rows] for name, rows in self.held_out.items()}
+        names = [name for name in kept if kept[name].any()]
+        return dataclasses.replace(
+            self,
+            held_out={name: self.held_out[name][kept[name]] for name in names},
+            owners={name: self.owners[name][kept[name]] for name in names},
+            skips_non_finite=True,
+        )
+
+    def to_evaluate(self, rows: np.ndarray) -> np.ndarray:
+        """Returns those of the rows on which the model can be scored."""
+        return rows[self.encoded.is_finite[rows]] if self.skips_non_finite else rows
 
     def held_out_by_client(self, name: str) -> dict[int, np.ndarray]:
         """Returns the row numbers of a held-out set, for each owner that has any."""
@@ -160,26 +186,37 @@ class FederatedData:
     def fingerprint(self) -> str:
         """Returns a hash of everything that training and evaluation read."""
         encoded = self.encoded
-        # Released folders hashed a table of features joined, and a single target as `y` alone.
-        x = joined_features(encoded.x) if encoded.is_feature_table else encoded.x
+        # Stored hashes are of features side by side, in 32 bits, and of one target as `y` alone.
+        x = narrowed(joined_features(encoded.x)) if encoded.is_feature_table else encoded.x
+        if (
+            isinstance(x, np.ndarray)
+            and x.dtype.kind in "iu"
+            and x.dtype not in (np.uint8, np.int32)
+        ):
+            x = x.astype(np.float32)
         targets = () if nests.is_single(encoded.targets) else encoded.targets
         arrays = tf.nest.flatten([x, encoded.y, self.client_rows, self.offsets])
-        arrays += [*self.held_out.values(), *tf.nest.flatten([targets, encoded.sample_weight])]
+        arrays += self.without_non_finite().held_out.values()
+        arrays += tf.nest.flatten([targets, encoded.sample_weight])
         return digest(arrays, (self.classes, encoded.preprocessing))
 
 
 def joined_dtype(dtypes: list[np.dtype]) -> np.dtype:
     """Returns the dtype of inputs side by side. Integers stay: they may be pixels or tokens."""
     common = np.result_type(*dtypes)
-    if common == np.uint8:
-        return common
-    return np.dtype(np.int32 if common.kind in "iu" else tf.keras.backend.floatx())
+    return common if common.kind in "iu" else np.dtype(tf.keras.backend.floatx())
 
 
 def joined_features(x: Nest) -> np.ndarray:
     """Returns several inputs side by side, as one matrix."""
     columns = [array.reshape(len(array), -1) for array in nests.arrays_in(x)]
     return np.concatenate(columns, axis=1).astype(joined_dtype([c.dtype for c in columns]))
+
+
+def narrowed(x: np.ndarray) -> np.ndarray:
+    """Returns integers as int32 where they fit, unless they are the uint8 of pixels."""
+    fits = x.dtype.kind in "iu" and x.min() >= -(2**31) and x.max() < 2**31
+    return x.astype(np.int32, copy=False) if fits and x.dtype != np.uint8 else x
 
 
 def digest(arrays: list[np.ndarray], details: object) -> str:

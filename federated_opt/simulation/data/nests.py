@@ -16,7 +16,7 @@ _MOST_ARRAYS_IN_A_LIST = 16
 
 
 class Padded(NamedTuple):
-    """Examples of several lengths, filled up with zeros along their first axis."""
+    """Examples of several lengths, filled up along their first axis."""
 
     values: Any
     lengths: Any
@@ -68,6 +68,11 @@ def take(nest: Nest, rows: Any) -> Nest:
 def is_present(nest: Nest) -> bool:
     """Returns whether a nest holds any array."""
     return bool(tf.nest.flatten(nest))
+
+
+def has_padding(nest: Nest) -> bool:
+    """Returns whether any array in a nest is `Padded`."""
+    return len(tf.nest.flatten(nest)) > len(arrays_in(nest))
 
 
 def is_single(nest: Nest) -> bool:

@@ -79,6 +79,11 @@ def _from_python(value: Any, data: settings.Data) -> Examples:
     if client_data.is_client_data(train):
         _refuse_others(data, ["path", "task", "label", "drop"])
         return client_data.from_client_data(train, test, data)
+    if _are_whole_tables(value, data):
+        raise InputError(
+            "Several DataFrames are not read as one table. Join them with `pd.concat` and name "
+            "the clients' column in `data.client`, or give `(x, y)` for each."
+        )
     _refuse_others(data, ["path", "task"])
     by_client = [_by_client(side) for side in (value if is_pair else [value])]
     if all(by_client):
@@ -93,6 +98,19 @@ def _from_python(value: Any, data: settings.Data) -> Examples:
             f"`(x, y)` pairs by client; found {type(value).__name__}."
         )
     return arrays.from_mapping(value, data.task)
+
+
+def _are_whole_tables(value: Any, data: settings.Data) -> bool:
+    parts = list(value.values()) if isinstance(value, Mapping) else value
+    if (
+        not isinstance(parts, list | tuple)
+        or not parts
+        or not all(hasattr(part, "columns") for part in parts)
+    ):
+        return False
+    if isinstance(value, Mapping):
+        return "x" not in map(arrays.usual_name, value)
+    return isinstance(value, list) or bool(data.label) or len(set(map(len, parts))) > 1
 
 
 def _by_client(value: Any) -> Mapping[Any, Any]:

@@ -4,9 +4,8 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from federated_opt.core.errors import InputError, log
+from federated_opt.core.errors import InputError
 from federated_opt.simulation.data import examples, partitions
 from federated_opt.simulation.data.examples import Examples, FederatedData
 from federated_opt.simulation.experiment import seeds, settings
@@ -85,32 +84,19 @@ def split(source: Examples, data: settings.Data, seed: int) -> FederatedData:
         strata = _strata(source, slice(None))
         rng = seeds.generator(seed, seeds.Stream.TEST_OWNERS)
         test_owners = partitions.alike(strata[test], strata[rows], owners, rng)
-    held_out = {"test": (test, test_owners)}
+    held_out = {"test": (test, test_owners)} if len(test) else {}
     if data.validation_fraction:
         rng = seeds.generator(seed, seeds.Stream.VALIDATION)
         held = _hold_out(owners, data.validation_fraction, data.holdout, rng)
         held_out = {"validation": (rows[held], owners[held]), **held_out}
         rows, owners = rows[~held], owners[~held]
 
-    encoded = source.encode(rows)
-    finite = is_finite(encoded, slice(None))
-    if not finite.all():
-        log.warning(
-            "%d examples hold NaN or infinity. Evaluation skips them, and their clients will be "
-            "dropped.",
-            np.count_nonzero(~finite),
-        )
-    held_out = {
-        name: (part[finite[part]], its_owners[finite[part]])
-        for name, (part, its_owners) in held_out.items()
-        if finite[part].any()
-    }
     names = source.client_names or [str(number) for number in range(data.clients or 0)]
     trainers, sizes = np.unique(owners, return_counts=True)
     order = np.concatenate([trainers, np.setdiff1d(np.arange(len(names)), trainers)])
     new_number = np.append(np.argsort(order), examples.NO_OWNER)  # NO_OWNER reads the last entry.
     return FederatedData(
-        encoded,
+        source.encode(rows),
         source.classes,
         client_rows=rows[np.argsort(owners, kind="stable")].astype(np.int32),
         offsets=np.concatenate([[0], np.cumsum(sizes)]),
@@ -118,14 +104,6 @@ def split(source: Examples, data: settings.Data, seed: int) -> FederatedData:
         held_out={name: part.astype(np.int32) for name, (part, _) in held_out.items()},
         owners={name: new_number[its_owners] for name, (_, its_owners) in held_out.items()},
     )
-
-
-def is_finite(encoded: examples.Encoded, rows: np.ndarray | slice) -> np.ndarray:
-    """Returns which of `rows` hold neither NaN nor infinity."""
-    arrays = tf.nest.flatten([encoded.y, encoded.x, encoded.targets, encoded.sample_weight])
-    numbers = (a.reshape(len(a), -1)[rows] for a in arrays if a.dtype.kind != "S")
-    with np.errstate(invalid="ignore"):
-        return np.isfinite(sum(array.sum(1, np.float64) for array in numbers))
 
 
 def _hold_out(

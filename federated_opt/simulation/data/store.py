@@ -1,11 +1,12 @@
 """Loads each source once, and splits it once for each seed."""
 
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from federated_opt.core.cache import Cache
-from federated_opt.simulation.data import sources, splitting
+from federated_opt.simulation.data import earlier_run, sources, splitting
 from federated_opt.simulation.data.examples import Encoded, Examples, FederatedData
 from federated_opt.simulation.data.nests import Nest
 from federated_opt.simulation.experiment import settings
@@ -37,11 +38,15 @@ class DataStore:
         """Fills in the keys of the split that apply to the source, and clears the others."""
         return splitting.resolve(data, self.examples(data))
 
-    def split(self, data: settings.Data, seed: int) -> FederatedData:
-        """Splits the source for a seed."""
+    def split(self, data: settings.Data, seed: int, earlier: str | None = None) -> FederatedData:
+        """Splits the source for a seed. A table is encoded as in the `earlier` run, if any."""
         source, resolved = self.examples(data), self.resolve(data)
-        key = repr(resolved), seed
-        return self._splits.get(key, lambda: splitting.split(source, resolved, seed))
+
+        def make() -> FederatedData:
+            fitted = source if earlier is None else earlier_run.encoded_alike(source, Path(earlier))
+            return splitting.split(fitted, resolved, seed)
+
+        return self._splits.get((repr(resolved), seed, earlier), make)
 
     def input_tensors(self, encoded: Encoded) -> Nest:
         """Returns `x` as tensors, which the splits of the same arrays share."""

@@ -16,6 +16,7 @@ from federated_opt.simulation.experiment import settings
 
 # One column of the matrix: a scaled number, or whether a cell `equals` a category or is missing.
 Feature = Mapping[str, Any]
+_TRUTH_VALUES = {"false": 0.0, "true": 1.0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +53,31 @@ class Encoder:
         y, target = _standardize(self.labels, train_rows)
         return Encoded(x, y, {"features": features, "target": target})
 
+    def as_recorded(self, record: Mapping[str, Any], labels: np.ndarray) -> Encoded:
+        """Encodes the rows as an earlier run encoded its own."""
+        features, own = record["features"], [*self.numbers, *self.categories]
+        names = matching_names(list(dict.fromkeys(feature["column"] for feature in features)), own)
+        if unused := [name for name in own if name not in names.values()]:
+            log.warning(
+                "Left out columns that `model.weights` has no use for: %s.", listing(unused)
+            )
+        numeric = {feature["column"] for feature in features if "mean" in feature}
+        for name, found in names.items():
+            if (name in numeric) != (found in self.numbers):
+                kind = "numbers" if name in numeric else "categories"
+                raise InputError(
+                    f"`model.weights` takes the column {found!r} as {kind}; see `data.categorical`."
+                )
+        numbers = {name: self.numbers[names[name]] for name in numeric}
+        categories = {n: self.categories[found] for n, found in names.items() if n not in numeric}
+        x, target = _matrix(features, numbers, categories), record.get("target")
+        if labels.ndim == 1 or target is None:
+            return Encoded(
+                x, labels if labels.ndim == 1 else labels.astype(np.float32), {"features": features}
+            )
+        y = (labels - target["mean"]) / target["scale"]
+        return Encoded(x, y.astype(np.float32), dict(record))
+
 
 def _standardize(column: np.ndarray, train_rows: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
     scaler = preprocessing.StandardScaler().fit(column[train_rows])
@@ -81,18 +107,18 @@ def decimal_mark(
     return "." if marks or separator == "," else None
 
 
-def select(frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
-    """Returns the columns that a model was trained on, under those names and in that order."""
-    matches = {name: csv_file.matching_columns(name, list(frame)) for name in wanted}
+def matching_names(wanted: Sequence[str], present: Sequence[str]) -> dict[str, str]:
+    """Returns, for each column that a model was trained on, its name in another table."""
+    matches = {name: csv_file.matching_columns(name, present) for name in wanted}
     if absent := [name for name, found in matches.items() if not found]:
         raise InputError(
             f"The model needs columns that are not there: {listing(absent)}. The input has "
-            f"{listing(frame)}."
+            f"{listing(present)}."
         )
     for name, found in matches.items():
         if len(found) > 1:
             raise InputError(f"The columns {found} could each be {name!r}; rename one.")
-    return frame[[found[0] for found in matches.values()]].set_axis(list(wanted), axis=1)
+    return {name: found[0] for name, found in matches.items()}
 
 
 def numbers_in(frame: pd.DataFrame, separator: str, data: settings.Data) -> dict[str, np.ndarray]:
@@ -123,6 +149,16 @@ def encode_again(
 ) -> np.ndarray:
     """Encodes new rows as `Encoder` did the training rows, from its record."""
     numbers = numbers_in(frame[[f["column"] for f in features if "mean" in f]], separator, data)
+    words = [name for name in frame if name not in numbers]
+    categories = {n: cells.Column(frame[n], data.missing or ()).categories() for n in words}
+    return _matrix(features, numbers, categories)
+
+
+def _matrix(
+    features: Sequence[Feature],
+    numbers: Mapping[str, np.ndarray],
+    categories: Mapping[str, tuple[np.ndarray, list[str]]],
+) -> np.ndarray:
     blocks = []
     for name, group in itertools.groupby(features, lambda feature: feature["column"]):
         own = list(group)
@@ -130,27 +166,27 @@ def encode_again(
             blocks.append(np.nan_to_num((numbers[name] - own[0]["mean"]) / own[0]["scale"]))
             blocks += [np.isnan(numbers[name]) for _ in own[1:]]
         else:
-            column = cells.Column(frame[name], data.missing or ())
-            blocks += _indicators(column, [feature["equals"] for feature in own])
-    return np.stack(blocks, axis=1).astype(np.float32)
+            blocks += _indicators(name, *categories[name], [feature["equals"] for feature in own])
+    return np.stack(blocks, axis=1, dtype=np.float32)
 
 
 def _numbers(column: cells.Column, decimal: str | None) -> np.ndarray:
     if (values := column.numbers(decimal, may_be_left_out=False)) is not None:
         return values
     codes, words = column.categories()
-    if all(word.casefold() in ("true", "false") for word in words):
-        return np.array([*(word.casefold() == "true" for word in words), np.nan])[codes]
+    if all(word.casefold() in _TRUTH_VALUES for word in words):
+        return np.array([*(_TRUTH_VALUES[word.casefold()] for word in words), np.nan])[codes]
     raise InputError(
         f"The model takes numbers in the column {column.name!r}, and it holds "
         f"{listing(words, most=5)}. Mend or empty those cells."
     )
 
 
-def _indicators(column: cells.Column, known: Sequence[str | None]) -> list[np.ndarray]:
+def _indicators(
+    column: str, codes: np.ndarray, names: list[str], known: Sequence[str | None]
+) -> list[np.ndarray]:
     """Returns, for each known category or `None` for a missing cell, which rows have it."""
-    codes, names = column.categories()
-    # Saving a table again turns the category 3 into 3.0 or 3,0, so numbers also match by value.
+    # Saving a table again turns the category 3 into 3.0 or True into 1, so values match too.
     by_key = {_by_value(name): i for i, name in enumerate(known) if name is not None}
     by_key.update({cells.category_key(name): i for i, name in enumerate(known)})
     matches = [by_key.get(cells.category_key(n), by_key.get(_by_value(n), -1)) for n in names]
@@ -158,7 +194,7 @@ def _indicators(column: cells.Column, known: Sequence[str | None]) -> list[np.nd
         log.warning(
             "The column %r has categories that training did not: %s. They count as none of the "
             "known ones.",
-            column.name,
+            column,
             listing(unseen, most=10),
         )
     positions = np.array([*matches, by_key.get(None, -1)])[codes]
@@ -166,6 +202,8 @@ def _indicators(column: cells.Column, known: Sequence[str | None]) -> list[np.nd
 
 
 def _by_value(name: str) -> float | str | None:
+    if name.casefold() in _TRUTH_VALUES:
+        return _TRUTH_VALUES[name.casefold()]
     try:
         return float(name.replace(",", "."))
     except ValueError:

@@ -8,6 +8,8 @@ from federated_opt.core.errors import InputError, unknown_name
 
 FOR_CLASSES = ("accuracy", "balanced_accuracy", "auc", "pr_auc", "f1", "precision", "recall")
 FOR_VALUES = ("rmse", "mae", "r2")
+OF_POSITIVES = ("pr_auc", "f1", "precision", "recall")
+_ELSEWHERE = {"roc_auc": "auc", "auroc": "auc", "average_precision": "pr_auc"}
 ALWAYS_COMPUTED = ("accuracy", "rmse", "mae")
 
 # These and the names that Keras gives its own metrics, after any name of an output.
@@ -20,6 +22,8 @@ def checked(metrics: Sequence[Any]) -> list[str]:
     valid = [*FOR_CLASSES, *FOR_VALUES, "module:function"]
     entries = [name if ":" in name else name.strip().lower() for name in map(str, metrics)]
     for entry, given in zip(entries, metrics, strict=True):
+        if entry in _ELSEWHERE:
+            raise InputError(f"In `model.metrics`, {given} is called {_ELSEWHERE[entry]!r}.")
         if not isinstance(given, str) or (":" not in entry and entry not in valid):
             raise InputError(unknown_name("metric in `model.metrics`", given, valid))
     columns = ["loss", *map(column_of, entries)]

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from federated_opt.core.errors import log
 from federated_opt.core.round_part import Nest
-from federated_opt.simulation.data import limits, nests, splitting
+from federated_opt.simulation.data import limits, nests
 from federated_opt.simulation.data.examples import NO_OWNER, FederatedData
 from federated_opt.simulation.experiment import metric_names, settings
 from federated_opt.simulation.scoring import trivial
 from federated_opt.simulation.scoring.batch_scores import BatchScores, ScoringGraphs
 from federated_opt.simulation.scoring.metrics import Predictions
-from federated_opt.simulation.tasks import feeding
+from federated_opt.simulation.tasks import feeding, model_call
 from federated_opt.simulation.tasks.readout import VALUES, Readout
 from federated_opt.simulation.tasks.task import Inputs
 from federated_opt.simulation.tasks.task_plan import LossSource
@@ -49,7 +50,13 @@ class Evaluator:
             self._batch_size = max(_BATCH_SIZE, largest)
         metrics = graphs.metrics
         self.names = list(dict.fromkeys(["loss", *metrics.names, *task.compiled_metrics.names]))
-        self.headline = metric_names.headline(metrics.asked, self.names)
+        self.headline = [*metrics.asked, metric_names.headline([], self.names)][0]
+        classes, needs_positives = (
+            data.classes or [],
+            {*metrics.asked} & {*metric_names.OF_POSITIVES},
+        )
+        if needs_positives and len(classes) == 2 and classes != ["0", "1"]:
+            log.warning("The positive class is %r, the last of the two.", classes[-1])
         if metrics.needs_probabilities and task.plan.readout is not None:
             labels = max(map(len, data.held_out.values()), default=0) * data.encoded.y[0].size
             size = 8 * labels * task.plan.readout.num_classes
@@ -81,7 +88,7 @@ class Evaluator:
     def baseline(self) -> Figures:
         """The trivial predictor's figures on each held-out set."""
         data, task = self._data, self._task
-        rows = data.client_rows[splitting.is_finite(data.encoded, data.client_rows)]
+        rows = data.to_evaluate(data.client_rows)
         if not data.held_out or not len(rows):
             return {}
         constants = self._trivial_outputs(rows)
@@ -126,7 +133,8 @@ class Evaluator:
 
         if compiled.names:
             self._task.model.reset_metrics()
-        self._graphs.tasks.run([functools.partial(run_lane, lane) for lane in range(len(lanes))])
+        with model_call.failing_on_data():
+            self._graphs.tasks.run([functools.partial(run_lane, n) for n in range(len(lanes))])
         by_batch = [scores for scores, _ in results]
         joined = tf.nest.map_structure(lambda *parts: np.concatenate(parts), *by_batch)
         return joined, compiled.read(results[-1][1])
@@ -152,9 +160,9 @@ class Evaluator:
         """Returns labels as the outputs number them, and which are neither padding nor masked."""
         encoded, readout = self._data.encoded, typing.cast(Readout, self._task.plan.readout)
         labels = readout.own_labels(encoded.y[rows])
-        is_counted = np.ones(labels.shape, bool)
-        if readout.kind != VALUES:
-            is_counted = labels >= 0
+        if readout.takes_numbers_as_given:
+            labels = encoded.targets[rows].reshape(labels.shape).astype(np.int32)
+        is_counted = np.isfinite(labels) if readout.kind == VALUES else labels >= 0
         if (ignored := self._task.objective.ignored_class) is not None:
             is_counted &= labels != ignored
         if len(mask):

@@ -69,7 +69,9 @@ class Metrics:
             {*self.asked} & {*_RANKING, *self._own}
         )
         self._positive = None
-        if readout and shape.pair:
+        if readout and readout.takes_numbers_as_given:
+            self._positive = 1 if readout.width == 2 else None
+        elif readout and shape.pair:
             self._positive = int(readout.own_labels(np.array(shape.pair))[1])
 
     def of(self, found: Predictions) -> dict[str, float]:

@@ -23,7 +23,7 @@ def from_labels(
         shares = _shares(y[is_counted], readout.num_classes)
         constant = shares[1:] if readout.width == 1 else shares
     else:
-        constant = y.sum(0, np.float64, where=is_counted) / np.maximum(is_counted.sum(0), 1)
+        constant = _mean(y, is_counted)
     (spec,), (loss,) = (
         tf.nest.flatten(task.plan.outputs),
         task_plan.losses_by_output(task.call, chosen),
@@ -56,7 +56,9 @@ def _from_target(target: Any, shape: tuple[int, ...], loss: Any) -> np.ndarray |
     if target is None:
         return None
     if target[0].size == math.prod(shape):
-        constant = target.mean(0, np.float64)
+        constant = _mean(
+            target.reshape(len(target), -1), np.isfinite(target).reshape(len(target), -1)
+        )
     elif keras_losses.is_sparse(loss) and target[0].size * shape[-1] == math.prod(shape):
         constant = _shares(target[(target >= 0) & (target < shape[-1])].astype(int), shape[-1])
     else:
@@ -67,6 +69,10 @@ def _from_target(target: Any, shape: tuple[int, ...], loss: Any) -> np.ndarray |
     ):
         return _as_logits(constant, is_binary="binary" in str(keras_losses.kind_of(loss)))
     return constant
+
+
+def _mean(values: np.ndarray, is_counted: np.ndarray) -> np.ndarray:
+    return values.sum(0, np.float64, where=is_counted) / np.maximum(is_counted.sum(0), 1)
 
 
 def _shares(classes: np.ndarray, count: int) -> np.ndarray:

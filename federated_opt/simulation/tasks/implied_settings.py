@@ -28,7 +28,10 @@ def find(
         return {}
     loss, task = chosen.loss, _task_for(chosen.loss)
     if not models.is_built_in(chosen):
-        model, data = given_model or chosen, store.split(experiment.data, experiment.seed)
+        model, data = (
+            given_model or chosen,
+            store.split(experiment.data, experiment.seed, chosen.weights),
+        )
         shape = DataShape.of(data.encoded, data.classes)
         make_model = models.factory(model, models.shape_for(chosen, shape))
         call = ModelCall(make_model(), shape.x, shape.is_feature_table)

@@ -156,7 +156,7 @@ class KerasTask:
             return {}
         x, y, weights = model_call.made_up(tuple(self.specs))
         batch = Batch(x, y, weights, model_call.MADE_UP_ROWS)
-        with model_call.explained("The model's loss or metrics fail on targets of this shape"):
+        with model_call.explained("The model's loss or metrics fail in a trial on made-up rows"):
             outputs = self.call(batch.x, training=False)
             if self.plan.source is not LossSource.DEFAULT:
                 self.objective.loss(batch, outputs, training=False)

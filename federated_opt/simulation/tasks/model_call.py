@@ -32,6 +32,11 @@ class ModelCall:
         if not isinstance(model, tf.keras.Model):
             kind = f"{type(model).__module__}.{type(model).__name__}".removeprefix("builtins.")
             raise InputError(f"The model function must return a `tf.keras.Model`, not {kind}.")
+        if any(_is_a_stateful_rnn(layer) for layer in model.layers):
+            raise InputError(
+                "The model has a stateful layer, but a client's batches do not continue each "
+                "other. Set `stateful=False`, and give whole sequences."
+            )
         self.model, self.x_specs = model, x_specs
         self.joins = may_join and not nests.is_single(x_specs)
         if self.joins:
@@ -108,12 +113,34 @@ def explained(what: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        # Keras puts the innermost error after any traceback, and the call's arguments after that.
-        text = re.sub(r"\x1b\[\d*m", "", str(error))
-        text = re.split(r"(?:Call a|A)rguments received by", text)[0]
-        text = re.sub(r'in user code:|File ".*\n.*|\{\{function_node .*?\}\}', "", text)
-        reason = " ".join(text.split())[:400].rstrip(".") or type(error).__name__
-        raise InputError(f"{what}: {reason}.") from error
+        raise InputError(f"{what}: {_reason(error)}.") from error
+
+
+@contextlib.contextmanager
+def failing_on_data() -> Iterator[None]:
+    """The same for an operation that rejects the data while it runs, as an `Embedding` may."""
+    try:
+        yield
+    except Exception as error:
+        # TFF's runtime passes TensorFlow's error on as text.
+        if isinstance(error, tf.errors.InvalidArgumentError) or "[[{{node " in str(error):
+            raise InputError(f"The model fails on some of the data: {_reason(error)}.") from error
+        raise
+
+
+def _is_a_stateful_rnn(layer: Any) -> bool:
+    layer = getattr(layer, "forward_layer", layer)
+    return isinstance(layer, tf.keras.layers.RNN) and layer.stateful
+
+
+def _reason(error: Exception) -> str:
+    text = re.sub(r"\x1b\[\d*m", "", str(error))
+    if in_graph := re.search(r"(.+)\n\t \[\[", text):
+        text = in_graph[1]
+    # Keras puts the innermost error after any traceback, and the call's arguments after that.
+    text = re.split(r"(?:Call a|A)rguments received by", text)[0]
+    text = re.sub(r'in user code:|File ".*\n.*|\{\{function_node .*?\}\}', "", text)
+    return " ".join(text.split())[:400].rstrip(".") or type(error).__name__
 
 
 def _side_by_side(arrays: list[tf.Tensor]) -> tf.Tensor:

@@ -156,7 +156,7 @@ def _check_built_in_suits(model: settings.Model, data: DataShape) -> None:
         )
     if len(nests.arrays_in(data.targets)) > 1:
         raise InputError("The built-in models take one target; for several, compile your own.")
-    is_padded = len(tf.nest.flatten(data.x)) > len(nests.arrays_in(data.x))
+    is_padded = nests.has_padding(data.x)
     if is_padded and not (model.name == "lstm" and data.num_classes and data.label_shape):
         raise InputError(
             f"The examples differ in length, and {model.name} cannot mask their padding. Give a "

@@ -47,6 +47,11 @@ def logits_behind(output: tf.Tensor) -> tf.Tensor | None:
     return logits if last is output else tf.reshape(logits, tf.shape(output))
 
 
+def is_never_negative(output: tf.Tensor) -> bool:
+    """Returns whether the last operation rules out negative values."""
+    return _before_reshaping(output).op.type in {*_SQUASHING, "Relu", "Softplus", "Exp", "Abs"}
+
+
 def _before_reshaping(tensor: tf.Tensor) -> tf.Tensor:
     while tensor.op.type in _RESHAPING:
         tensor = tensor.op.inputs[0]

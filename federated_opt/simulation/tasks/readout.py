@@ -24,6 +24,8 @@ class Readout:
         width: The outputs for each label. A single one stands for the second of two classes.
         gives_probabilities: Whether the outputs are probabilities, rather than logits.
         pair: The data's classes that the outputs stand for, if there are more classes than that.
+        takes_numbers_as_given: Whether the user's class numbers are the outputs' as they stand,
+            apart from one that the loss ignores.
     """
 
     kind: str
@@ -31,6 +33,7 @@ class Readout:
     width: int = 1
     gives_probabilities: bool = False
     pair: tuple[int, ...] | None = None
+    takes_numbers_as_given: bool = False
 
     @classmethod
     def fitting(cls, data: DataShape, output: tuple[int, ...]) -> "Readout | None":

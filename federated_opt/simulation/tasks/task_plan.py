@@ -71,6 +71,8 @@ def make(call: ModelCall, data: DataShape, chosen: settings.Model) -> TaskPlan:
         return dataclasses.replace(
             plan, unread_because="The model has several outputs; give their metrics to `compile`."
         )
+    if data.is_standardized and not models.is_built_in(chosen):
+        _check_reaches_negatives(call)
     return _with_readout(plan, outputs[0], data, chosen, losses[0])
 
 
@@ -85,6 +87,9 @@ def _with_readout(
     if keras_losses.is_cross_entropy(chosen.loss) and not scale:
         raise InputError(UNKNOWN_SCALE)
     readout = Readout.fitting(data, shape)
+    ignores_one = keras_losses.option(loss, "ignore_class") is not None
+    if ignores_one and plan.reads_targets and data.num_classes and shape[:-1] == data.label_shape:
+        readout = Readout(CLASSES, data.label_shape, shape[-1], takes_numbers_as_given=True)
     if _lacks_outputs(readout, shape, data, loss):
         raise InputError(_misfit(data, shape))
     reason = _unreadable(readout, plan, data, chosen, loss) if readout else _misfit(data, shape)
@@ -141,6 +146,14 @@ def _check_supported(model: Any, outputs: list[Any]) -> None:
         log.warning("The model's compiled optimizer is not used; the client optimizer trains it.")
 
 
+def _check_reaches_negatives(call: ModelCall) -> None:
+    if output_scale.is_never_negative(tf.nest.flatten(call.traced_outputs())[0]):
+        log.warning(
+            "The label is standardized, and the model's last activation rules out values below its "
+            "mean. Remove that activation, or set data.standardize_label = false."
+        )
+
+
 def _loss_source(model: Any, chosen: settings.Model) -> LossSource:
     compiled = keras_losses.compiled_with(model)
     if keras_losses.overrides(model, "compute_loss"):
@@ -186,7 +199,8 @@ def _unreadable(
         if keras_losses.is_cross_entropy(loss):
             return "A cross-entropy needs classes, and these targets are quantities."
         return ""
-    if data.is_renumbered and not (is_default or data.pair or models.is_built_in(chosen)):
+    is_numbered = is_default or data.pair or readout.takes_numbers_as_given
+    if data.is_renumbered and not is_numbered and not models.is_built_in(chosen):
         return "The labels are not class numbers from 0 to 9,999."
     # Under another loss, such as the squared error, a lone linear output may be no logit.
     is_a_logit = is_default or chosen.outputs or keras_losses.scale_taken_by(loss)
@@ -202,8 +216,7 @@ def _lacks_outputs(
     readout: Readout | None, shape: tuple[int, ...], data: DataShape, loss: Any
 ) -> bool:
     """Returns whether a cross-entropy would meet classes that the model has no output for."""
-    ignores_one = keras_losses.option(loss, "ignore_class") is not None
-    if data.num_classes is None or ignores_one or not keras_losses.is_cross_entropy(loss):
+    if data.num_classes is None or not keras_losses.is_cross_entropy(loss):
         return False
     if readout is None:
         return data.label_shape in (shape, shape[:-1])

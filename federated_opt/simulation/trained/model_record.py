@@ -3,18 +3,15 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core.errors import log
 from federated_opt.simulation.data import nests
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.data.nests import Nest, Padded
 from federated_opt.simulation.experiment import names, settings
-from federated_opt.simulation.storage import files
 from federated_opt.simulation.tasks import models
 from federated_opt.simulation.tasks.keras_task import KerasTask
 from federated_opt.simulation.tasks.model_call import ModelCall
@@ -70,28 +67,6 @@ def from_architecture(text: str) -> Any:
     if re.search(r'"class_name":\s*"(Lambda|__lambda__)"', text):
         raise ValueError("a Lambda layer is stored as bytecode, which is not loaded")
     return tf.keras.models.model_from_json(text)
-
-
-def warn_of_other_encoding(folder: Path, data: FederatedData) -> None:
-    """Tells someone who starts from a run's weights that those stood for other columns."""
-    if not (folder / "data.json").is_file():
-        return
-    earlier, preprocessing = files.read_json(folder / "data.json"), data.encoded.preprocessing
-
-    def columns(record: Mapping[str, Any]) -> list[Any]:
-        return [
-            (feature["column"], feature.get("equals")) for feature in record.get("features", ())
-        ]
-
-    if earlier["classes"] != data.classes:
-        difference = "other classes"
-    elif columns(earlier["preprocessing"]) != columns(preprocessing):
-        difference = "other columns or categories, or the same in another order"
-    elif earlier["preprocessing"] != preprocessing:
-        difference = "columns that were standardized by other means and scales"
-    else:
-        return
-    log.warning("The weights in %s were trained on %s.", folder, difference)
 
 
 def _architecture(task: KerasTask, data: FederatedData) -> str | None:

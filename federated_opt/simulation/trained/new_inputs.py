@@ -39,6 +39,8 @@ class InputReader:
             if Path(given).suffix.lower() not in (".npy", ".npz"):
                 return self._from_csv(Path(given))
             given = array_files.load_inputs(Path(given))
+        if self._columns and not isinstance(self.record.inputs, Mapping):
+            given = _as_frame(given)
         if isinstance(given, pd.DataFrame) and self._columns:
             return self._from_table(table_encoding.as_table(given), ",")
         if self.features and len(self.features) == len(self._columns):
@@ -67,7 +69,11 @@ class InputReader:
         return self._from_table(*csv_file.read_features(path, self._columns, self.experiment.data))
 
     def _from_table(self, frame: pd.DataFrame, separator: str) -> Nest:
-        frame, data = table_encoding.select(frame, self._columns), self.experiment.data
+        names, data = (
+            table_encoding.matching_names(self._columns, list(frame)),
+            self.experiment.data,
+        )
+        frame = frame[list(names.values())].set_axis(list(names), axis=1)
         if self.features:
             return table_encoding.encode_again(frame, separator, self.features, data)
         specs = self.record.inputs
@@ -96,6 +102,15 @@ class InputReader:
         ):
             log.warning("The model was trained on values from 0 to 255, and takes these as such.")
         return nests.map_arrays(_like, x, specs)
+
+
+def _as_frame(given: Any) -> Any:
+    """Makes a DataFrame of one row by name, of a list of such rows, or of columns by name."""
+    if isinstance(given, Mapping | pd.Series):
+        is_one_row = not any(np.ndim(value) for _, value in given.items())
+        return pd.DataFrame([dict(given)] if is_one_row else dict(given))
+    are_rows = isinstance(given, list) and all(isinstance(row, Mapping) for row in given)
+    return pd.DataFrame(given) if are_rows else given
 
 
 def _is_one_cell(spec: Any) -> bool:

@@ -16,7 +16,7 @@ from federated_opt.simulation.data.nests import Nest, Padded
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.tasks import compiled_metrics, model_call
 from federated_opt.simulation.tasks.model_call import ModelCall
-from federated_opt.simulation.tasks.readout import MULTILABEL, VALUES, Readout
+from federated_opt.simulation.tasks.readout import CLASSES, MULTILABEL, VALUES, Readout
 from federated_opt.simulation.trained.model_record import ModelRecord
 from federated_opt.simulation.trained.new_inputs import InputReader
 
@@ -45,6 +45,10 @@ class TrainedModel:
         self.classes: list[str] | None = summary["classes"]
         if (readout := record.readout) and self.classes:
             known = [self.classes[index] for index in readout.pair or range(len(self.classes))]
+            if readout.takes_numbers_as_given:
+                known = []
+            elif readout.kind == CLASSES and len(record.columns.get("y", ())) == readout.width > 1:
+                known = record.columns["y"]  # They were one-hot columns.
             self.classes = known + [str(index) for index in range(len(known), readout.num_classes)]
 
     def encode(self, inputs: Any) -> Nest:
