@@ -8,6 +8,7 @@ import numpy as np
 
 from federated_opt.core.cache import Cache
 from federated_opt.core.errors import log
+from federated_opt.simulation.data import nests
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.data.store import DataStore
 from federated_opt.simulation.engines.engine import Host
@@ -15,11 +16,12 @@ from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.scoring.batch_scores import ScoringGraphs
 from federated_opt.simulation.scoring.evaluator import Evaluator
-from federated_opt.simulation.tasks import implied_settings, models
+from federated_opt.simulation.tasks import feeding, implied_settings, models
 from federated_opt.simulation.tasks.data_shape import DataShape
 from federated_opt.simulation.tasks.task_pool import TaskPool
 
 _MODELS_KEPT = 8
+_SAMPLE = 64  # Rows on which a model is tried.
 
 
 class Resources(contextlib.ExitStack):
@@ -93,11 +95,12 @@ class Resources(contextlib.ExitStack):
 
     def _usable_rows(self, experiment: settings.Experiment, data: FederatedData) -> FederatedData:
         """Leaves rows with NaN or infinity out of evaluation, unless the model deals with them."""
-        rows = np.flatnonzero(~data.encoded.is_finite).astype(np.int32)
+        rows = np.flatnonzero(~data.encoded.is_finite)
         if not models.is_built_in(experiment.model):
             tasks = self.tasks(experiment, data)
-            weights = tasks.initial_weights(experiment.seed)
-            if np.isfinite(self.evaluator(experiment, data, tasks).evaluate(weights, rows)["loss"]):
+            examples = feeding.training_rows(data, tasks.first.plan, experiment.model.class_weight)
+            sample = nests.take(examples, rows[:: 1 + len(rows) // _SAMPLE])
+            if tasks.first.can_learn_from(tasks.initial_weights(experiment.seed), sample):
                 return data
         log.warning(
             "%d examples hold NaN or infinity. Evaluation skips them, and their clients will be "

@@ -213,6 +213,31 @@ def test_train_client_takes_a_compiled_loss_nests_and_weights():
     assert_close(result.weights, expected.get_weights(), 1e-5)
 
 
+def test_rows_with_nan_are_skipped_though_a_relu_hides_it(caplog):
+    x = np.where(np.arange(64)[:, None] % 8, X, np.nan)
+    result = run(
+        ((X, CLASS), (x, CLASS)), lambda: stack((4,), layers.Dense(64, "relu"), layers.Dense(3))
+    )
+    assert sum(client["test_examples"] for client in result.clients) == 56
+    assert "8 examples hold NaN" in caplog.text
+
+
+@pytest.mark.tff
+def test_token_out_of_range_is_named_on_tffs_runtime():
+    tokens = np.tile(TOKENS[:, :2] % 4, (20, 1))
+    tokens[1] = 9  # The watchdog's sample passes over this row.
+    with pytest.raises(
+        fo.InputError, match=r"the data: indices\[\d+,\d\] = 9 is not in \[0, 4\)\.$"
+    ):
+        run(
+            (tokens, tokens % 3),
+            lambda: stack((2,), layers.Embedding(4, 3)),
+            engine="tff",
+            data__clients=1,
+            data__test_fraction=0,
+        )
+
+
 def test_noise_that_no_seed_decides_gets_a_warning(caplog):
     draw = tf.random.normal if IS_KERAS_2 else keras.random.normal
     model = ending_in(lambda a, b: a + b + draw(tf.shape(a)))

@@ -24,7 +24,7 @@ from federated_opt.simulation.tasks import (
 from federated_opt.simulation.tasks.data_shape import DataShape
 from federated_opt.simulation.tasks.graphs import specs_of
 from federated_opt.simulation.tasks.loss_scaling import LossScale
-from federated_opt.simulation.tasks.task import Batch, BatchResult, Gradient
+from federated_opt.simulation.tasks.task import Batch, BatchResult, Gradient, Rows
 from federated_opt.simulation.tasks.task_plan import LossSource
 
 
@@ -91,6 +91,14 @@ class KerasTask:
             key = tf.stack([seed, tf.constant(index, tf.int64)])
             fresh = tf.random.stateless_uniform(state.shape, key, 0, 2**30, tf.int64)
             state.assign(tf.cast(fresh, state.dtype))
+
+    def can_learn_from(self, all_weights: Sequence[tf.Tensor], examples: Rows) -> bool:
+        """Returns whether the gradient is finite too, since a ReLU can hide NaN from the loss."""
+        self.load(all_weights)
+        x, y, weights = tf.nest.map_structure(tf.constant, examples)
+        result = self.gradient(Batch(x, y, weights, tf.constant(nests.count_rows(x))))
+        parts = [result.loss_sum, *(part for part in result.gradient if part is not None)]
+        return all(tf.reduce_all(tf.math.is_finite(part)) for part in parts)
 
     def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> None:
         for position in self._non_trainable:

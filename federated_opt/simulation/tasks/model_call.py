@@ -123,7 +123,7 @@ def failing_on_data() -> Iterator[None]:
         yield
     except Exception as error:
         # TFF's runtime passes TensorFlow's error on as text.
-        if isinstance(error, tf.errors.InvalidArgumentError) or "[[{{node " in str(error):
+        if isinstance(error, tf.errors.InvalidArgumentError) or "{{node " in str(error):
             raise InputError(f"The model fails on some of the data: {_reason(error)}.") from error
         raise
 
@@ -136,7 +136,7 @@ def _is_a_stateful_rnn(layer: Any) -> bool:
 def _reason(error: Exception) -> str:
     text = re.sub(r"\x1b\[\d*m", "", str(error))
     if in_graph := re.search(r"(.+)\n\t \[\[", text):
-        text = in_graph[1]
+        text = in_graph[1].rpartition("Failed to run computation: ")[2]
     # Keras puts the innermost error after any traceback, and the call's arguments after that.
     text = re.split(r"(?:Call a|A)rguments received by", text)[0]
     text = re.sub(r'in user code:|File ".*\n.*|\{\{function_node .*?\}\}', "", text)

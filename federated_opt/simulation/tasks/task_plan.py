@@ -184,6 +184,11 @@ def _scales(
         # A name in `model.loss` says nothing: that loss is made to suit the outputs.
         is_named = loss is chosen.loss and keras_losses.is_cross_entropy(loss)
         taken = None if is_named else keras_losses.scale_taken_by(loss)
+        if (shown, taken) == (output_scale.LOGITS, output_scale.PROBABILITIES):
+            log.warning(
+                "The loss takes probabilities, and the model seems to give logits. As in Keras, it "
+                "will train badly without a final softmax or sigmoid, or `from_logits=True`."
+            )
         scales.append(
             chosen.outputs or (shown if shown == output_scale.PROBABILITIES else taken or shown)
         )
