@@ -10,7 +10,7 @@ from federated_opt.core.round_part import Nest
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.scoring.metrics import Metrics
 from federated_opt.simulation.tasks import feeding, model_call, objectives
-from federated_opt.simulation.tasks.graphs import FlatFunction
+from federated_opt.simulation.tasks.graphs import FlatFunction, specs_of, trace
 from federated_opt.simulation.tasks.keras_task import KerasTask
 from federated_opt.simulation.tasks.task import Batch, Rows
 from federated_opt.simulation.tasks.task_pool import TaskPool
@@ -34,7 +34,7 @@ class BatchScores(NamedTuple):
 class ScoringGraphs:
     """What the runs with one pool of tasks share.
 
-    Each graph takes the examples, the rows of a batch, the mean and the scale of a standardized
+    Each graph takes the rows of a batch, the examples, the mean and the scale of a standardized
     target, and any constant outputs. It returns `BatchScores` and the compiled metrics so far.
 
     Attributes:
@@ -48,6 +48,11 @@ class ScoringGraphs:
         # Compiled metrics gather their state in one copy of the model.
         threads = 1 if first.compiled_metrics.names else len(tasks.all)
         self.lanes = [self._trace(task, constants=[]) for task in tasks.all[:threads]]
+        self._load = trace(self._load_lanes, *specs_of(first.read()))
+
+    def load(self, weights: Sequence[tf.Tensor]) -> None:
+        """Sets the weights that the lanes score."""
+        self._load(*weights)
 
     @functools.cached_property
     def with_constants(self) -> FlatFunction:
@@ -62,23 +67,29 @@ class ScoringGraphs:
         is_plain = isinstance(first.objective, objectives.PlainLoss)
         return is_plain and not first.compiled_metrics.names
 
+    def _load_lanes(self, *weights: tf.Tensor) -> None:
+        for task in self.tasks.all[: len(self.lanes)]:
+            task.load(weights)
+
     def _trace(self, task: KerasTask, constants: list[tf.TensorSpec]) -> FlatFunction:
         examples = feeding.scoring_specs(task.shape, task.plan)
-        specs = examples, tf.TensorSpec([None], tf.int32), tf.TensorSpec([2]), constants
+        specs = tf.TensorSpec([None], tf.int32), examples, tf.TensorSpec([2]), constants
         with model_call.explained("The model's evaluation cannot be traced into a graph"):
             return FlatFunction(functools.partial(self._score, task), *specs)
 
     def _score(
         self,
         task: KerasTask,
-        examples: Rows,
         rows: tf.Tensor,
+        examples: Rows,
         units: tf.Tensor,
         constants: Sequence[tf.Tensor],
     ) -> tuple[BatchScores, dict[str, tf.Tensor]]:
         batch = examples.batch(rows, tf.size(rows))
         task.reseed(tf.cast(rows[0], tf.int64))  # Some models keep their dropout on.
-        outputs = task.call(batch.x, training=False)
+        # Only a mask or a loss of the model's own can need the model beside the constants.
+        is_needed = not constants or not isinstance(task.objective, objectives.PlainLoss)
+        outputs = task.call(batch.x, training=False) if is_needed else task.plan.outputs
         if constants:
             pairs = zip(constants, tf.nest.flatten(outputs), strict=True)
             stand_ins = [_in_place_of(output, constant, batch) for constant, output in pairs]

@@ -1,10 +1,10 @@
 """Scores weights on held-out rows. It runs in this process, whatever the engine."""
 
 import functools
-import math
+import operator
 import typing
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -18,6 +18,7 @@ from federated_opt.simulation.scoring import trivial
 from federated_opt.simulation.scoring.batch_scores import BatchScores, ScoringGraphs
 from federated_opt.simulation.scoring.metrics import Predictions
 from federated_opt.simulation.tasks import feeding, model_call
+from federated_opt.simulation.tasks.graphs import FlatFunction
 from federated_opt.simulation.tasks.readout import VALUES, Readout
 from federated_opt.simulation.tasks.task import Inputs
 from federated_opt.simulation.tasks.task_plan import LossSource
@@ -25,6 +26,17 @@ from federated_opt.simulation.tasks.task_plan import LossSource
 Figures = dict[str, float]
 _BATCH_SIZE = 256
 _MOST_ROWS_FOR_MASKS = 10_000
+
+
+class _Evaluation(NamedTuple):
+    """The latest evaluation. It is usually the one that the clients' figures need."""
+
+    weights: Sequence[tf.Tensor]
+    rows: np.ndarray
+    scores: BatchScores
+
+    def is_of(self, weights: Sequence[tf.Tensor], rows: np.ndarray) -> bool:
+        return rows is self.rows and all(map(operator.is_, weights, self.weights))
 
 
 class Evaluator:
@@ -43,6 +55,7 @@ class Evaluator:
         self._task = task = graphs.tasks.first
         self._inputs = Inputs.of(feeding.scoring_rows(data.encoded, task.plan), x)
         self._units = tf.constant([data.encoded.target_mean, data.encoded.target_scale], tf.float32)
+        self._latest: _Evaluation | None = None
         self._batch_size = _BATCH_SIZE
         if not graphs.are_rows_independent:
             # A loss may depend on the batch, so a client that trains in one is scored in one.
@@ -64,25 +77,29 @@ class Evaluator:
 
     def evaluate(self, weights: Sequence[tf.Tensor], rows: np.ndarray) -> Figures:
         """Returns the figures of these weights on these rows."""
-        self._load(weights)
-        return self._figures(rows, *self._scores(self._graphs.lanes, rows))
+        self._graphs.load(weights)
+        scores, compiled = self._scores(self._graphs.lanes, rows)
+        self._latest = _Evaluation(weights, rows, scores)
+        return self._figures(rows, scores, compiled)
 
     def by_client(self, weights: Sequence[tf.Tensor]) -> list[dict[str, Any]]:
         """Returns the rows of `clients.csv`."""
-        owned = self._data.held_out_by_client("test")
-        owned.pop(NO_OWNER, None)
-        self._load(weights)
-        figures = dict(zip(owned, self._of_groups(list(owned.values())), strict=True))
-        sizes = np.diff(self._data.offsets).tolist()
-        return [
-            {
-                "client": name,
-                "train_examples": sizes[client] if client < len(sizes) else 0,
-                "test_examples": len(owned.get(client, ())),
-                **prefixed("test", figures.get(client, dict.fromkeys(self.names, math.nan))),
-            }
-            for client, name in enumerate(self._data.client_names)
-        ]
+        data, count = self._data, len(self._data.client_names)
+        owners = data.owners.get("test", np.zeros(0, int))
+        positions = np.argsort(owners, kind="stable")[np.count_nonzero(owners == NO_OWNER) :]
+        clients, starts = np.unique(owners[positions], return_index=True)
+        figures = {name: np.full(count, np.nan) for name in self.names}
+        if len(clients):
+            for name, values in self._by_group(weights, positions, starts).items():
+                figures[name][clients] = values
+        columns = {
+            "client": np.array(data.client_names, object),
+            "train_examples": np.pad(np.diff(data.offsets), (0, count - data.num_clients)),
+            "test_examples": np.bincount(owners[positions], minlength=count),
+            **prefixed("test", figures),
+        }
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
 
     @functools.cached_property
     def baseline(self) -> Figures:
@@ -102,51 +119,60 @@ class Evaluator:
             result.update(prefixed(name, figures))
         return result
 
-    def _load(self, weights: Sequence[tf.Tensor]) -> None:
-        for task in self._graphs.tasks.all[: len(self._graphs.lanes)]:
-            task.load(weights)
-
-    def _of_groups(self, groups: Sequence[np.ndarray]) -> list[Figures]:
-        lanes = self._graphs.lanes
-        if not groups or not self._graphs.are_rows_independent:
-            return [self._figures(rows, *self._scores(lanes, rows)) for rows in groups]
-        scores, _ = self._scores(lanes, np.concatenate(groups))
-        ends = np.cumsum([len(rows) for rows in groups]).tolist()
-        return [
-            self._figures(rows, BatchScores(*(part[end - len(rows) : end] for part in scores)), {})
-            for rows, end in zip(groups, ends, strict=True)
-        ]
+    def _by_group(
+        self, weights: Sequence[tf.Tensor], positions: np.ndarray, starts: np.ndarray
+    ) -> dict[str, Any]:
+        """Scores runs of these positions in the test set, each from a start to the next."""
+        test = self._data.held_out["test"]
+        if not self._graphs.are_rows_independent:
+            self._graphs.load(weights)
+            groups = np.split(test[positions], starts[1:])
+            found = [
+                self._figures(rows, *self._scores(self._graphs.lanes, rows)) for rows in groups
+            ]
+            return {name: [figures[name] for figures in found] for name in self.names}
+        if self._latest is None or not self._latest.is_of(weights, test):
+            self.evaluate(weights, test)
+        scores = nests.take(typing.cast(_Evaluation, self._latest).scores, positions)
+        return self._own_figures(test[positions], scores, starts)
 
     def _scores(
-        self, lanes: Sequence[Callable[..., Any]], rows: np.ndarray, constants: Any = ()
+        self, lanes: Sequence[FlatFunction], rows: np.ndarray, constants: Any = ()
     ) -> tuple[BatchScores, Figures]:
         """Shares the batches among the threads, and returns the compiled metrics too."""
         batches = np.split(rows, range(self._batch_size, len(rows), self._batch_size))
         lanes, compiled = lanes[: len(batches)], self._task.compiled_metrics
+        # For a small model, packing each batch's structures would cost more than scoring it.
+        arguments = tf.nest.flatten([self._inputs.tensors, self._units, constants])
         results: list[Any] = [None] * len(batches)
 
         def run_lane(lane: int) -> None:
             for index in range(lane, len(batches), len(lanes)):
-                results[index] = lanes[lane](
-                    self._inputs.tensors, batches[index], self._units, constants
-                )
+                results[index] = [t.numpy() for t in lanes[lane].traced(batches[index], *arguments)]
 
         if compiled.names:
             self._task.model.reset_metrics()
         with model_call.failing_on_data():
             self._graphs.tasks.run([functools.partial(run_lane, n) for n in range(len(lanes))])
-        by_batch = [scores for scores, _ in results]
-        joined = tf.nest.map_structure(lambda *parts: np.concatenate(parts), *by_batch)
-        return joined, compiled.read(results[-1][1])
+        last, logs = tf.nest.pack_sequence_as(lanes[0].result, results[-1])
+        count = len(tf.nest.flatten(last))
+        joined = [np.concatenate([result[i] for result in results]) for i in range(count)]
+        return tf.nest.pack_sequence_as(last, joined), compiled.read(logs)
 
     def _figures(self, rows: np.ndarray, scores: BatchScores, compiled: Figures) -> Figures:
-        metrics = self._graphs.metrics
-        with np.errstate(all="ignore"):
-            loss = float(scores.loss_sums.sum() / (scores.loss_counts.sum() or 1))
-            own = metrics.of(self._predictions(rows, scores)) if metrics.names else {}
+        own = {n: float(v[0]) for n, v in self._own_figures(rows, scores, np.zeros(1, int)).items()}
         # Where names meet, what the experiment asks for comes first, and then what was compiled.
-        figures = {"loss": loss, **own, **compiled, **{name: own[name] for name in metrics.asked}}
+        figures = {**own, **compiled, **{name: own[name] for name in self._graphs.metrics.asked}}
         return {name: figures[name] for name in self.names}
+
+    def _own_figures(
+        self, rows: np.ndarray, scores: BatchScores, starts: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        metrics = self._graphs.metrics
+        sums, counts = (np.add.reduceat(a, starts) for a in (scores.loss_sums, scores.loss_counts))
+        with np.errstate(all="ignore"):
+            own = metrics.by_group(self._predictions(rows, scores), starts) if metrics.names else {}
+            return {"loss": sums / np.maximum(counts, 1), **own}
 
     def _predictions(self, rows: np.ndarray, scores: BatchScores) -> Predictions:
         encoded, predicted = self._data.encoded, scores.predicted
@@ -184,6 +210,6 @@ class Evaluator:
         return trivial.from_labels(task, self._chosen, task.plan.readout, labels, is_counted)
 
 
-def prefixed(name: str, figures: Mapping[str, float]) -> Figures:
+def prefixed(name: str, figures: Mapping[str, Any]) -> dict[str, Any]:
     """Returns figures under the names of their columns, such as `test_loss`."""
     return {f"{name}_{metric}": value for metric, value in figures.items()}

@@ -14,6 +14,12 @@ from federated_opt.simulation.tasks.readout import MULTILABEL, VALUES
 from federated_opt.simulation.tasks.task_plan import TaskPlan
 
 _RANKING = ("auc", "pr_auc")
+# These metrics are means, or the root of one, so any number of clients is scored at once.
+_TERMS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+    "accuracy": np.equal,
+    "mae": lambda labels, predicted: np.abs(predicted - labels),
+    "rmse": lambda labels, predicted: np.square(predicted - labels),
+}
 
 
 class Predictions(NamedTuple):
@@ -74,20 +80,40 @@ class Metrics:
         elif readout and shape.pair:
             self._positive = int(readout.own_labels(np.array(shape.pair))[1])
 
-    def of(self, found: Predictions) -> dict[str, float]:
-        """Returns every metric. One that these rows leave undefined is NaN."""
+    def by_group(self, found: Predictions, starts: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns every metric for each run of rows from a start to the next, or NaN."""
+
+        def sums(terms: np.ndarray) -> np.ndarray:
+            by_row = terms.reshape(len(terms), -1).sum(1, np.float64)
+            return np.add.reduceat(by_row, starts)
+
+        counts = sums(found.is_counted)
         floats = [array for array in (found.predicted, found.probabilities) if array is not None]
-        if not found.is_counted.any() or not all(np.isfinite(array).all() for array in floats):
-            return dict.fromkeys(self.names, math.nan)
-        return {name: float(self._compute(name, found)) for name in self.names}
+        is_defined = (counts > 0) & (sum(sums(~np.isfinite(array)) for array in floats) == 0)
+        ends, result = [*starts[1:], len(found.labels)], {}
+        for name in self.names:
+            if name in _TERMS and name not in self._own:
+                terms = _TERMS[name](found.labels, found.predicted)
+                means = sums(np.where(found.is_counted, terms, 0)) / counts
+                result[name] = np.where(
+                    is_defined, np.sqrt(means) if name == "rmse" else means, np.nan
+                )
+            else:
+                result[name] = np.full(len(starts), np.nan)
+                for group in np.flatnonzero(is_defined):
+                    result[name][group] = self._compute(
+                        name, found.take(slice(starts[group], ends[group]))
+                    )
+        return result
 
     def _compute(self, name: str, found: Predictions) -> Any:
         if name in self._own:
             with model_call.explained(f"The metric {name} fails on `(y_true, y_pred)`"):
                 return float(np.mean(self._own[name](*self._arguments(found))))
-        if self._kind == VALUES:
-            return _for_values(name, *self._arguments(found))
-        if self._kind == MULTILABEL and name != "accuracy":
+        if name == "r2":
+            labels, predicted = self._arguments(found)
+            return _scikit_learn("r2_score")(labels, predicted) if len(labels) > 1 else math.nan
+        if self._kind == MULTILABEL:
             columns = (found.take(np.s_[:, i]) for i in range(found.labels.shape[1]))
             return _mean([_for_classes(name, c.take(c.is_counted), positive=1) for c in columns])
         return _for_classes(name, found.take(found.is_counted), self._positive)
@@ -101,20 +127,11 @@ class Metrics:
         return counted.labels, counted.predicted if self._kind == VALUES else counted.probabilities
 
 
-def _for_values(name: str, labels: np.ndarray, predicted: np.ndarray) -> Any:
-    if name == "r2":
-        return _scikit_learn("r2_score")(labels, predicted) if len(labels) > 1 else math.nan
-    errors = np.abs(predicted - labels)
-    return errors.mean() if name == "mae" else math.sqrt(np.square(errors).mean())
-
-
 def _for_classes(name: str, found: Predictions, positive: int | None) -> Any:
     """With two classes, scores the positive one; with more, the mean over the classes."""
     labels, predicted = found.labels, found.predicted
     if not len(labels):
         return math.nan
-    if name == "accuracy":
-        return np.mean(labels == predicted)
     occurring = np.unique(labels)
     if name == "balanced_accuracy":
         return _scikit_learn("recall_score")(labels, predicted, labels=occurring, average="macro")
