@@ -207,7 +207,8 @@ def test_lambda_layer_is_neither_stored_nor_loaded(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "stored", ["run-1", *(pytest.param(f"project-{n}/run", marks=pytest.mark.tff) for n in (1, 2))]
+    "stored",
+    ["run-1", "run-2", *(pytest.param(f"project-{n}/run", marks=pytest.mark.tff) for n in (1, 2))],
 )
 def test_stored_runs_predict_their_test_figures(stored, tmp_path):
     """The projects' model is written for Keras 2."""

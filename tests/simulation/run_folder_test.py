@@ -172,3 +172,11 @@ def test_run_stored_in_format_1_resumes(tmp_path):
     assert read_csv(stored / "metrics.csv")[:2] == rows
     fresh = fo.simulation.run(stored / "experiment.toml")
     assert np.allclose(fresh.weights[0], resumed.weights[0], atol=1e-4)
+
+
+@pytest.mark.tff
+def test_stored_run_resumes_with_its_best_weights(tmp_path):
+    stored = shutil.copytree(ROOT / "tests/stored/run-2", tmp_path / "run")
+    resumed = fo.simulation.run(stored / "experiment.toml", out=stored)
+    assert resumed.weights_round < resumed.rounds
+    assert_identical(resumed.weights, read_weights(ROOT / "tests/stored/run-2"))

@@ -64,16 +64,7 @@ class Evaluator:
         metrics = graphs.metrics
         self.names = list(dict.fromkeys(["loss", *metrics.names, *task.compiled_metrics.names]))
         self.headline = [*metrics.asked, metric_names.headline([], self.names)][0]
-        classes, needs_positives = (
-            data.classes or [],
-            {*metrics.asked} & {*metric_names.OF_POSITIVES},
-        )
-        if needs_positives and len(classes) == 2 and classes != ["0", "1"]:
-            log.warning("The positive class is %r, the last of the two.", classes[-1])
-        if metrics.needs_probabilities and task.plan.readout is not None:
-            labels = max(map(len, data.held_out.values()), default=0) * data.encoded.y[0].size
-            size = 8 * labels * task.plan.readout.num_classes
-            limits.check_bytes("The probabilities for `model.metrics`", size)
+        self._check_asked_metrics()
 
     def evaluate(self, weights: Sequence[tf.Tensor], rows: np.ndarray) -> Figures:
         """Returns the figures of these weights on these rows."""
@@ -118,6 +109,17 @@ class Evaluator:
                 del figures["loss"]  # It may read the model itself, and not only its outputs.
             result.update(prefixed(name, figures))
         return result
+
+    def _check_asked_metrics(self) -> None:
+        data, metrics, readout = self._data, self._graphs.metrics, self._task.plan.readout
+        classes = data.classes or []
+        is_not_plain = len(classes) == 2 and classes != ["0", "1"]
+        if is_not_plain and any(name in metric_names.OF_POSITIVES for name in metrics.asked):
+            log.warning("The positive class is %r, the last of the two.", classes[-1])
+        if metrics.needs_probabilities and readout is not None:
+            labels = max(map(len, data.held_out.values()), default=0) * data.encoded.y[0].size
+            size = 8 * labels * readout.num_classes
+            limits.check_bytes("The probabilities for `model.metrics`", size)
 
     def _by_group(
         self, weights: Sequence[tf.Tensor], positions: np.ndarray, starts: np.ndarray

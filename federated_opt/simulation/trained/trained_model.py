@@ -75,13 +75,9 @@ class TrainedModel:
         outputs = self._outputs(x)
         readout = self._record.readout
         columns = self._raw(outputs) if readout is None else self._read(readout, outputs[0])
-        if (
-            isinstance(x, Padded)
-            and outputs[0].ndim > 2
-            and outputs[0].shape[1] == x.values.shape[1]
-        ):
-            pairs = zip(next(iter(columns.values())), x.lengths, strict=True)
-            columns[next(iter(columns))] = [row[:length] for row, length in pairs]
+        if isinstance(x, Padded) and _has_its_positions(outputs[0], x):
+            first = next(iter(columns))
+            columns[first] = [row[:n] for row, n in zip(columns[first], x.lengths, strict=True)]
         frame = pd.DataFrame(columns)
         is_finite = np.all([np.isfinite(o).reshape(len(o), -1).all(1) for o in outputs], axis=0)
         if not is_finite.all():
@@ -139,6 +135,10 @@ class TrainedModel:
 
     def _in_own_units(self, values: np.ndarray) -> np.ndarray:
         return values * self._target["scale"] + self._target["mean"]
+
+
+def _has_its_positions(output: np.ndarray, x: Padded) -> bool:
+    return output.ndim > 2 and output.shape[1] == x.values.shape[1]
 
 
 def _cells(values: np.ndarray) -> Any:
