@@ -73,6 +73,12 @@ def test_optimizers_lists_every_rule(main):
     assert status == 0 and all(f"\n{name} (" in f"\n{output}" for name in fo.list_optimizers())
 
 
+def test_algorithms_lists_every_algorithm_and_aggregator(main):
+    status, output, _ = main("algorithms")
+    names = [*fo.Algorithm.registry.built_in, *fo.Aggregator.registry.built_in]
+    assert status == 0 and all(f"\n{name}: " in output for name in names)
+
+
 def test_own_code_beside_a_file_saved_on_windows(main, tmp_path):
     (project := tmp_path / "project").mkdir()
     (project / "mine.py").write_text(

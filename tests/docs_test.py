@@ -60,11 +60,10 @@ def test_docstring_examples():
     assert runner.failures == 0 and runner.tries > 20
 
 
-def test_optimizers_page_is_current():
-    assert (
-        runpy.run_path(str(ROOT / "docs/generate.py"))["page"]()
-        == (ROOT / "docs/optimizers.md").read_text()
-    )
+def test_generated_pages_are_current():
+    generate = runpy.run_path(str(ROOT / "docs/generate.py"))
+    assert generate["page"]() == (ROOT / "docs/optimizers.md").read_text()
+    assert generate["algorithms_page"]() == (ROOT / "docs/algorithms.md").read_text()
 
 
 def test_links_lead_somewhere():

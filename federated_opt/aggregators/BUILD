@@ -4,6 +4,7 @@ python_package(
     name = "aggregators",
     visibility = [
         "//federated_opt:__pkg__",
+        "//federated_opt/algorithms:__pkg__",
         "//federated_opt/cli:__pkg__",
         "//federated_opt/simulation:__subpackages__",
         "//federated_opt/sweep:__subpackages__",

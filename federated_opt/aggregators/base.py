@@ -3,9 +3,11 @@
 import dataclasses
 from typing import ClassVar
 
+import tensorflow as tf
+
 from federated_opt.core.errors import check_names
 from federated_opt.core.names import Registry
-from federated_opt.core.round_part import Client, Nest, RoundPart, Server, Weights
+from federated_opt.core.round_part import Client, Nest, RoundPart, Server, Weights, count_bytes
 
 
 class Aggregator(RoundPart):
@@ -17,12 +19,15 @@ class Aggregator(RoundPart):
     Attributes:
         stacks: Whether `decode` needs every message at once, as a median does. Memory then grows
             with the cohort.
+        estimates_mean: Whether the result stands for the mean of the updates, as it does with
+            compression, and not with clipping or a median.
         weighting: A client's weight in every mean: its "examples", or "uniform".
     """
 
     name = "mean"
     registry = Registry["Aggregator"]("aggregator")
     stacks: ClassVar[bool] = False
+    estimates_mean: ClassVar[bool] = True
 
     _: dataclasses.KW_ONLY
     weighting: str = "examples"
@@ -34,6 +39,10 @@ class Aggregator(RoundPart):
     def encode(self, client: Client, update: Weights) -> Nest:
         """Returns the message that the client sends in place of its update."""
         return update
+
+    def bytes_sent(self, message: Nest) -> tf.Tensor | int:
+        """Returns the size that a message would have on a network."""
+        return count_bytes(message)
 
     def decode(self, server: Server, messages: Nest) -> Weights:
         """Returns the aggregate update.

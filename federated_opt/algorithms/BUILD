@@ -9,5 +9,8 @@ python_package(
         "//federated_opt/sweep:__subpackages__",
         "//federated_opt/testing:__pkg__",
     ],
-    deps = ["//federated_opt/core"],
+    deps = [
+        "//federated_opt/aggregators",
+        "//federated_opt/core",
+    ],
 )

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import tensorflow as tf
 
+from federated_opt.algorithms.setup import Setup
 from federated_opt.core.names import Registry
 from federated_opt.core.round_part import Client, Nest, RoundPart, Server, Weights
 from federated_opt.core.rule import Rule
@@ -47,11 +48,16 @@ class Algorithm(RoundPart):
         as_server_optimizer: For an algorithm that experiments may also name as the server's
             optimizer: the rule that then takes the step, with the algorithm's keywords among its
             own.
+        weighting: The aggregator's `weighting`, if the algorithm is right with only one.
     """
 
     name = "fedavg"
     registry = Registry["Algorithm"]("algorithm")
     as_server_optimizer: ClassVar[type[Rule] | None] = None
+    weighting: ClassVar[str | None] = None
+
+    def check_setup(self, setup: Setup) -> None:
+        """Raises `InputError` for optimizers or an aggregator with which it would be wrong."""
 
     def begin(self, client: Client) -> Weights:
         """Returns the weights from which the client trains."""
@@ -76,3 +82,7 @@ class Algorithm(RoundPart):
     def pseudo_gradient(self, server: Server, mean: Mapping[str, Nest]) -> Weights:
         """Returns what the server optimizer steps on, given each uploaded entry's aggregate."""
         return mean["update"]
+
+    def evaluation_weights(self, weights: Weights, shared: Nest) -> Weights:
+        """Returns the weights to evaluate and save, given the server's. It is not traced."""
+        return weights

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from federated_opt.algorithms.base import Algorithm
+from federated_opt.algorithms.setup import Setup
 from federated_opt.core.hparams import Value, hparam
 from federated_opt.core.registry import register
 from federated_opt.core.round_part import Client, Nest, Server, Weights, each, squared_norm
@@ -35,6 +36,7 @@ class FedExP(Algorithm):
 
     `d` is the mean of the clients' updates `d_i`, and the server optimizer steps on `D`. The
     weights oscillate, so evaluate an average of them with `server.average_weights`.
+    `server.optimizer = "fedexp"` is the same over plain SGD.
     """
 
     name = "fedexp"
@@ -42,6 +44,9 @@ class FedExP(Algorithm):
     as_server_optimizer = _ServerStep
 
     epsilon: Value = hparam(1e-3, search=(1e-4, 1.0))
+
+    def check_setup(self, setup: Setup) -> None:
+        setup.require_mean("FedExP compares the updates' norms with the norm of their mean")
 
     def upload(self, client: Client, update: Weights) -> Mapping[str, Nest]:
         wide = each(lambda d: tf.cast(d, tf.float64), update)  # Float32 squares can overflow.

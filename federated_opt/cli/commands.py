@@ -113,6 +113,21 @@ def optimizers(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def algorithms(arguments: argparse.Namespace) -> int:
+    """`fedopt algorithms`."""
+    process.tune_process()
+    from federated_opt.simulation import catalog
+
+    for table, methods in catalog.list_methods().items():
+        print(f"For {table}.name:\n")
+        for name, method in methods.items():
+            source = f" From {method['source']}." if method["source"] else ""
+            print(f"{name}: {method['text'].splitlines()[0]}{source}")
+            _print_keywords(method["keywords"], "", by_role=False)
+            print()
+    return 0
+
+
 def _print_figures(result: "RunResult", asked: list[str]) -> None:
     is_last = result.weights_round == result.rounds
     if not is_last:
@@ -140,12 +155,14 @@ def _earlier_best(history: list[dict[str, Any]], name: str) -> str:
     return "" if best is history[-1] else f" (at best {best[name]:.4f}, in round {best['round']})"
 
 
-def _print_keywords(keywords: dict[str, dict[str, Any]], prefix: str) -> None:
+def _print_keywords(keywords: dict[str, dict[str, Any]], prefix: str, by_role: bool = True) -> None:
     for name, keyword in keywords.items():
         default = str(keyword.get("default", "required")).lower()
         ranges = [
             f"{role} {low:g} to {high:g}" for role, (low, high) in keyword.get("search", {}).items()
         ]
+        if not by_role:
+            ranges = [text.partition(" ")[2] for text in ranges[:1]]
         search = f"search: {', '.join(ranges)}" if ranges else ""
         print(f"  {prefix + name:30} {default:9} {keyword.get('valid', ''):13} {search}".rstrip())
 

@@ -71,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         help="set data.encoding, data.decimal, data.missing or model.name",
     )
     add("optimizers", "List every rule with its hyperparameters.")
+    add("algorithms", "List the algorithms and aggregators with their keywords.")
     return parser
 
 

@@ -1,7 +1,7 @@
 """What algorithms and aggregators share, and what their methods are told about a round."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
 import tensorflow as tf
@@ -44,6 +44,8 @@ class Client(_View):
         round: The number of this round, from 1.
         examples: The number of the client's training examples.
         steps: The number of local steps that it takes in this round.
+        relative_size: Its examples over the mean of all clients' examples.
+        weight: Its weight in every mean: its examples or, under uniform weighting, 1.
     """
 
     _assignable = ("memory", "scratch")
@@ -55,7 +57,11 @@ class Client(_View):
     round: tf.Tensor
     examples: tf.Tensor
     steps: tf.Tensor
+    relative_size: tf.Tensor
+    weight: tf.Tensor
     _mean_rate: Callable[[], tf.Tensor]
+    _hparams: Callable[[], Mapping[str, tf.Tensor]]
+    _loss: Callable[[], tf.Tensor]
 
     def __post_init__(self) -> None:
         # With containers of its own, a method may also assign to their entries.
@@ -65,6 +71,19 @@ class Client(_View):
     def rate(self) -> tf.Tensor:
         """The client optimizer's learning rate or, under a schedule, its mean over the steps."""
         return self._mean_rate()
+
+    @property
+    def optimizer_hparams(self) -> Mapping[str, tf.Tensor]:
+        """The client optimizer's hyperparameters in the round's first step, by name."""
+        return self._hparams()
+
+    @property
+    def loss(self) -> tf.Tensor:
+        """The loss of the received weights on all its training examples, without dropout.
+
+        Each reading takes a pass over the examples. It cannot be read during the local steps.
+        """
+        return self._loss()
 
 
 @dataclasses.dataclass
@@ -78,6 +97,7 @@ class Server(_View):
         clients: The number of clients that reported, which is 1 at least.
         participation: Their share of all training examples or, under uniform weighting, of all
             clients.
+        total_weight: The sum of their weights, by which every mean was divided.
     """
 
     _assignable = ("shared",)
@@ -87,6 +107,7 @@ class Server(_View):
     round: tf.Tensor
     clients: tf.Tensor
     participation: tf.Tensor
+    total_weight: tf.Tensor
 
 
 class RoundPart(Declared):
@@ -94,10 +115,12 @@ class RoundPart(Declared):
 
     Attributes:
         source: Where the method was published.
+        sends_shared: Whether clients read `shared`, so that it counts among the bytes sent down.
     """
 
     registry: ClassVar[Registry]
     source: ClassVar[str] = ""
+    sends_shared: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         if "__init__" in vars(cls):
@@ -140,6 +163,11 @@ def each(function: Callable[..., tf.Tensor], *weights: Weights) -> Weights:
         >>> halved = fo.each(lambda w: w / 2, (tf.ones(3), tf.ones((2, 2))))
     """
     return tuple(function(*tensors) for tensors in zip(*weights, strict=True))
+
+
+def count_bytes(structure: Nest) -> int:
+    """Returns the size of the tensors in a structure."""
+    return sum(t.dtype.size * t.shape.num_elements() for t in tf.nest.flatten(structure))
 
 
 def squared_norm(weights: Weights) -> tf.Tensor:

@@ -216,6 +216,10 @@ class RuleOptimizer(Optimizer):
         clock = tf.cast(clock, tf.float64)
         return bind(self._rule, self._values(state, clock, tf.float32)).scheduled_rate(clock)
 
+    def hparams_at(self, state: State, clock: Any) -> dict[str, tf.Tensor]:
+        """Returns each hyperparameter in float64, with its schedule, after `clock` steps."""
+        return self._values(state, tf.cast(clock, tf.float64), tf.float32)
+
     def get_config(self) -> dict[str, Any]:
         """Returns the builder's arguments as plain JSON values, for `from_config`.
 

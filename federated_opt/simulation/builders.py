@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from federated_opt.aggregators import Aggregator, Mean
-from federated_opt.algorithms import Algorithm, FedAvg
+from federated_opt.algorithms import Algorithm, FedAvg, Setup
 from federated_opt.core import config as configs
 from federated_opt.core import registry
 from federated_opt.core.declarations import Declared, is_built_in
@@ -42,7 +42,18 @@ def build(experiment: settings.Experiment, given: Given) -> tuple[settings.Exper
     method = Method(**built)
     if experiment.client.schedule_by == "round" and not isinstance(method.client, RuleOptimizer):
         raise InputError('client.schedule_by = "round" needs an optimizer of federated_opt.')
-    return experiment, method._replace(algorithm=_algorithm_of(method))
+    method = method._replace(algorithm=_algorithm_of(method))
+    client = experiment.client
+    method.algorithm.check_setup(
+        Setup(
+            method.client,
+            method.server,
+            method.aggregator,
+            client.keep_state,
+            client.schedule_by == "step",
+        )
+    )
+    return experiment, method
 
 
 def _optimizer(
@@ -83,6 +94,8 @@ def _round_part(
     table = getattr(experiment, name)
     declared = lookup.find(name, table.name, given)
     keywords = {key: value for key, value in table.config.items() if key != table.name_key}
+    if name == "aggregator":
+        keywords = _with_algorithms_weighting(keywords, experiment, given)
     if keywords and not dataclasses.fields(declared):
         raise InputError(f"{declared.name} has no keywords; remove `{name}.{min(keywords)}`.")
     check_names(f"{name} keyword for {declared.name}", keywords, lookup.keywords(name, declared))
@@ -98,6 +111,20 @@ def _round_part(
         values = {}
     recorded = table.name if getattr(given, name) else _recorded_name(name, table.name, declared)
     return part, {table.name_key: recorded, **values}
+
+
+def _with_algorithms_weighting(
+    keywords: Config, experiment: settings.Experiment, given: Given
+) -> Config:
+    algorithm = lookup.find("algorithm", experiment.algorithm.name, given)
+    if algorithm.weighting is None:
+        return keywords
+    if str(keywords.get("weighting", algorithm.weighting)).lower() != algorithm.weighting:
+        raise InputError(
+            f'{algorithm.name} is defined with the weighting "{algorithm.weighting}"; remove '
+            "`aggregator.weighting`."
+        )
+    return {**keywords, "weighting": algorithm.weighting}
 
 
 def _algorithm_of(method: Method) -> Algorithm:

@@ -1,6 +1,7 @@
 """Finds the rule, algorithm or aggregator that a table of an experiment names."""
 
 import inspect
+import re
 from typing import Any
 
 import federated_opt.optimizers
@@ -13,6 +14,13 @@ from federated_opt.core.names import Registry
 from federated_opt.core.rule import RULES, Rule
 from federated_opt.simulation.experiment import names, settings, user_code
 from federated_opt.simulation.given import BASES, Given, name_for
+
+# These methods are settings of an optimizer here.
+_NOT_NAMES = {
+    "fedprox": "client.proximal.mu = 0.01",
+    "fedavgm": "server.momentum = 0.9",
+    "fedopt": 'server.optimizer = "fed_adam", or any other optimizer',
+}
 
 
 def find(table: str, name: Any, given: Given) -> type[Any]:
@@ -37,11 +45,12 @@ def find(table: str, name: Any, given: Given) -> type[Any]:
         )
     if found is not None:
         return found
-    if table not in settings.ROLES:
-        raise InputError(unknown_name(kind, name, [*known.all(), "module:Class"]))
     server_rules = {rule.name: rule for rule in algorithms_by_server_rule()}
-    if str(name) not in server_rules:
-        raise InputError(unknown_name(kind, name, [*known.all(), *server_rules]))
+    if table not in settings.ROLES or str(name) not in server_rules:
+        others = server_rules if table in settings.ROLES else ["module:Class"]
+        if setting := _right_setting(table, str(name)):
+            raise InputError(f"There is no {kind} {name!r}. In its place, write {setting}.")
+        raise InputError(unknown_name(kind, name, [*known.all(), *others]))
     if table == "client":
         raise InputError(f"{name} reads every client's update, so it is for the server only.")
     return server_rules[name]
@@ -65,6 +74,24 @@ def algorithms_by_server_rule() -> dict[type[Rule], type[Algorithm]]:
     algorithms = [*Algorithm.registry.built_in.values(), *Algorithm.registry.own.values()]
     declared = [(vars(algorithm).get("as_server_optimizer"), algorithm) for algorithm in algorithms]
     return {rule: algorithm for rule, algorithm in declared if rule is not None}
+
+
+def _right_setting(table: str, name: str) -> str | None:
+    """Returns how to write a well-known method that this table has under no such name."""
+
+    def fold(text: str) -> str:
+        return re.sub(r"[\W_]", "", text.lower())
+
+    if fold(name) in _NOT_NAMES:
+        return _NOT_NAMES[fold(name)]
+    if fold(name) in map(fold, registry_of(table).all()):
+        return None  # It is only misspelt.
+    for other in ("server", *settings.ROUND_TABLES):
+        layout = settings.NAMING_TABLES[other]
+        for known in registry_of(other).built_in:
+            if fold(known) == fold(name):
+                return f'{layout.prefix}{layout.name_key} = "{known}"'
+    return None
 
 
 def _load(table: str, reference: str) -> type[Any]:

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError, log
+from federated_opt.core.round_part import count_bytes
 from federated_opt.simulation import builders, engines
 from federated_opt.simulation.builders import Method
 from federated_opt.simulation.data import limits
@@ -76,8 +77,10 @@ class Trainer:
         untrained = self.tasks.initial_weights(experiment.seed)
         with faults.explained():
             self._start = self._round.start(self.tasks.first, untrained)
+        self._bytes_down = self._round.bytes_down(self.tasks.first, self._start.server)
         self._engine: Engine | None = None
         self._check_batch_order_fits()
+        self._check_stack_fits()
         self.progress = Progress(self._start.server, self._empty_client_store(), rows=[])
         self._watch = Watch(
             self.experiment,
@@ -115,6 +118,8 @@ class Trainer:
             "train_loss": float(metrics.train_loss),
             "round_seconds": time.perf_counter() - start,
             "dropped_clients": len(clients) - int(metrics.clients),
+            "bytes_up": int(metrics.bytes_up),
+            "bytes_down": len(clients) * self._bytes_down,
         }
 
         rows = before.rows
@@ -178,10 +183,21 @@ class Trainer:
         size = 8 * self.experiment.client.epochs * int(largest.sum())
         limits.check_bytes("The batch order for `client.epochs`", size)
 
+    def _check_stack_fits(self) -> None:
+        aggregator, cohort = self._round.server.aggregator, self.experiment.clients_per_round
+        weights = [self._start.server.weights[i] for i in self.tasks.first.trainable]
+        size = 8 * cohort * sum(weight.shape.num_elements() for weight in weights)
+        if aggregator.stacks and size > limits.MAX_BYTES:
+            raise InputError(
+                f"The aggregator {aggregator.name} holds all {cohort:,} updates at once, which "
+                f"would take {size / 2**30:,.0f} GiB, and the limit is "
+                f"{limits.MAX_BYTES / 2**30:g} GiB. Lower `clients_per_round`."
+            )
+
     def _empty_client_store(self) -> ClientStore:
         experiment, state = self.experiment, self._start.client
         clients = min(self.data.num_clients, experiment.clients_per_round * experiment.rounds)
-        size = clients * sum(t.dtype.size * t.shape.num_elements() for t in tf.nest.flatten(state))
+        size = clients * count_bytes(state)
         if size > limits.MAX_BYTES:
             keeper = "`client.keep_state`" if experiment.client.keep_state else "Clients' memory"
             raise InputError(

@@ -9,11 +9,12 @@ from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.trainer import Trainer
 from tests.helpers import assert_close, assert_identical
-from tests.simulation import problems
+from tests.simulation import numpy_rounds, problems
 from tests.simulation.problems import both_engines, cohorts_of, regression_clients, run
 
 SIZES = np.array([3, 6, 9])
-SCAFFOLD = {"algorithm.name": "scaffold"}
+SCAFFOLD, FEDNOVA = {"algorithm.name": "scaffold"}, {"algorithm.name": "fednova"}
+DECAY = {"schedule": "exponential", "value": 0.05, "decay_rate": 0.8}
 
 
 def scaffold_in_numpy(clients, cohorts, rate_at, momentum=0.0, uniform=False):
@@ -39,9 +40,8 @@ def scaffold_in_numpy(clients, cohorts, rate_at, momentum=0.0, uniform=False):
 @both_engines
 def test_scaffold_with_momentum_a_schedule_and_partial_cohorts(engine):
     clients = regression_clients(SIZES)
-    decay = {"schedule": "exponential", "value": 0.05, "decay_rate": 0.8}
     overrides = {"rounds": 6, "clients_per_round": 2, "threads": 2, "client.momentum": 0.5}
-    result = run(clients, {**SCAFFOLD, **overrides, "client.learning_rate": decay}, engine=engine)
+    result = run(clients, {**SCAFFOLD, **overrides, "client.learning_rate": DECAY}, engine=engine)
     cohorts = cohorts_of(clients, overrides)
     expected = scaffold_in_numpy(clients, cohorts, lambda step: 0.05 * 0.8**step, momentum=0.5)
     assert_close(result.weights[0][:, 0], expected, 1e-5)
@@ -60,12 +60,14 @@ def test_scaffolds_first_round_is_fedavg():
     assert_identical(run(clients, SCAFFOLD).weights, run(clients).weights)
 
 
-def test_scaffold_reaches_the_optimum_that_fedavg_drifts_from():
-    clients = regression_clients([8, 8, 8])
+def test_scaffold_and_feddyn_reach_the_optimum_that_fedavg_drifts_from():
+    clients = regression_clients([8, 12, 16])
     x, y = map(np.concatenate, zip(*clients, strict=True))
     optimum = np.linalg.lstsq(x, y, rcond=None)[0]
-    overrides = {"rounds": 60, "client.batch_size": 8, "client.epochs": 10}
+    overrides = {"rounds": 120, "client.batch_size": 16, "client.epochs": 10}
     assert_close(run(clients, {**overrides, **SCAFFOLD}).weights[0][:, 0], optimum, 1e-4)
+    dynamic = {"algorithm.name": "feddyn", "algorithm.alpha": 1.0, "clients_per_round": 2}
+    assert_close(run(clients, {**overrides, **dynamic}).weights[0][:, 0], optimum, 1e-4)
     assert np.abs(run(clients, overrides).weights[0][:, 0] - optimum).max() > 0.01
 
 
@@ -101,7 +103,45 @@ def test_fedexp(engine):
     assert_close(alone.weights[0][:, 0], start - updates[0])
 
 
-@pytest.mark.parametrize("name", sorted(fo.Algorithm.registry.built_in.keys() - {"fedavg"}))
+@both_engines
+@pytest.mark.parametrize(
+    ("name", "keywords", "client"),
+    [
+        ("fedsam", {"rho": 0.3}, {}),
+        ("fednova", {}, {"momentum": 0.5}),
+        ("fednova", {}, {"proximal.mu": 3.0}),
+        ("feddyn", {"alpha": 0.7}, {}),
+        ("delta_sgd", {"delta": 2.0, "damping": 3.0}, {}),
+        ("qfedavg", {"q": 1.5}, {}),
+    ],
+)
+def test_algorithm_equals_numpy_on_unequal_clients_and_partial_cohorts(
+    name, keywords, client, engine
+):
+    clients, overrides = regression_clients([3, 6, 9, 14]), {"rounds": 5, "clients_per_round": 3}
+    tables = {
+        "algorithm": {"name": name, **keywords},
+        **{f"client.{k}": v for k, v in client.items()},
+    }
+    result = run(clients, {**overrides, **tables}, engine=engine)
+    arguments = {**keywords, **{key.rpartition(".")[2]: value for key, value in client.items()}}
+    expected = getattr(numpy_rounds, name)(clients, cohorts_of(clients, overrides), **arguments)
+    assert_close(result.weights[0][:, 0], expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "up", "down"),
+    [("fedavg", 12, 12), ("scaffold", 24, 24), ("feddyn", 12, 12), ("fednova", 16, 12)],
+)
+def test_bytes_for_each_client_of_three_weights(name, up, down):
+    row = run(regression_clients(SIZES), {"algorithm.name": name, "clients_per_round": 2}).history[
+        0
+    ]
+    assert (row["bytes_up"], row["bytes_down"]) == (2 * up, 2 * down)
+
+
+# The others keep nothing between rounds.
+@pytest.mark.parametrize("name", ["scaffold", "feddyn"])
 def test_built_in_algorithm_meets_the_contract(name):
     fo.testing.check_algorithm(fo.Algorithm.registry.find(name)())
 
@@ -114,6 +154,21 @@ def test_built_in_algorithm_meets_the_contract(name):
         ({"algorithm.name": "fedexp", "algorithm.epsilon": -1}, r"In \[algorithm\]: `epsilon`"),
         ({"aggregator.weighting": "unifrom"}, "Did you mean 'uniform'"),
         ({**SCAFFOLD, "server.optimizer": "fedexp"}, "cannot be combined with scaffold"),
+        ({"server.optimizer": "FedProx"}, r"write client\.proximal\.mu = "),
+        ({"server.optimizer": "q-FedAvg"}, 'write algorithm.name = "qfedavg"'),
+        ({"algorithm.name": "FedAdam"}, 'write server.optimizer = "fed_adam"'),
+        ({"algorithm.name": "median"}, 'write aggregator.name = "median"'),
+        ({**FEDNOVA, "client.optimizer": "adam"}, "must be this package's sgdm"),
+        ({**FEDNOVA, "client.momentum": 0.5, "client.nesterov": True}, r"\[client\]: nesterov"),
+        ({**FEDNOVA, "client.momentum": 0.5, "client.keep_state": True}, "momentum cannot go with"),
+        ({**FEDNOVA, "client.learning_rate": DECAY}, "a schedule. Or set client.schedule_by"),
+        ({"algorithm.name": "feddyn", "server.learning_rate": 0.5}, "must be 1"),
+        ({"algorithm.name": "feddyn", "aggregator.weighting": "examples"}, 'weighting "uniform"'),
+        ({"algorithm.name": "feddyn", "aggregator.name": "top_k"}, "cannot use the aggregator"),
+        ({"algorithm.name": "qfedavg", "aggregator.name": "median"}, "cannot use the aggregator"),
+        ({"server.optimizer": "fedexp", "aggregator.name": "clip"}, "cannot use the aggregator"),
+        ({"algorithm.name": "delta_sgd", "client.momentum": 0.9}, r"\[client\]: momentum"),
+        ({"aggregator.name": "median", "aggregator.weighting": "examples"}, "one vote"),
     ],
 )
 def test_bad_settings_are_refused(overrides, message):

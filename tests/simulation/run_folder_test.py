@@ -50,6 +50,8 @@ def test_files(finished):
         "dropped_clients",
         "test_loss",
         "test_accuracy",
+        "bytes_up",
+        "bytes_down",
     ]
     assert [row["round"] for row in rows if row["test_loss"]] == ["3", "4"]
     result = json.loads((finished.folder / "result.json").read_text())
@@ -169,7 +171,8 @@ def test_run_stored_in_format_1_resumes(tmp_path):
         read_weights(ROOT / "tests/stored/run-1"),
     )
     resumed = fo.simulation.run(stored / "experiment.toml", out=stored, overrides={"rounds": 4})
-    assert read_csv(stored / "metrics.csv")[:2] == rows
+    uncounted = {"bytes_up": "", "bytes_down": ""}
+    assert read_csv(stored / "metrics.csv")[:2] == [{**row, **uncounted} for row in rows]
     fresh = fo.simulation.run(stored / "experiment.toml")
     assert np.allclose(fresh.weights[0], resumed.weights[0], atol=1e-4)
 

@@ -43,7 +43,8 @@ class TffEngine(Engine):
         with tff.framework.get_context_stack().install(self._context):
             from_server, from_clients = self._computation(at_server, at_clients)
         state, metrics = tf.nest.pack_sequence_as(
-            (state, RoundMetrics(0, 0, 0)), [tf.convert_to_tensor(v) for v in from_server]
+            (state, RoundMetrics(*RoundMetrics._fields)),
+            [tf.convert_to_tensor(v) for v in from_server],
         )
         stacked = [np.stack(rows) for rows in zip(*from_clients, strict=True)]
         return RoundResult(state, tf.nest.pack_sequence_as(cohort.states, stacked), metrics)

@@ -1,12 +1,14 @@
 """A client's local steps, as one graph loop."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from federated_opt.algorithms import Algorithm, Client, Step
 from federated_opt.core import randomness
+from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Nest, Weights
 from federated_opt.simulation.round import hooks
 from federated_opt.simulation.round.client_optimizer import Descent
@@ -52,6 +54,21 @@ class Batches:
         rows = tf.slice(self.rows, [position], [size])
         return self.data.examples.batch(rows, size)
 
+    def mean_over_an_epoch(self, sum_of: Callable[[Batch], tf.Tensor]) -> tf.Tensor:
+        """Returns the mean over the examples, given a function for a batch's float64 sum."""
+
+        def add_batch(position: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            batch = self.at(position)
+            return position + batch.size, total + sum_of(batch)
+
+        _, total = tf.while_loop(
+            lambda position, _: position < self.epoch_size,
+            add_batch,
+            (0, tf.zeros((), tf.float64)),
+            parallel_iterations=1,
+        )
+        return total / tf.cast(self.epoch_size, tf.float64)
+
     def count_before(self, position: tf.Tensor) -> tf.Tensor:
         """Returns the number of batches in this many examples."""
         per_epoch = (self.epoch_size - 1) // self.batch_size + 1
@@ -89,7 +106,9 @@ class ClientLoop:
     def _step(self, state: LoopState, descent: Descent) -> LoopState:
         task, algorithm = self.task, self.algorithm
         dtype = hooks.client_dtype(self.client.weights)
-        client = dataclasses.replace(self.client, memory=state.memory, scratch=state.scratch)
+        client = dataclasses.replace(
+            self.client, memory=state.memory, scratch=state.scratch, _loss=_not_during_the_steps
+        )
         steps_taken = self.batches.count_before(state.position)
 
         # The model gives the batch's gradient.
@@ -130,6 +149,12 @@ class ClientLoop:
         what = "the argument of `gradient_at`"
         weights = hooks.conform(self.algorithm, what, weights, first.weights)
         return _filled(self.task.gradient_at(weights, first.buffers, batch), weights)
+
+
+def _not_during_the_steps() -> tf.Tensor:
+    raise InputError(
+        "Read `client.loss` in `begin` or `upload`; the steps can get it from `scratch`."
+    )
 
 
 def _filled(gradient: Gradient, weights: Weights) -> Weights:

@@ -45,6 +45,10 @@ class Descent:
         _require_rate(hparams)
         return tf.cast(hparams["learning_rate"], tf.float64)
 
+    def first_hparams(self) -> Mapping[str, tf.Tensor]:
+        """Returns the hyperparameters of the round's first step."""
+        return self.optimizer.get_hparams(self.first_state)
+
 
 @dataclasses.dataclass(frozen=True)
 class _RuleDescent(Descent):
@@ -77,6 +81,10 @@ class _RuleDescent(Descent):
         _require_rate(self.first_state)
         clock = self.first_state["step"] + steps_taken if self.clock is None else self.clock
         return self.optimizer.learning_rate_at(self.first_state, clock)
+
+    def first_hparams(self) -> Mapping[str, tf.Tensor]:
+        clock = self.first_state["step"] if self.clock is None else self.clock
+        return self.optimizer.hparams_at(self.first_state, clock)
 
     def _changing_part(self, state: Nest) -> Nest:
         if type(self.optimizer) is not RuleOptimizer:

@@ -10,7 +10,8 @@ from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm, Client
 from federated_opt.core import randomness
 from federated_opt.core.errors import InputError
-from federated_opt.core.round_part import Nest, Weights
+from federated_opt.core.hparams import as_float64
+from federated_opt.core.round_part import Nest, Weights, count_bytes
 from federated_opt.simulation.round import hooks
 from federated_opt.simulation.round.client_loop import Batches, ClientLoop
 from federated_opt.simulation.round.client_optimizer import ClientOptimizer, Descent
@@ -63,7 +64,7 @@ class ClientWork:
             )
             extras, algorithm_memory = self._upload(broadcast, trained.client, update)
             sent = extras.pop("update")
-            message, aggregator_memory = self._encode(broadcast, trained.client, sent, state)
+            message, size, aggregator_memory = self._encode(broadcast, trained.client, sent, state)
         if list(map(id, tf.nest.flatten(broadcast.shared))) != list(map(id, received)):
             raise InputError(
                 "A client cannot change an entry of `client.shared`. Upload the change, and apply "
@@ -74,10 +75,12 @@ class ClientWork:
         clients = tf.cast(reported, tf.float64)
         examples = clients * tf.cast(tf.shape(data.order)[1], tf.float64)
         weight = clients if self.aggregator.weighting == "uniform" else examples
+        size += count_bytes([extras, statistics])
         totals = Totals(
             clients=clients,
             examples=examples,
             loss=_times(examples, trained.loss),
+            bytes_up=size,
             message=() if self.aggregator.stacks else _times(weight, message),
             extras=_times(weight, extras),
             statistics=_times(weight, statistics),
@@ -102,15 +105,26 @@ class ClientWork:
         batches = Batches.of(data, broadcast.client_settings.batch_size)
         steps = batches.count_before(tf.size(batches.rows))
         descent = self.optimizer.begin(broadcast, received, state.optimizer)
+        examples = tf.cast(batches.epoch_size, dtype)
+
+        def received_loss() -> tf.Tensor:
+            task.start(broadcast.weights, data.seed)
+            task.hold(received)
+            return tf.cast(batches.mean_over_an_epoch(task.loss_sum), dtype)
+
         client = Client(
             weights=hooks.floats_as(dtype, received),
             shared=broadcast.shared.algorithm,
             memory=state.memory.algorithm,
             scratch={},
             round=tf.cast(broadcast.settings.rounds_done + 1, dtype),
-            examples=tf.cast(batches.epoch_size, dtype),
+            examples=examples,
             steps=tf.cast(steps, dtype),
+            relative_size=examples / tf.cast(broadcast.settings.mean_examples, dtype),
+            weight=tf.ones((), dtype) if self.aggregator.weighting == "uniform" else examples,
             _mean_rate=lambda: tf.cast(_mean_rate(descent, steps), dtype),
+            _hparams=lambda: hooks.floats_as(dtype, dict(descent.first_hparams())),
+            _loss=received_loss,
         )
 
         first = hooks.conform(algorithm, "the result of `begin`", algorithm.begin(client), received)
@@ -146,16 +160,18 @@ class ClientWork:
 
     def _encode(
         self, broadcast: Broadcast, client: Client, update: Weights, state: ClientState
-    ) -> tuple[Nest, Nest]:
-        """Returns the aggregator's message, and its new memory."""
+    ) -> tuple[Nest, tf.Tensor, Nest]:
+        """Returns the aggregator's message, its size in bytes, and the new memory."""
         dtype, memory = hooks.client_dtype(update), state.memory.aggregator
         aggregator = hooks.bound(self.aggregator, broadcast.settings.hparams.aggregator, dtype)
         client = dataclasses.replace(
             client, shared=broadcast.shared.aggregator, memory=memory, scratch={}
         )
         message = aggregator.encode(client, update)
+        message = hooks.as_tensors(aggregator, "the result of `encode`", message)
         return (
-            hooks.as_tensors(aggregator, "the result of `encode`", message),
+            message,
+            as_float64(aggregator.bytes_sent(message)),
             hooks.conform(aggregator, "`client.memory`", client.memory, memory),
         )
 

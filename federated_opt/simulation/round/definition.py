@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from federated_opt.core import curves, hparams, randomness
 from federated_opt.core.curves import Curve
-from federated_opt.core.round_part import Nest, RoundPart, Weights
+from federated_opt.core.round_part import Nest, RoundPart, Weights, count_bytes
 from federated_opt.simulation.round import descriptions, hooks
 from federated_opt.simulation.round.client_work import ClientWork
 from federated_opt.simulation.round.server_work import ServerWork
@@ -79,12 +79,20 @@ class Round:
         )
         return Broadcast(state.weights, state.shared, settings, self._unchanging.client_settings)
 
+    def bytes_down(self, task: Task, state: ServerState) -> int:
+        """Returns what one client receives. Weights that never change are not sent again."""
+        weights = [state.weights[i] for i in (*task.trainable, *task.statistics)]
+        pairs = zip(self._parts, state.shared, strict=True)
+        return count_bytes([weights, [shared for (part, _), shared in pairs if part.sends_shared]])
+
     @functools.cached_property
     def _unchanging(self) -> Broadcast:
         """The fields of a broadcast that are the same in every round."""
         optimizer, sizes = self.client.optimizer.optimizer, self.client_sizes
         population = len(sizes) if self.server.aggregator.weighting == "uniform" else sizes.sum()
-        settings = RoundSettings(np.int64(self.seed), 0, ByPart(), np.float64(population))
+        settings = RoundSettings(
+            np.int64(self.seed), 0, ByPart(), np.float64(population), sizes.mean()
+        )
         client = ClientSettings(descriptions.first_hparams(optimizer), self.batch_size)
         return tf.nest.map_structure(
             tf.convert_to_tensor, Broadcast((), ByPart(), settings, client)

@@ -36,6 +36,9 @@ class _StandInTask:
     def gradient_at(self, weights: Weights, buffers: Nest, batch: Batch) -> Gradient:
         return self.gradient(batch).gradient
 
+    def loss_sum(self, batch: Batch) -> tf.Tensor:
+        return self.gradient(batch).loss_sum
+
     def constrain(self, weights: Weights) -> Weights:
         return weights
 

@@ -52,14 +52,21 @@ class ServerWork:
             )
         floats = [new_state.weights[i] for i in (*task.trainable, *task.statistics)]
         loss = totals.loss / totals.examples
-        return new_state, RoundMetrics(loss, totals.clients, hooks.all_finite(floats))
+        return new_state, RoundMetrics(
+            loss, totals.clients, hooks.all_finite(floats), totals.bytes_up
+        )
 
     def evaluation_weights(self, task: Task, state: ServerState) -> tuple[tf.Tensor, ...]:
-        """Returns the weights to evaluate, which some optimizers average over the rounds."""
-        if not isinstance(self.optimizer, RuleOptimizer):
-            return state.weights
-        trainable = [state.weights[i] for i in task.trainable]
-        chosen = self.optimizer.evaluation_weights(state.optimizer, trainable)
+        """Returns the weights to evaluate, which the optimizer or the algorithm may choose."""
+        chosen = trainable = tuple(state.weights[i] for i in task.trainable)
+        if isinstance(self.optimizer, RuleOptimizer):
+            chosen = self.optimizer.evaluation_weights(state.optimizer, trainable)
+        chosen = hooks.conform(
+            self.algorithm,
+            "the result of `evaluation_weights`",
+            self.algorithm.evaluation_weights(chosen, state.shared.algorithm),
+            chosen,
+        )
         if any(new is not old for new, old in zip(chosen, trainable, strict=True)):
             chosen = task.constrain(chosen)
         return replaced(state.weights, dict(zip(task.trainable, chosen, strict=True)))
@@ -88,6 +95,7 @@ class ServerWork:
             round=tf.cast(settings.rounds_done + 1, tf.float64),
             clients=totals.clients,
             participation=total_weight / settings.population,
+            total_weight=total_weight,
         )
         update, aggregator_shared = self._decode(server, state, settings, messages)
         gradient, algorithm_shared = self._pseudo_gradient(

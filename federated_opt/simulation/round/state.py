@@ -44,12 +44,14 @@ class RoundSettings(NamedTuple):
         rounds_done: The number of earlier rounds.
         hparams: This round's float64 hyperparameters, by name.
         population: The sum of all clients' weights in a mean.
+        mean_examples: The mean of all clients' training examples.
     """
 
     seed: tf.Tensor
     rounds_done: tf.Tensor
     hparams: ByPart
     population: tf.Tensor
+    mean_examples: tf.Tensor
 
 
 class ClientSettings(NamedTuple):
@@ -91,6 +93,7 @@ class Totals(NamedTuple):
         clients: Their number.
         examples: The number of their examples.
         loss: Their mean losses, each times its examples.
+        bytes_up: What was sent, by dropped clients too.
         message: The aggregator's weighted messages, unless it stacks them.
         extras: What else the algorithm uploads, weighted.
         statistics: The weighted change in each of `Task.statistics`.
@@ -99,6 +102,7 @@ class Totals(NamedTuple):
     clients: tf.Tensor
     examples: tf.Tensor
     loss: tf.Tensor
+    bytes_up: tf.Tensor
     message: Nest
     extras: dict[str, Nest]
     statistics: Weights
@@ -125,6 +129,7 @@ class RoundMetrics(NamedTuple):
     train_loss: tf.Tensor
     clients: tf.Tensor
     weights_are_finite: tf.Tensor
+    bytes_up: tf.Tensor
 
 
 def add_totals(*totals: Totals) -> Totals:

@@ -70,6 +70,7 @@ class RunFolder(contextlib.ExitStack):
         self._columns += [
             f"{name}_{metric}" for name in identity.data.held_out for metric in metrics
         ]
+        self._columns += ["bytes_up", "bytes_down"]
 
     def resume(self, fresh: Progress, has_own_loss: bool) -> Progress:
         """Returns the progress that the folder holds, if any, and refuses that of another run."""

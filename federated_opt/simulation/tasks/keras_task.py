@@ -132,6 +132,10 @@ class KerasTask:
         _assign(self._buffer_variables, current)
         return result.gradient
 
+    def loss_sum(self, batch: Batch) -> tf.Tensor:
+        loss = self.objective.loss(batch, self.call(batch.x, training=False), training=False)
+        return tf.cast(tf.reduce_mean(loss), tf.float64) * tf.cast(batch.size, tf.float64)
+
     def constrain(self, weights: Weights) -> Weights:
         return tuple(
             variable.constraint(weight) if variable.constraint else weight

@@ -90,6 +90,9 @@ class Task(Protocol):
     def gradient_at(self, weights: Weights, buffers: Nest, batch: Batch) -> Gradient:
         """Runs a pass from these values. It restores the buffers, but not the weights."""
 
+    def loss_sum(self, batch: Batch) -> tf.Tensor:
+        """Returns the batch's size times its loss in float64, from a pass that is no training."""
+
     def constrain(self, weights: Weights) -> Weights:
         """Applies the model's constraints to the trainable weights."""
 

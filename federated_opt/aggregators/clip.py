@@ -1,0 +1,72 @@
+"""Clipping of each client's update, to a fixed norm or to a quantile of the norms."""
+
+import tensorflow as tf
+
+from federated_opt.aggregators.base import Aggregator
+from federated_opt.core.errors import InputError
+from federated_opt.core.hparams import FRACTION, POSITIVE, Value, hparam
+from federated_opt.core.registry import register
+from federated_opt.core.round_part import (
+    Client,
+    Nest,
+    Server,
+    Weights,
+    count_bytes,
+    each,
+    squared_norm,
+)
+
+_ADAPTATION_RATE = 0.2
+
+
+@register
+class Clip(Aggregator):
+    """Shortens each update to a norm of at most `C`, and then takes the mean.
+
+        d_i = d_i * min(1, C / |d_i|)
+        C = C * exp(-0.2 * (b - target_quantile))      (after each round, if that is given)
+
+    `C` is `clip_norm` or, with `target_quantile`, starts there. `b` is the plain share of the
+    clients whose update was within `C`.
+    """
+
+    name = "clip"
+    source = "`tff.aggregators.clipping_factory`"
+    estimates_mean = False
+
+    clip_norm: Value = hparam(1.0, POSITIVE, search=(0.01, 10.0))
+    target_quantile: Value = hparam(None, FRACTION)
+
+    def check(self) -> None:
+        super().check()
+        if self.target_quantile is not None and callable(self.clip_norm):
+            raise InputError(
+                "With `target_quantile`, `clip_norm` is only the start; give a number."
+            )
+
+    def shared(self, weights: Weights) -> Nest:
+        return () if self.target_quantile is None else self.clip_norm
+
+    def encode(self, client: Client, update: Weights) -> Nest:
+        limit = self.clip_norm if self.target_quantile is None else client.shared
+        # Float32 squares can overflow, and the longest updates are the ones that matter here.
+        norm = tf.sqrt(squared_norm(each(lambda d: tf.cast(d, tf.float64), update)))
+        limit = tf.cast(limit, tf.float64)
+        factor = limit / tf.maximum(norm, limit)
+        message = {"update": each(lambda d: tf.cast(factor, d.dtype) * d, update)}
+        if self.target_quantile is None:
+            return message
+        # Dividing by the client's weight lets a weighted mean count heads.
+        return {
+            **message,
+            "within": tf.cast(norm <= limit, tf.float64) / tf.cast(client.weight, tf.float64),
+        }
+
+    def bytes_sent(self, message: Nest) -> int:
+        return count_bytes(message["update"]) + ("within" in message)
+
+    def decode(self, server: Server, messages: Nest) -> Weights:
+        if self.target_quantile is not None:
+            share = messages["within"] * server.total_weight / server.clients
+            server.shared *= tf.exp(-_ADAPTATION_RATE * (share - self.target_quantile))
+        return messages["update"]

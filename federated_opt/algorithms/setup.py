@@ -1,0 +1,71 @@
+"""What an algorithm is combined with, so that it can refuse what would compute the wrong thing."""
+
+import dataclasses
+from collections.abc import Collection
+
+from federated_opt.aggregators import Aggregator
+from federated_opt.core import curves
+from federated_opt.core.declarations import is_built_in
+from federated_opt.core.errors import InputError, listing
+from federated_opt.core.protocol import Optimizer
+from federated_opt.core.rule import Rule
+from federated_opt.core.rule_optimizer import RuleOptimizer
+
+SCHEDULE = "a schedule"
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """The other parts of a round.
+
+    Attributes:
+        keeps_state: Whether each client keeps its optimizer's state between its rounds.
+        schedules_count_steps: Whether the client optimizer's schedules change it within a round.
+    """
+
+    client_optimizer: Optimizer
+    server_optimizer: Optimizer
+    aggregator: Aggregator
+    keeps_state: bool = False
+    schedules_count_steps: bool = True
+
+    def require_sgd(self, role: str, reason: str, allowed: Collection[str] = ()) -> set[str]:
+        """Refuses any optimizer but `sgdm`, and returns what it adds to plain SGD.
+
+        Args:
+            role: "client" or "server".
+            reason: Begins the message, and says why the algorithm needs this.
+            allowed: The additions to accept: keywords such as "momentum", names of wrappers such
+                as "proximal", or "a schedule".
+        """
+        optimizer = self.client_optimizer if role == "client" else self.server_optimizer
+        if not isinstance(optimizer, RuleOptimizer) or not _is_sgdm(type(optimizer.rule)):
+            raise InputError(f"{reason}, so the {role} optimizer must be this package's sgdm.")
+        additions = _additions(optimizer, role == "server" or self.schedules_count_steps)
+        if refused := sorted(additions.difference(allowed)):
+            fix = ' Or set client.schedule_by = "round".' * (
+                role == "client" and SCHEDULE in refused
+            )
+            raise InputError(f"{reason}, so remove from [{role}]: {listing(refused)}.{fix}")
+        return additions
+
+    def require_mean(self, reason: str) -> None:
+        """Refuses an aggregator whose result does not stand for the mean of the updates."""
+        if not self.aggregator.estimates_mean:
+            raise InputError(f"{reason}, so it cannot use the aggregator {self.aggregator.name}.")
+
+
+def _is_sgdm(rule: type[Rule]) -> bool:
+    return rule.name == "sgdm" and is_built_in(rule)
+
+
+def _additions(optimizer: RuleOptimizer, counts_schedules: bool) -> set[str]:
+    own = curves.curves_of(optimizer.rule)
+    additions = {name for name, curve in own.items() if name != "learning_rate" and curve.level}
+    additions.update(wrapper.name for wrapper in optimizer.wrappers)
+    if "momentum" in additions and getattr(optimizer.rule, "nesterov", False):
+        additions.add("nesterov")
+    parts = optimizer.rule, *optimizer.wrappers
+    if counts_schedules and any(c.factor for p in parts for c in curves.curves_of(p).values()):
+        additions.add(SCHEDULE)
+    return additions

@@ -1,0 +1,116 @@
+"""The built-in aggregators against NumPy and SciPy."""
+
+import hypothesis
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import strategies
+from scipy import stats
+
+import federated_opt as fo
+from tests.helpers import assert_close, assert_identical
+from tests.simulation import numpy_rounds
+from tests.simulation.problems import both_engines, cohorts_of, regression_clients, run
+
+CLIENTS = regression_clients([3, 6, 9, 14, 4, 5])
+ROUNDS = {"rounds": 5, "clients_per_round": 4}
+
+
+def clip(clip_norm, target_quantile=None):
+    def aggregate(updates, cohort, sizes):
+        nonlocal clip_norm
+        norms = np.linalg.norm(updates, axis=1)
+        mean = np.average(updates * np.minimum(1, clip_norm / norms)[:, None], 0, sizes)
+        if target_quantile is not None:
+            clip_norm *= np.exp(-0.2 * (np.mean(norms <= clip_norm) - target_quantile))
+        return mean
+
+    return aggregate
+
+
+def median():
+    return lambda updates, cohort, sizes: np.median(updates, 0)
+
+
+def trimmed_mean(fraction):
+    return lambda updates, cohort, sizes: stats.trim_mean(updates, fraction)
+
+
+def top_k(fraction):
+    rests = np.zeros((len(CLIENTS), 3))
+
+    def aggregate(updates, cohort, sizes):
+        owed = updates + rests[cohort]
+        ranks = np.argsort(np.argsort(-np.abs(owed)))
+        sent = owed * (ranks < np.ceil(3 * fraction))
+        rests[cohort] = owed - sent
+        return np.average(sent, 0, sizes)
+
+    return aggregate
+
+
+@both_engines
+@pytest.mark.parametrize(
+    ("reference", "keywords", "size"),
+    [
+        (clip, {"clip_norm": 0.3}, 12),
+        (clip, {"clip_norm": 0.3, "target_quantile": 0.8}, 13),
+        (median, {}, 12),
+        (trimmed_mean, {"fraction": 0.2}, 12),
+        (top_k, {"fraction": 0.5}, 9),
+    ],
+)
+def test_aggregator_equals_numpy(reference, keywords, size, engine):
+    rounds = {**ROUNDS, "clients_per_round": 5 if reference is trimmed_mean else 4}
+    table = {"aggregator": {"name": reference.__name__, **keywords}}
+    result, aggregate = run(CLIENTS, {**rounds, **table}, engine=engine), reference(**keywords)
+
+    def pseudo_gradient(weight, cohort, own, sizes):
+        return aggregate(
+            np.array([numpy_rounds.local_update(weight, c) for c in own]), cohort, sizes
+        )
+
+    expected = numpy_rounds.train(CLIENTS, cohorts_of(CLIENTS, rounds), pseudo_gradient)
+    assert_close(result.weights[0][:, 0], expected, 1e-5)
+    assert result.history[0]["bytes_up"] == size * rounds["clients_per_round"]
+
+
+@hypothesis.given(strategies.integers(1, 4), strategies.integers(0, 99))
+def test_quantizing_is_unbiased_and_keeps_the_extremes(bits, seed):
+    tf.random.set_seed(seed)
+    values = np.random.default_rng(seed).normal(size=6).astype("f")
+    update = tf.constant(np.tile(values, (4000, 1))), tf.fill([3], 0.7)
+    aggregator = fo.aggregators.Quantize(bits)
+    draws, constant = (tensor.numpy() for tensor in aggregator.encode(None, update))
+    spacing = np.ptp(values) / (2**bits - 1)
+    assert len(np.unique(draws)) <= 2**bits and np.abs(draws - values).max() <= spacing
+    assert np.abs(draws.mean(0, float) - values).max() < 5 * spacing / 2 / 4000**0.5
+    for extreme in (values.argmin(), values.argmax()):
+        assert (draws[:, extreme] == values[extreme]).all()
+    assert_identical(constant, update[1])
+    assert aggregator.bytes_sent(update) == 3000 * bits + 8 + np.ceil(3 * bits / 8) + 8
+
+
+@pytest.mark.parametrize(
+    "table",
+    [{"name": "quantize", "bits": 2}, {"name": "top_k"}, {"name": "clip", "target_quantile": 0.5}],
+)
+def test_noise_and_state_resume_bit_for_bit(table, tmp_path):
+    overrides = {**ROUNDS, "aggregator": table}
+    run(CLIENTS, {**overrides, "rounds": 2}, out=tmp_path)
+    assert_identical(run(CLIENTS, overrides, out=tmp_path).weights, run(CLIENTS, overrides).weights)
+
+
+@pytest.mark.tff
+def test_engines_draw_the_same_roundings():
+    overrides = {**ROUNDS, "aggregator": {"name": "quantize", "bits": 1}}
+    local, on_tff = (run(CLIENTS, overrides, engine=engine) for engine in ("local", "tff"))
+    assert_close(local.weights, on_tff.weights, 1e-5)
+
+
+def test_stack_that_would_not_fit_is_refused(monkeypatch):
+    monkeypatch.setattr("federated_opt.simulation.data.limits.MAX_BYTES", 10**7)
+    with pytest.raises(fo.InputError, match="holds all 100 updates at once"):
+        fo.simulation.run(
+            {"clients_per_round": 100, "data": {"clients": 100}}, aggregator=fo.aggregators.Median()
+        )
