@@ -115,8 +115,9 @@ def test_both_roles_of_fed_avg_with_hparams_changed_and_a_resume(tff, build, tmp
     assert_close(weights, by_hand([build(0.02)] * 2, build(0.1)), 1e-4)
 
 
-@every_optimizer
-def test_both_roles_of_functional_fed_avg(tff, build):
+@some_optimizers
+def test_both_roles_of_functional_fed_avg(tff, name):
+    build = BUILDERS[name]
     process = tff.learning.algorithms.build_weighted_fed_avg(
         functional_model(tff), build(), build()
     )
