@@ -38,7 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(f"Completed {result.rounds} rounds, at {seconds * 1000:,.0f} ms a round.")
     _print_figures(result, model.metrics or [])
-    if dropped := sum(row["dropped_clients"] for row in result.history):
+    absent = sum(row.get("absent_clients", 0) for row in result.history)
+    if dropped := sum(row["dropped_clients"] for row in result.history) - absent:
         print(f"  {dropped} client updates were not finite, and were dropped.")
     print(f"Saved in {result.folder}")
     return 1 if result.reason else 0

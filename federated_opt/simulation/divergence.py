@@ -1,5 +1,6 @@
 """Decides when a run has blown up, so that it never passes for one that is merely flat."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -38,13 +39,14 @@ class Watch:
         """Returns why the training in the round of `row` counts as diverged, if it does."""
         if not weights_are_finite:
             return "the weights are not finite"
-        cohort = self._experiment.clients_per_round
-        if row["dropped_clients"] < cohort:
+        if row["dropped_clients"] < self._chosen(row):
             return self._over_limit("train_loss", row)
-        everyone = cohort == self._data.num_clients
+        everyone = self._trained(row) == self._data.num_clients
         patience = 1 if everyone else min(_LOST_ROUNDS, self._experiment.rounds)
-        recent = [*earlier[-_LOST_ROUNDS:], row][-patience:]
-        if len(recent) == patience and all(r["dropped_clients"] == cohort for r in recent):
+        # A round in which no client trained says nothing either way.
+        tried = (r for r in itertools.chain([row], reversed(earlier)) if self._trained(r))
+        recent = list(itertools.islice(tried, patience))
+        if len(recent) == patience and all(r["dropped_clients"] == self._chosen(r) for r in recent):
             return "every client's update is NaN or infinite"
         return None
 
@@ -57,6 +59,12 @@ class Watch:
         is_due = row["round"] == experiment.rounds >= _ROUNDS_TO_RECOVER
         is_watched = math.isfinite(experiment.divergence_factor)
         return self._collapse(earlier, row) if is_due and is_watched else None
+
+    def _chosen(self, row: Row) -> int:
+        return row.get("clients", self._experiment.clients_per_round)
+
+    def _trained(self, row: Row) -> int:
+        return self._chosen(row) - row.get("absent_clients", 0)
 
     def _over_limit(self, name: str, row: Row) -> str | None:
         limit = self._experiment.divergence_factor * self._baselines[name]

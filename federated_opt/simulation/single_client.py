@@ -88,8 +88,13 @@ def train_client(
     encoded, shape = _encode(parts, task, model, chosen)
     keras_task = KerasTask(model, shape, chosen)
     rng = seeds.generator(seed, seeds.Stream.BATCHES)
-    order = cohorts.epoch_orders(np.arange(count, dtype=np.int32), client, rng)
-    data = ClientData(feeding.scoring_rows(encoded, keras_task.plan), order, np.int64(seed))
+    order, span = cohorts.work(np.arange(count, dtype=np.int32), client, rng)
+    data = ClientData(
+        feeding.scoring_rows(encoded, keras_task.plan),
+        order,
+        np.array(span, np.int32),
+        np.int64(seed),
+    )
     initial = keras_task.read()
 
     zeros = descriptions.zeros_of(optimizer, state)

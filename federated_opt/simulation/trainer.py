@@ -14,7 +14,7 @@ from federated_opt.simulation import builders, engines
 from federated_opt.simulation.builders import Method
 from federated_opt.simulation.data import limits
 from federated_opt.simulation.divergence import Watch
-from federated_opt.simulation.engines.engine import Cohort, Engine
+from federated_opt.simulation.engines.engine import Cohort, Engine, RoundResult
 from federated_opt.simulation.experiment import metric_names, settings
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
@@ -25,8 +25,11 @@ from federated_opt.simulation.round.definition import Round
 from federated_opt.simulation.round.descriptions import zeros_of
 from federated_opt.simulation.round.progress import Best, ClientStore, Progress, Row
 from federated_opt.simulation.round.server_work import ServerWork
+from federated_opt.simulation.round.state import RoundMetrics
 from federated_opt.simulation.tasks import feeding, model_call, models
 from federated_opt.simulation.tasks.task import Inputs
+
+_NO_TRAINING = RoundMetrics(train_loss=math.nan, clients=0, weights_are_finite=True, bytes_up=0)
 
 
 def prepare(experiment: settings.Experiment, given: Given) -> tuple[settings.Experiment, Method]:
@@ -107,20 +110,26 @@ class Trainer:
         """Runs one round, evaluates if it is due, and returns the round's row."""
         before, engine = self.progress, self.engine()
         start = time.perf_counter()
-        assignments = cohorts.draw(self.data, self.experiment, before.rounds)
+        assignments, absent = cohorts.draw(self.data, self.experiment, before.rounds)
         clients = [assignment.client for assignment in assignments]
         cohort = Cohort(self._inputs, assignments, before.clients.states_of(clients))
-        broadcast = self._round.broadcast(before.server, before.rounds)
-        with model_call.failing_on_data():
-            server, client_states, metrics = engine.run_round(before.server, broadcast, cohort)
+        result = RoundResult(before.server, cohort.states, _NO_TRAINING)
+        if clients:
+            broadcast = self._round.broadcast(before.server, before.rounds)
+            with model_call.failing_on_data():
+                result = engine.run_round(before.server, broadcast, cohort)
+        server, client_states, metrics = result
+        chosen = len(clients) + absent
         row: Row = {
             "round": before.rounds + 1,
             "train_loss": float(metrics.train_loss),
             "round_seconds": time.perf_counter() - start,
-            "dropped_clients": len(clients) - int(metrics.clients),
+            "dropped_clients": chosen - int(metrics.clients),
             "bytes_up": int(metrics.bytes_up),
-            "bytes_down": len(clients) * self._bytes_down,
+            "bytes_down": chosen * self._bytes_down,
         }
+        if self.experiment.cohort.varies_in_size:
+            row.update(clients=chosen, absent_clients=absent)
 
         rows = before.rows
         del rows[before.rounds :]  # An interrupted round may have left its row.
@@ -180,8 +189,12 @@ class Trainer:
 
     def _check_batch_order_fits(self) -> None:
         largest = np.sort(self._round.client_sizes)[-self.experiment.clients_per_round :]
-        size = 8 * self.experiment.client.epochs * int(largest.sum())
-        limits.check_bytes("The batch order for `client.epochs`", size)
+        client = self.experiment.client
+        rows = client.epochs * largest + (client.steps or 0) * np.minimum(
+            client.batch_size, largest
+        )
+        key = "client.steps" if client.steps else "client.epochs"
+        limits.check_bytes(f"The batch order for `{key}`", 8 * int(rows.sum()))
 
     def _check_stack_fits(self) -> None:
         aggregator, cohort = self._round.server.aggregator, self.experiment.clients_per_round
@@ -197,6 +210,8 @@ class Trainer:
     def _empty_client_store(self) -> ClientStore:
         experiment, state = self.experiment, self._start.client
         clients = min(self.data.num_clients, experiment.clients_per_round * experiment.rounds)
+        if experiment.cohort.sampling == "poisson":
+            clients = self.data.num_clients
         size = clients * count_bytes(state)
         if size > limits.MAX_BYTES:
             keeper = "`client.keep_state`" if experiment.client.keep_state else "Clients' memory"

@@ -64,8 +64,12 @@ def run(clients, overrides=None, model=linear_model, **arguments):
 
 def cohorts_of(clients, overrides):
     """Returns the clients that `run` samples in each round."""
-    tables = {key: overrides[key] for key in ("rounds", "clients_per_round")}
+    tables = {
+        key: overrides[key] for key in ("rounds", "clients_per_round", "cohort") if key in overrides
+    }
     experiment = settings.Experiment.parse({**tables, "data": {"test_fraction": 0}})
     data = DataStore(clients).split(experiment.data, experiment.seed)
-    draws = [cohorts.draw(data, experiment, index) for index in range(experiment.rounds)]
+    draws = [
+        cohorts.draw(data, experiment, index).assignments for index in range(experiment.rounds)
+    ]
     return [[job.client for job in draw] for draw in draws]

@@ -68,7 +68,7 @@ def test_both_engines_and_tffs_fed_avg_agree(tff):
         process.initialize(), tff.learning.models.ModelWeights(plan.weights(), [])
     )
     for index in range(3):
-        orders = [job.order[0] for job in cohorts.draw(plan.data, plan.experiment, index)]
+        orders = [job.order for job in cohorts.draw(plan.data, plan.experiment, index).assignments]
         datasets = [tf.data.Dataset.from_tensor_slices((x[o], y[o])).batch(20) for o in orders]
         state = process.next(state, datasets).state
     for engine in ("local", "tff"):
@@ -204,7 +204,10 @@ def test_client_that_sits_out_keeps_its_state_and_proximal_restarts_each_round()
     )
     weight, buffers = START, np.zeros((3, 3))
     for index in range(8):
-        chosen, start = cohorts.draw(training.data, training.experiment, index)[0].client, weight
+        chosen, start = (
+            cohorts.draw(training.data, training.experiment, index).assignments[0].client,
+            weight,
+        )
         for x, y in zip(*(np.split(array, 2) for array in clients[chosen]), strict=True):
             buffers[chosen] = (
                 0.5 * buffers[chosen] + problems.gradient(weight, x, y) + 2 * (weight - start)

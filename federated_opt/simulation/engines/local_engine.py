@@ -50,16 +50,18 @@ class LocalEngine(Engine):
         )
 
     def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:
-        sizes = [job.order.size for job in cohort.assignments]
-        shares = balance(sizes, len(self._lanes), int(broadcast.client_settings.batch_size))
+        sizes = [end - begin for _, begin, end in (job.span for job in cohort.assignments)]
+        lanes = self._lanes[: len(sizes)]
+        shares = balance(sizes, len(lanes), int(broadcast.client_settings.batch_size))
         outputs: list[ClientOutput] = self._tasks.run(
             [
                 functools.partial(_run_lane, lane, broadcast, cohort, share)
-                for lane, share in zip(self._lanes, shares, strict=True)
+                for lane, share in zip(lanes, shares, strict=True)
             ]
         )
         stack, states = _in_cohort_order([(out.stack, out.state) for out in outputs], shares)
         totals = [output.totals for output in outputs]
+        totals += [zeros(idle.result.totals) for idle in self._lanes[len(lanes) :]]
         state, metrics = self._server(state, broadcast.settings, totals, stack)
         return RoundResult(state, states, metrics)
 
@@ -80,9 +82,11 @@ def _run_lane(
     lane: FlatFunction, broadcast: Broadcast, cohort: Cohort, share: list[int]
 ) -> ClientOutput:
     jobs: list[Assignment] = [cohort.assignments[position] for position in share]
-    ends = np.cumsum([0] + [job.order.shape[1] for job in jobs]).tolist()
-    table = np.array([(ends[i], ends[i + 1], job.seed) for i, job in enumerate(jobs)], np.int64)
-    order = np.concatenate([job.order for job in jobs], axis=1)
+    ends = np.cumsum([0] + [len(job.order) for job in jobs]).tolist()
+    table = np.array(
+        [(ends[i], ends[i + 1], job.seed, *job.span) for i, job in enumerate(jobs)], np.int64
+    )
+    order = np.concatenate([job.order for job in jobs])
     states = tf.nest.map_structure(lambda stacked: stacked[share], cohort.states)
     return lane(broadcast, cohort.inputs.tensors, order, table, states)
 
@@ -113,12 +117,15 @@ def _trace_lane(work: ClientWork, task: KerasTask, start: Start) -> FlatFunction
         table: tf.Tensor,
         states: ClientState,
     ) -> ClientOutput:
-        """Each line of `table` has a client's first and last column in `order`, and its seed."""
+        """Each line of `table` has a client's limits in `order`, its seed and its span."""
 
         def add_client(index: tf.Tensor, totals: Totals, rows: Nest) -> Nest:
-            first, end, seed = tf.unstack(table[index])
+            first, end, seed, *positions = tf.unstack(table[index])
+            span = tf.cast(tf.stack(positions), tf.int32)
             state = tf.nest.map_structure(lambda stacked: stacked[index], states)
-            client = one_client(broadcast, ClientData(examples, order[:, first:end], seed), state)
+            client = one_client(
+                broadcast, ClientData(examples, order[first:end], span, seed), state
+            )
             own = tf.nest.flatten((client.stack, client.state))
             rows = [array.write(index, row) for array, row in zip(rows, own, strict=True)]
             return index + 1, add_totals(totals, client.totals), rows
@@ -137,7 +144,7 @@ def _trace_lane(work: ClientWork, task: KerasTask, start: Start) -> FlatFunction
         stacked = tf.nest.pack_sequence_as(own_specs, [array.stack() for array in rows])
         return ClientOutput(totals, *stacked)
 
-    table_spec = tf.TensorSpec([None, 3], tf.int64)
+    table_spec = tf.TensorSpec([None, 6], tf.int64)
     specs = data_spec.examples, data_spec.order, table_spec, stacked_specs_of(start.client)
     return FlatFunction(many_clients, specs_of(start.broadcast), *specs)
 

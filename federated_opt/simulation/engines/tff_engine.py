@@ -54,8 +54,8 @@ def _client_values(cohort: Cohort, position: int) -> tuple[np.ndarray, ...]:
     """Returns a client's own examples as tensors, which TFF moves much faster than datasets."""
     job = cohort.assignments[position]
     rows, order = np.unique(job.order, return_inverse=True)
-    order = order.reshape(job.order.shape).astype(np.int32)
-    data = ClientData(nests.take(cohort.inputs.arrays, rows), order, np.int64(job.seed))
+    order, span = order.astype(np.int32), np.array(job.span, np.int32)
+    data = ClientData(nests.take(cohort.inputs.arrays, rows), order, span, np.int64(job.seed))
     state = tf.nest.map_structure(lambda stacked: stacked[position], cohort.states)
     return _flat((data, state, np.int32(position)))
 

@@ -15,6 +15,8 @@ class Stream(enum.IntEnum):
     BATCHES = 5
     SEARCH = 6
     TEST_OWNERS = 7
+    DROPOUTS = 8
+    STRAGGLERS = 9
 
 
 def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:

@@ -183,9 +183,31 @@ class Client(NamingTable):
 
     batch_size: int = option(20, _COUNT)
     epochs: int = option(1, between(1, 10_000))
+    steps: int | None = option(None, between(1, 10_000_000))
     shuffle: bool = True
     keep_state: bool = False
     schedule_by: str = option("step", choices=("step", "round"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps is not None and self.epochs != 1:
+            raise InputError("`client.steps` takes the place of `client.epochs`; remove one.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Cohort(Table):
+    """The `[cohort]` table."""
+
+    prefix = "cohort."
+
+    sampling: str = option("fixed", choices=("fixed", "poisson"))
+    drop_rate: float = option(0.0, validation.Range(0, 1))
+    straggler_rate: float = option(0.0, between(0, 1))
+
+    @property
+    def varies_in_size(self) -> bool:
+        """Whether fewer or more clients than `clients_per_round` may train in a round."""
+        return self.sampling == "poisson" or self.drop_rate > 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -230,6 +252,7 @@ class Experiment(Table):
     data: Data = dataclasses.field(default_factory=Data)
     model: Model = dataclasses.field(default_factory=Model)
     client: Client = dataclasses.field(default_factory=Client)
+    cohort: Cohort = dataclasses.field(default_factory=Cohort)
     server: Server = dataclasses.field(default_factory=Server)
     algorithm: Algorithm = dataclasses.field(default_factory=Algorithm)
     aggregator: Aggregator = dataclasses.field(default_factory=Aggregator)
@@ -239,6 +262,8 @@ class Experiment(Table):
         tables = super().to_dict()
         if self.keep_weights == "last":
             del tables["keep_weights"]
+        if self.cohort == Cohort():
+            del tables["cohort"]
         for name in ROUND_TABLES:
             if getattr(self, name) == NAMING_TABLES[name]():
                 del tables[name]

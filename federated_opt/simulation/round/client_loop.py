@@ -20,7 +20,7 @@ class LoopState(NamedTuple):
     """What one step hands to the next, beside the weights that the task holds.
 
     Attributes:
-        position: The number of examples used so far, over all epochs.
+        position: Where the next batch begins in the client's order.
         optimizer: The optimizer's state. Inside the loop it is only the part that changes.
         memory: The algorithm's `client.memory`.
         scratch: The algorithm's `client.scratch`.
@@ -39,19 +39,21 @@ class Batches:
     """Cuts a client's epochs into batches. An epoch's last batch is short, never padded."""
 
     data: ClientData
-    rows: tf.Tensor
     epoch_size: tf.Tensor
+    begin: tf.Tensor
+    end: tf.Tensor
     batch_size: tf.Tensor
 
     @classmethod
     def of(cls, data: ClientData, batch_size: tf.Tensor) -> "Batches":
-        """Puts the epochs end to end."""
-        return cls(data, tf.reshape(data.order, [-1]), tf.shape(data.order)[1], batch_size)
+        """Unpacks the data's span."""
+        epoch_size, begin, end = tf.unstack(data.span)
+        return cls(data, epoch_size, begin, end, batch_size)
 
     def at(self, position: tf.Tensor) -> Batch:
         """Returns the batch that starts after this many examples."""
         size = tf.minimum(self.batch_size, self.epoch_size - position % self.epoch_size)
-        rows = tf.slice(self.rows, [position], [size])
+        rows = tf.slice(self.data.order, [position], [size])
         return self.data.examples.batch(rows, size)
 
     def mean_over_an_epoch(self, sum_of: Callable[[Batch], tf.Tensor]) -> tf.Tensor:
@@ -70,10 +72,10 @@ class Batches:
         return total / tf.cast(self.epoch_size, tf.float64)
 
     def count_before(self, position: tf.Tensor) -> tf.Tensor:
-        """Returns the number of batches in this many examples."""
+        """Returns the number of this round's batches before a position."""
         per_epoch = (self.epoch_size - 1) // self.batch_size + 1
         epochs, rest = position // self.epoch_size, position % self.epoch_size
-        return epochs * per_epoch + rest // self.batch_size
+        return epochs * per_epoch + (rest - self.begin) // self.batch_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,15 +90,14 @@ class ClientLoop:
     def run(self, descent: Descent) -> LoopState:
         """Takes a step for every batch."""
         first = LoopState(
-            position=tf.constant(0),
+            position=self.batches.begin,
             optimizer=descent.first_carried(),
             memory=self.client.memory,
             scratch=self.client.scratch,
             loss_sum=tf.zeros((), tf.float64),
         )
-        end = tf.size(self.batches.rows)
         (last,) = tf.while_loop(
-            lambda state: state.position < end,
+            lambda state: state.position < self.batches.end,
             lambda state: [self._step(state, descent)],
             [first],
             parallel_iterations=1,

@@ -73,7 +73,7 @@ class ClientWork:
 
         reported = hooks.all_finite([update, statistics, sent, extras, message])
         clients = tf.cast(reported, tf.float64)
-        examples = clients * tf.cast(tf.shape(data.order)[1], tf.float64)
+        examples = clients * tf.cast(data.span[0], tf.float64)
         weight = clients if self.aggregator.weighting == "uniform" else examples
         size += count_bytes([extras, statistics])
         totals = Totals(
@@ -103,7 +103,7 @@ class ClientWork:
         dtype = hooks.client_dtype(received)
         algorithm = hooks.bound(self.algorithm, broadcast.settings.hparams.algorithm, dtype)
         batches = Batches.of(data, broadcast.client_settings.batch_size)
-        steps = batches.count_before(tf.size(batches.rows))
+        steps = batches.count_before(batches.end)
         descent = self.optimizer.begin(broadcast, received, state.optimizer)
         examples = tf.cast(batches.epoch_size, dtype)
 
@@ -138,7 +138,7 @@ class ClientWork:
 
         client.memory, client.scratch = last.memory, last.scratch
         weights = replaced(broadcast.weights, task.trained())
-        loss = last.loss_sum / tf.cast(tf.size(batches.rows), tf.float64)
+        loss = last.loss_sum / tf.cast(batches.end - batches.begin, tf.float64)
         return Trained(weights, last.optimizer, loss, client)
 
     def _upload(

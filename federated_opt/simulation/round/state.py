@@ -71,16 +71,27 @@ class Broadcast(NamedTuple):
 
 
 class ClientData(NamedTuple):
-    """Examples, the rows to train on with a line per epoch, and the client's seed in this round."""
+    """What one client trains on in one round.
+
+    Attributes:
+        order: Its rows among `examples` in the order of training, for whole epochs end to end.
+        span: The length of an epoch, and the positions in `order` at which it begins and ends.
+    """
 
     examples: Rows
     order: tf.Tensor
+    span: tf.Tensor
     seed: tf.Tensor
 
     @classmethod
     def specs(cls, examples: Rows) -> "ClientData":
         """Returns the specs for examples with these specs."""
-        return cls(examples, tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([], tf.int64))
+        return cls(
+            examples,
+            tf.TensorSpec([None], tf.int32),
+            tf.TensorSpec([3], tf.int32),
+            tf.TensorSpec([], tf.int64),
+        )
 
 
 class Totals(NamedTuple):

@@ -71,6 +71,8 @@ class RunFolder(contextlib.ExitStack):
             f"{name}_{metric}" for name in identity.data.held_out for metric in metrics
         ]
         self._columns += ["bytes_up", "bytes_down"]
+        if identity.experiment.cohort.varies_in_size:
+            self._columns += ["clients", "absent_clients"]
 
     def resume(self, fresh: Progress, has_own_loss: bool) -> Progress:
         """Returns the progress that the folder holds, if any, and refuses that of another run."""

@@ -148,8 +148,9 @@ def _defined(figures: Mapping[str, float | None]) -> dict[str, float]:
 
 
 def _differs(key: str, experiments: Sequence[dict[str, Any]]) -> bool:
-    """A keyword that some optimizers lack is no difference, but a missing plain table is."""
-    counts_absence = key.partition(".")[0] in settings.ROUND_TABLES
+    """A keyword that some optimizers lack is no difference, but any other missing key is."""
+    table, _, name = key.partition(".")
+    counts_absence = table not in settings.ROLES or name in settings.Client.own_keys()
     return len({repr(one.get(key)) for one in experiments if key in one or counts_absence}) > 1
 
 

@@ -10,10 +10,17 @@ from federated_opt.simulation.experiment import names, settings
 def for_tff(experiment: Mapping[str, Any]) -> str:
     """Returns code that builds TFF's FedAvg for the user's `model_fn`, and notes what it lacks."""
     client, server = experiment["client"], experiment["server"]
+    length = (
+        f"{client['steps']} local steps"
+        if "steps" in client
+        else f"{client['epochs']} local epoch(s)"
+    )
     notes = [
         f"Tuned with {experiment['clients_per_round']} clients a round, {experiment['rounds']} "
-        f"rounds, batches of {client['batch_size']} and {client['epochs']} local epoch(s)."
+        f"rounds, batches of {client['batch_size']} and {length}."
     ]
+    if "cohort" in experiment:
+        notes.append("The conditions in [cohort] are yours to bring about when you choose clients.")
     if client["keep_state"]:
         notes.append("Clients kept their optimizer state, which TFF's FedAvg cannot do.")
     if client["schedule_by"] == "round":
