@@ -160,7 +160,7 @@ def test_compiled_metrics_keep_their_names_and_are_taken_for_each_client_and_the
     assert_figures(result.baseline, {"output_1_accuracy": share, "flag_auc": 0.5})
 
 
-@pytest.mark.parametrize("name", ["masked_tagger", "variable_lengths", "ignored_class"])
+@pytest.mark.parametrize("name", ["masked_tags", "variable_lengths", "ignored_class"])
 def test_trivial_predictor_learns_nothing_from_padding(name):
     data = CASES[name].data
     result = fo.simulation.run({"rounds": 1}, data=data, model=CASES[name].model)

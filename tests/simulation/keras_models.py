@@ -143,7 +143,13 @@ def multi_label():
 
 
 @case(TOKENS, TOKEN_TAGS, reference=sparse)
-def masked_tagger():
+def masked_tags():
+    return stack((6,), layers.Embedding(5, 3, mask_zero=True), layers.Dense(5), dtype="int32")
+
+
+@case(TOKENS, TOKEN_TAGS, reference=sparse)
+def recurrent_tagger():
+    # Keras 3.16 drops the mask at a recurrent layer, and a run has to follow it there too.
     recurrent = layers.SimpleRNN(3, return_sequences=True)
     return stack(
         (6,), layers.Embedding(5, 3, mask_zero=True), recurrent, layers.Dense(5), dtype="int32"

@@ -22,7 +22,7 @@ _ADDING = {"Add", "AddV2", "AddN"}
 # With a weight as an operand, these can give any number.
 _AFFINE = {
     *("BiasAdd", "MatMul", "BatchMatMulV2", "Einsum", "Sub", "FusedBatchNormV3", *_ADDING),
-    *("Conv2D", "Conv3D", "Conv2DBackpropInput", "DepthwiseConv2dNative"),
+    *("Conv2D", "Conv3D", "Conv2DBackpropInput", "DepthwiseConv2dNative", "GatherV2"),
 }
 _UNBOUNDED_ACTIVATIONS = {"Relu", "LeakyRelu", "Elu", "Selu", "Softplus", "Neg", "Sum"}
 _LOGARITHMS = {"LogSoftmax", "Log"}
