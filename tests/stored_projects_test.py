@@ -26,7 +26,8 @@ def test_run_resumes_and_then_notices_an_edit(project):
 
     rows = read_csv(project / "run/metrics.csv")
     assert_close(run(out=project / "run").weights, run().weights, 1e-5)
-    assert read_csv(project / "run/metrics.csv")[:2] == rows
+    uncounted = {"bytes_up": "", "bytes_down": ""}
+    assert read_csv(project / "run/metrics.csv")[:2] == [{**row, **uncounted} for row in rows]
     edit_the_model(project)
     with pytest.raises(fo.InputError, match=r"net.py has changed"):
         run(out=project / "run")
