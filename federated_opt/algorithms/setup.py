@@ -43,9 +43,8 @@ class Setup:
             raise InputError(f"{reason}, so the {role} optimizer must be this package's sgdm.")
         additions = _additions(optimizer, role == "server" or self.schedules_count_steps)
         if refused := sorted(additions.difference(allowed)):
-            fix = ' Or set client.schedule_by = "round".' * (
-                role == "client" and SCHEDULE in refused
-            )
+            may_count_rounds = role == "client" and SCHEDULE in refused
+            fix = ' Or set client.schedule_by = "round".' if may_count_rounds else ""
             raise InputError(f"{reason}, so remove from [{role}]: {listing(refused)}.{fix}")
         return additions
 

@@ -159,11 +159,14 @@ def _earlier_best(history: list[dict[str, Any]], name: str) -> str:
 def _print_keywords(keywords: dict[str, dict[str, Any]], prefix: str, by_role: bool = True) -> None:
     for name, keyword in keywords.items():
         default = str(keyword.get("default", "required")).lower()
-        ranges = [
-            f"{role} {low:g} to {high:g}" for role, (low, high) in keyword.get("search", {}).items()
-        ]
-        if not by_role:
-            ranges = [text.partition(" ")[2] for text in ranges[:1]]
+        spans = {
+            role: f"{low:g} to {high:g}" for role, (low, high) in keyword.get("search", {}).items()
+        }
+        ranges = (
+            [f"{role} {span}" for role, span in spans.items()]
+            if by_role
+            else list(spans.values())[:1]
+        )
         search = f"search: {', '.join(ranges)}" if ranges else ""
         print(f"  {prefix + name:30} {default:9} {keyword.get('valid', ''):13} {search}".rstrip())
 

@@ -214,7 +214,7 @@ class RuleOptimizer(Optimizer):
     def learning_rate_at(self, state: State, clock: Any) -> tf.Tensor:
         """Returns the float64 learning rate, with its schedule, after `clock` steps."""
         clock = tf.cast(clock, tf.float64)
-        return bind(self._rule, self._values(state, clock, tf.float32)).scheduled_rate(clock)
+        return bind(self._rule, self.hparams_at(state, clock)).scheduled_rate(clock)
 
     def hparams_at(self, state: State, clock: Any) -> dict[str, tf.Tensor]:
         """Returns each hyperparameter in float64, with its schedule, after `clock` steps."""

@@ -75,7 +75,7 @@ SCALES = {
 @pytest.mark.parametrize(("scale", "function"), [(s, f) for s in SCALES for f in SCALES[s]])
 def test_graph_shows_logits_or_probabilities_or_neither(scale, function):
     call = ModelCall(ending_in(function), tf.TensorSpec([None, 4]))
-    assert output_scale.of(call.traced_outputs()) == scale
+    assert output_scale.of(call.traced_outputs) == scale
 
 
 class OwnStep(keras.Sequential):

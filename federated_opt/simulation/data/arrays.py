@@ -164,12 +164,15 @@ def _join(sets: Sequence[ExampleSet], lengths_may_vary: bool = False) -> Example
     }
     if weighted := [one["sample_weight"] for one in sets if "sample_weight" in one]:
 
-        def ones(rows: int) -> Nest:
+        def weights_of(one: ExampleSet) -> Nest:
+            if "sample_weight" in one:
+                return one["sample_weight"]
+            rows = nests.count_rows(one["x"])
             return nests.map_arrays(
                 lambda like: np.ones((rows, *nests.values_of(like).shape[1:])), weighted[0]
             )
 
-        weights = [one.get("sample_weight", ones(nests.count_rows(one["x"]))) for one in sets]
+        weights = [weights_of(one) for one in sets]
         joined["sample_weight"] = nests.concatenate(
             "sample_weight", weights, isinstance(joined["y"], Padded)
         )

@@ -107,6 +107,13 @@ def decimal_mark(
     return "." if marks or separator == "," else None
 
 
+def check_finite(frame: pd.DataFrame, name: str, values: np.ndarray) -> None:
+    """Refuses infinity among the numbers that were read from a column."""
+    if np.isinf(values).any():
+        row = frame.index[np.argmax(np.isinf(values))]
+        raise InputError(f"Row {row}, column {name!r} is infinite. Mend the cell or empty it.")
+
+
 def matching_names(wanted: Sequence[str], present: Sequence[str]) -> dict[str, str]:
     """Returns, for each column that a model was trained on, its name in another table."""
     matches = {name: csv_file.matching_columns(name, present) for name in wanted}
@@ -137,9 +144,7 @@ def numbers_in(frame: pd.DataFrame, separator: str, data: settings.Data) -> dict
             if name in texts
             else frame[name].to_numpy(float, na_value=np.nan)
         )
-        if np.isinf(values).any():
-            row = frame.index[np.argmax(np.isinf(values))]
-            raise InputError(f"Row {row}, column {name!r} is infinite. Mend the cell or empty it.")
+        check_finite(frame, name, values)
         numbers[name] = np.where(np.isin(values, marks), np.nan, values)
     return numbers
 

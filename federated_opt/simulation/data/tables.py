@@ -53,9 +53,8 @@ def _from_table(frame: pd.DataFrame, separator: str, data: settings.Data) -> Exa
             if name in columns
             else frame[name].to_numpy(float, na_value=np.nan)
         )
-        if values is not None and np.isinf(values).any():
-            row = frame.index[np.argmax(np.isinf(values))]
-            raise InputError(f"Row {row}, column {name!r} is infinite. Mend the cell or empty it.")
+        if values is not None:
+            table_encoding.check_finite(frame, name, values)
         return values
 
     read = _labels(columns[label], numbers_in(label), data)

@@ -59,8 +59,9 @@ class ModelCall:
             return self.model(x, training=training)
         return _with_autograph()(self.model, x, training)
 
+    @functools.cached_property
     def traced_outputs(self) -> Nest:
-        """Returns the outputs as tensors of a graph, whose operations show what they are."""
+        """The outputs as tensors of a graph, whose operations show what they are."""
         found = []
         with explained("The model cannot be traced into a graph, as the simulator needs"):
             trace(lambda x: found.append(self(x, training=False)), self.x_specs)

@@ -24,8 +24,7 @@ def random_states(model: Any) -> list[Any]:
     if not hasattr(model, "submodules"):  # Keras 3 lists them among the variables.
         weights = {id(weight) for weight in model.weights}
         return [v for v in model.variables if id(v) not in weights and "seed_generator" in v.path]
-    # Keras 2 draws from kernels whose state cannot be set. Its switch for using a generator does
-    # nothing in the graphs that TFF builds, so each layer is handed one.
+    # Keras 2 draws from kernels whose state cannot be set, so each layer is handed a generator.
     states = []
     for layer in model.submodules:
         if (source := getattr(layer, "_random_generator", None)) is not None:

@@ -147,7 +147,7 @@ def _check_supported(model: Any, outputs: list[Any]) -> None:
 
 
 def _check_reaches_negatives(call: ModelCall) -> None:
-    if output_scale.is_never_negative(tf.nest.flatten(call.traced_outputs())[0]):
+    if output_scale.is_never_negative(tf.nest.flatten(call.traced_outputs)[0]):
         log.warning(
             "The label is standardized, and the model's last activation rules out values below its "
             "mean. Remove that activation, or set data.standardize_label = false."
@@ -177,7 +177,7 @@ def _scales(
     if models.is_built_in(chosen):
         return [output_scale.LOGITS]
     scales = []
-    for output, loss in zip(tf.nest.flatten(call.traced_outputs()), losses, strict=True):
+    for output, loss in zip(tf.nest.flatten(call.traced_outputs), losses, strict=True):
         shown = output_scale.of(output)
         if shown and chosen.outputs not in (None, shown):
             log.warning("`model.outputs` is followed, though the model seems to give %s.", shown)
