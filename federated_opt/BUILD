@@ -33,6 +33,7 @@ py_library(
         "//federated_opt/algorithms",
         "//federated_opt/cli",
         "//federated_opt/core",
+        "//federated_opt/learning",
         "//federated_opt/optimizers",
         "//federated_opt/simulation",
         "//federated_opt/sweep",

@@ -6,6 +6,7 @@ python_package(
         "//federated_opt:__pkg__",
         "//federated_opt/algorithms:__pkg__",
         "//federated_opt/cli:__pkg__",
+        "//federated_opt/learning:__subpackages__",
         "//federated_opt/simulation:__subpackages__",
         "//federated_opt/sweep:__subpackages__",
         "//federated_opt/testing:__pkg__",

@@ -11,15 +11,16 @@ from federated_opt.algorithms import FedAvg
 from federated_opt.core import randomness
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.protocol import Optimizer
+from federated_opt.learning.round import hooks
+from federated_opt.learning.round.client_optimizer import ClientOptimizer, zeros_of
+from federated_opt.learning.round.client_work import ClientWork
+from federated_opt.learning.round.definition import Round
+from federated_opt.learning.round.server_work import ServerWork
+from federated_opt.learning.round.state import Broadcast, ClientData, ClientState
 from federated_opt.simulation.data import arrays, labels, nests
 from federated_opt.simulation.data.examples import Encoded
 from federated_opt.simulation.experiment import names, seeds, settings
-from federated_opt.simulation.round import cohorts, descriptions, hooks
-from federated_opt.simulation.round.client_optimizer import ClientOptimizer
-from federated_opt.simulation.round.client_work import ClientWork
-from federated_opt.simulation.round.definition import Round
-from federated_opt.simulation.round.server_work import ServerWork
-from federated_opt.simulation.round.state import Broadcast, ClientData, ClientState
+from federated_opt.simulation.round import cohorts
 from federated_opt.simulation.tasks import feeding, implied_settings, keras_losses
 from federated_opt.simulation.tasks.data_shape import DataShape
 from federated_opt.simulation.tasks.keras_task import KerasTask
@@ -97,7 +98,7 @@ def train_client(
     )
     initial = keras_task.read()
 
-    zeros = descriptions.zeros_of(optimizer, state)
+    zeros = zeros_of(optimizer, state)
     work = ClientWork(ClientOptimizer(optimizer, keep_state=True, zeros=zeros), FedAvg(), Mean())
     server = ServerWork(optimizer, work.algorithm, work.aggregator)  # It never steps.
     one_round = Round(work, server, seed, client.batch_size, np.array([count]))

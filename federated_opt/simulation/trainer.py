@@ -10,6 +10,12 @@ import tensorflow as tf
 
 from federated_opt.core.errors import InputError, log
 from federated_opt.core.round_part import count_bytes
+from federated_opt.learning.round.client_optimizer import ClientOptimizer, zeros_of
+from federated_opt.learning.round.client_work import ClientWork
+from federated_opt.learning.round.definition import Round
+from federated_opt.learning.round.server_work import ServerWork
+from federated_opt.learning.round.state import RoundMetrics
+from federated_opt.learning.round.task import Inputs
 from federated_opt.simulation import builders, engines
 from federated_opt.simulation.builders import Method
 from federated_opt.simulation.data import limits
@@ -18,16 +24,9 @@ from federated_opt.simulation.engines.engine import Cohort, Engine, RoundResult
 from federated_opt.simulation.experiment import metric_names, settings
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
-from federated_opt.simulation.round import cohorts, faults, noise_check
-from federated_opt.simulation.round.client_optimizer import ClientOptimizer
-from federated_opt.simulation.round.client_work import ClientWork
-from federated_opt.simulation.round.definition import Round
-from federated_opt.simulation.round.descriptions import zeros_of
+from federated_opt.simulation.round import cohorts, descriptions, faults, noise_check
 from federated_opt.simulation.round.progress import Best, ClientStore, Progress, Row
-from federated_opt.simulation.round.server_work import ServerWork
-from federated_opt.simulation.round.state import RoundMetrics
 from federated_opt.simulation.tasks import feeding, model_call, models
-from federated_opt.simulation.tasks.task import Inputs
 
 _NO_TRAINING = RoundMetrics(train_loss=math.nan, clients=0, weights_are_finite=True, bytes_up=0)
 
@@ -103,7 +102,8 @@ class Trainer:
             engine_class = engines.find(self.experiment.engine)
             with faults.explained():
                 self._engine = engine_class(self._round, self._start, self.tasks, self._host)
-            self._host.graphs.get(("noise", self._round.graph_keys(self._start)), self._check_noise)
+            keys = descriptions.graph_keys(self._round, self._start)
+            self._host.graphs.get(("noise", keys), self._check_noise)
         return self._engine
 
     def step(self) -> Row:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from federated_opt.core.cache import Cache
+from federated_opt.learning.round.definition import Round, Start
+from federated_opt.learning.round.state import Broadcast, ClientState, RoundMetrics, ServerState
+from federated_opt.learning.round.task import Inputs
 from federated_opt.simulation.round.cohorts import Assignment
-from federated_opt.simulation.round.definition import Round, Start
-from federated_opt.simulation.round.state import Broadcast, ClientState, RoundMetrics, ServerState
-from federated_opt.simulation.tasks.task import Inputs
 from federated_opt.simulation.tasks.task_pool import TaskPool
 
 _Service = TypeVar("_Service")

@@ -8,12 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
-from federated_opt.simulation.engines.engine import Cohort, Engine, Host, RoundResult
-from federated_opt.simulation.round.client_work import ClientWork
-from federated_opt.simulation.round.cohorts import Assignment
-from federated_opt.simulation.round.definition import Round, Start
-from federated_opt.simulation.round.server_work import ServerWork
-from federated_opt.simulation.round.state import (
+from federated_opt.learning.round.client_work import ClientWork
+from federated_opt.learning.round.definition import Round, Start
+from federated_opt.learning.round.graphs import FlatFunction, specs_of, stacked_specs_of, trace
+from federated_opt.learning.round.server_work import ServerWork
+from federated_opt.learning.round.state import (
     Broadcast,
     ClientData,
     ClientOutput,
@@ -26,9 +25,11 @@ from federated_opt.simulation.round.state import (
     add_totals,
     zeros,
 )
-from federated_opt.simulation.tasks.graphs import FlatFunction, specs_of, stacked_specs_of, trace
+from federated_opt.learning.round.task import Rows
+from federated_opt.simulation.engines.engine import Cohort, Engine, Host, RoundResult
+from federated_opt.simulation.round import descriptions
+from federated_opt.simulation.round.cohorts import Assignment
 from federated_opt.simulation.tasks.keras_task import KerasTask
-from federated_opt.simulation.tasks.task import Rows
 from federated_opt.simulation.tasks.task_pool import TaskPool
 
 
@@ -38,7 +39,7 @@ class LocalEngine(Engine):
     def __init__(self, definition: Round, start: Start, tasks: TaskPool, host: Host) -> None:
         self._tasks = tasks
         # The two sides are kept apart, so a sweep traces each optimizer once, not each pair.
-        client_key, server_key = definition.graph_keys(start)
+        client_key, server_key = descriptions.graph_keys(definition, start)
         self._lanes = host.graphs.get(
             ("local clients", tasks, client_key),
             lambda: [_trace_lane(definition.client, task, start) for task in tasks.all],

@@ -10,19 +10,20 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from federated_opt.core.round_part import Nest
-from federated_opt.simulation.data import nests
-from federated_opt.simulation.engines import tff_worker
-from federated_opt.simulation.engines.engine import Cohort, Engine, Host, RoundResult
-from federated_opt.simulation.engines.tff_graphs import Computation, type_of
-from federated_opt.simulation.round.definition import Round, Start
-from federated_opt.simulation.round.state import (
+from federated_opt.learning.round.definition import Round, Start
+from federated_opt.learning.round.graphs import specs_of, stacked_specs_of
+from federated_opt.learning.round.state import (
     Broadcast,
     ClientData,
     RoundMetrics,
     ServerState,
     zeros,
 )
-from federated_opt.simulation.tasks.graphs import specs_of, stacked_specs_of
+from federated_opt.simulation.data import nests
+from federated_opt.simulation.engines import tff_worker
+from federated_opt.simulation.engines.engine import Cohort, Engine, Host, RoundResult
+from federated_opt.simulation.engines.tff_graphs import Computation, type_of
+from federated_opt.simulation.round import descriptions
 from federated_opt.simulation.tasks.task_pool import TaskPool
 
 
@@ -31,7 +32,7 @@ class TffEngine(Engine):
 
     def __init__(self, definition: Round, start: Start, tasks: TaskPool, host: Host) -> None:
         self._computation = host.graphs.get(
-            ("tff", tasks, definition.graph_keys(start)),
+            ("tff", tasks, descriptions.graph_keys(definition, start)),
             lambda: _federated_round(definition, start, tasks),
         )
         self._context = host.service("tff", lambda: tff_worker.execution_context(len(tasks.all)))

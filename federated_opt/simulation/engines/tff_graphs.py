@@ -16,7 +16,7 @@ import tensorflow_federated as tff
 
 from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Nest
-from federated_opt.simulation.tasks.graphs import FlatFunction, operation_types
+from federated_opt.learning.round.graphs import FlatFunction, operation_types
 
 
 class Computation:

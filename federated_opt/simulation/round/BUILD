@@ -11,11 +11,9 @@ python_package(
         "//federated_opt/testing:__pkg__",
     ],
     deps = [
-        "//federated_opt/aggregators",
-        "//federated_opt/algorithms",
         "//federated_opt/core",
+        "//federated_opt/learning/round",
         "//federated_opt/simulation/data",
         "//federated_opt/simulation/experiment",
-        "//federated_opt/simulation/tasks",
     ],
 )

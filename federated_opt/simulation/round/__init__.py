@@ -1,1 +1,1 @@
-"""A round, defined once as TensorFlow functions. The engines only decide where they run."""
+"""The simulator's part in a round: who trains on what, and what is carried to the next."""

@@ -4,25 +4,16 @@ import json
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import tensorflow as tf
+
 from federated_opt.core import curves, declarations, registry
 from federated_opt.core.errors import InputError
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.round_part import RoundPart
 from federated_opt.core.rule_optimizer import RuleOptimizer
+from federated_opt.learning.round.client_optimizer import first_hparams, zeros_of
+from federated_opt.learning.round.definition import Round, Start
 from federated_opt.simulation.experiment import names
-
-
-def first_hparams(optimizer: Optimizer) -> Any:
-    """Returns the hyperparameters that an optimizer starts with."""
-    return optimizer.get_hparams(optimizer.initialize(()))
-
-
-def zeros_of(optimizer: Optimizer, state: Any = None) -> tuple[str, ...]:
-    """Returns which of momentum and the like are off, in a new state or in this one."""
-    if type(optimizer) is not RuleOptimizer:  # A subclass may turn them on as it goes.
-        return ()
-    values = first_hparams(optimizer) if state is None else state
-    return tuple(name for name in optimizer.skipped_at_zero if values[name] == 0)
 
 
 def describe(optimizer: Optimizer) -> dict[str, Any]:
@@ -37,7 +28,17 @@ def describe(optimizer: Optimizer) -> dict[str, Any]:
     return {"optimizer": names.given(name), **values}
 
 
-def optimizer_key(optimizer: Optimizer, is_float64: bool) -> Hashable:
+def graph_keys(definition: Round, start: Start) -> tuple[Hashable, Hashable]:
+    """Returns a key for each side, which is equal for rounds that can share its graph."""
+    is_float64 = any(weight.dtype == tf.float64 for weight in start.server.weights)
+    parts = _part_key(definition.client.algorithm), _part_key(definition.client.aggregator)
+    client = definition.client.optimizer
+    client_key = _optimizer_key(client.optimizer, is_float64)
+    server_key = _optimizer_key(definition.server.optimizer, is_float64)
+    return (parts, client_key, client.schedule_by_round, client.keep_state), (parts, server_key)
+
+
+def _optimizer_key(optimizer: Optimizer, is_float64: bool) -> Hashable:
     """Returns a key that is equal for optimizers that differ only in what their state holds."""
     config = describe(optimizer)
     if not isinstance(optimizer, RuleOptimizer) or names.mark_of(config["optimizer"]):
@@ -57,6 +58,6 @@ def optimizer_key(optimizer: Optimizer, is_float64: bool) -> Hashable:
     return type(optimizer.rule), json.dumps(strip(config), sort_keys=True), zeros_of(optimizer)
 
 
-def part_key(part: RoundPart) -> Hashable:
+def _part_key(part: RoundPart) -> Hashable:
     """The same for an algorithm or aggregator, whose hyperparameters are a graph's inputs."""
     return type(part), repr(declarations.options_only(part)), tuple(curves.curves_of(part))

@@ -9,10 +9,10 @@ from federated_opt.core import randomness
 from federated_opt.core.declarations import is_built_in
 from federated_opt.core.round_part import Nest, Weights
 from federated_opt.core.rule_optimizer import RuleOptimizer
-from federated_opt.simulation.round.definition import Round, Start
-from federated_opt.simulation.round.state import ClientData, zeros
-from federated_opt.simulation.tasks.graphs import specs_of, trace
-from federated_opt.simulation.tasks.task import Batch, BatchResult, Gradient, Rows, Task
+from federated_opt.learning.round.definition import Round, Start
+from federated_opt.learning.round.graphs import specs_of, trace
+from federated_opt.learning.round.state import ClientData, zeros
+from federated_opt.learning.round.task import Batch, BatchResult, Gradient, Rows, Task
 
 
 @dataclasses.dataclass

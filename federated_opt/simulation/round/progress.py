@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.simulation.round.state import ClientState, ServerState
+from federated_opt.learning.round.state import ClientState, ServerState
 
 Row: TypeAlias = dict[str, Any]
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
+from federated_opt.learning.round.graphs import FlatFunction, specs_of, trace
+from federated_opt.learning.round.task import Batch, Rows
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.scoring.metrics import Metrics
 from federated_opt.simulation.tasks import feeding, model_call, objectives
-from federated_opt.simulation.tasks.graphs import FlatFunction, specs_of, trace
 from federated_opt.simulation.tasks.keras_task import KerasTask
-from federated_opt.simulation.tasks.task import Batch, Rows
 from federated_opt.simulation.tasks.task_pool import TaskPool
 
 

@@ -11,6 +11,8 @@ import tensorflow as tf
 
 from federated_opt.core.errors import log
 from federated_opt.core.round_part import Nest
+from federated_opt.learning.round.graphs import FlatFunction
+from federated_opt.learning.round.task import Inputs
 from federated_opt.simulation.data import limits, nests
 from federated_opt.simulation.data.examples import NO_OWNER, FederatedData
 from federated_opt.simulation.experiment import metric_names, settings
@@ -18,9 +20,7 @@ from federated_opt.simulation.scoring import trivial
 from federated_opt.simulation.scoring.batch_scores import BatchScores, ScoringGraphs
 from federated_opt.simulation.scoring.metrics import Predictions
 from federated_opt.simulation.tasks import feeding, model_call
-from federated_opt.simulation.tasks.graphs import FlatFunction
 from federated_opt.simulation.tasks.readout import VALUES, Readout
-from federated_opt.simulation.tasks.task import Inputs
 from federated_opt.simulation.tasks.task_plan import LossSource
 
 Figures = dict[str, float]

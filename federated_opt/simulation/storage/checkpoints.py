@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from federated_opt.core import structures
 from federated_opt.core.errors import InputError
+from federated_opt.learning.round.state import ByPart, ClientState, ServerState
 from federated_opt.simulation.round.progress import Best, Progress
-from federated_opt.simulation.round.state import ByPart, ClientState, ServerState
 from federated_opt.simulation.storage import files
 
 FORMAT_VERSION = 2

@@ -6,12 +6,12 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError, unknown_name
+from federated_opt.learning.round.task import Rows
 from federated_opt.simulation.data import nests
 from federated_opt.simulation.data.examples import Encoded, FederatedData
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.tasks.data_shape import DataShape
 from federated_opt.simulation.tasks.readout import CLASSES
-from federated_opt.simulation.tasks.task import Rows
 from federated_opt.simulation.tasks.task_plan import TaskPlan
 
 _TRUTH_VALUES = {"false": "0", "true": "1"}

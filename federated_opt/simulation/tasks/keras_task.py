@@ -9,6 +9,8 @@ import tensorflow as tf
 from federated_opt.core import structures
 from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Weights
+from federated_opt.learning.round.graphs import specs_of
+from federated_opt.learning.round.task import Batch, BatchResult, Gradient, Rows
 from federated_opt.simulation.data import nests
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.tasks import (
@@ -22,9 +24,7 @@ from federated_opt.simulation.tasks import (
     task_plan,
 )
 from federated_opt.simulation.tasks.data_shape import DataShape
-from federated_opt.simulation.tasks.graphs import specs_of
 from federated_opt.simulation.tasks.loss_scaling import LossScale
-from federated_opt.simulation.tasks.task import Batch, BatchResult, Gradient, Rows
 from federated_opt.simulation.tasks.task_plan import LossSource
 
 

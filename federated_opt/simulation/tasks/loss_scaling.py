@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from federated_opt.simulation.tasks.task import Gradient
+from federated_opt.learning.round.task import Gradient
 
 _FIRST_SCALE = 2.0**15  # As in Keras.
 

@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError
+from federated_opt.learning.round.graphs import trace
 from federated_opt.simulation.data import examples, nests
 from federated_opt.simulation.data.nests import Nest, Padded
-from federated_opt.simulation.tasks.graphs import trace
 
 MADE_UP_ROWS = 3
 

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from federated_opt.core.errors import listing, log
-from federated_opt.simulation.tasks.graphs import operation_types
+from federated_opt.learning.round.graphs import operation_types
 
 _UNSEEDED_OPERATIONS = {
     "RandomUniform",

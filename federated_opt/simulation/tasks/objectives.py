@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from federated_opt.learning.round.task import Batch
 from federated_opt.simulation.data import nests
 from federated_opt.simulation.data.nests import Nest
 from federated_opt.simulation.tasks import keras_losses
 from federated_opt.simulation.tasks.model_call import ModelCall, mask_of
 from federated_opt.simulation.tasks.readout import VALUES, Readout
-from federated_opt.simulation.tasks.task import Batch
 from federated_opt.simulation.tasks.task_plan import TaskPlan
 
 

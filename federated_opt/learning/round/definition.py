@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +10,12 @@ import tensorflow as tf
 from federated_opt.core import curves, hparams, randomness
 from federated_opt.core.curves import Curve
 from federated_opt.core.round_part import Nest, RoundPart, Weights, count_bytes
-from federated_opt.simulation.round import descriptions, hooks
-from federated_opt.simulation.round.client_work import ClientWork
-from federated_opt.simulation.round.server_work import ServerWork
-from federated_opt.simulation.round.state import (
+from federated_opt.learning.round import hooks
+from federated_opt.learning.round.client_optimizer import first_hparams
+from federated_opt.learning.round.client_work import ClientWork
+from federated_opt.learning.round.graphs import specs_of
+from federated_opt.learning.round.server_work import ServerWork
+from federated_opt.learning.round.state import (
     Broadcast,
     ByPart,
     ClientSettings,
@@ -22,8 +23,7 @@ from federated_opt.simulation.round.state import (
     RoundSettings,
     ServerState,
 )
-from federated_opt.simulation.tasks.graphs import specs_of
-from federated_opt.simulation.tasks.task import Task
+from federated_opt.learning.round.task import Task
 
 
 class Start(NamedTuple):
@@ -63,15 +63,6 @@ class Round:
                 client = client._replace(optimizer=client_optimizer.new_state(trainable, given))
         return Start(server, self.broadcast(server, rounds_done=0), client)
 
-    def graph_keys(self, start: Start) -> tuple[Hashable, Hashable]:
-        """Returns a key for each side, which is equal for rounds that can share its graph."""
-        is_float64 = any(weight.dtype == tf.float64 for weight in start.server.weights)
-        parts = tuple(descriptions.part_key(part) for part, _ in self._parts)
-        client = self.client.optimizer
-        client_key = descriptions.optimizer_key(client.optimizer, is_float64)
-        server_key = descriptions.optimizer_key(self.server.optimizer, is_float64)
-        return (parts, client_key, client.schedule_by_round, client.keep_state), (parts, server_key)
-
     def broadcast(self, state: ServerState, rounds_done: int) -> Broadcast:
         """Returns what the clients of the next round receive."""
         settings = self._unchanging.settings._replace(
@@ -93,7 +84,7 @@ class Round:
         settings = RoundSettings(
             np.int64(self.seed), 0, ByPart(), np.float64(population), sizes.mean()
         )
-        client = ClientSettings(descriptions.first_hparams(optimizer), self.batch_size)
+        client = ClientSettings(first_hparams(optimizer), self.batch_size)
         return tf.nest.map_structure(
             tf.convert_to_tensor, Broadcast((), ByPart(), settings, client)
         )

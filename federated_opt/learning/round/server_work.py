@@ -10,8 +10,8 @@ from federated_opt.core import randomness
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.round_part import Nest, Weights
 from federated_opt.core.rule_optimizer import RuleOptimizer
-from federated_opt.simulation.round import hooks
-from federated_opt.simulation.round.state import (
+from federated_opt.learning.round import hooks
+from federated_opt.learning.round.state import (
     ByPart,
     RoundMetrics,
     RoundSettings,
@@ -19,7 +19,7 @@ from federated_opt.simulation.round.state import (
     Stack,
     Totals,
 )
-from federated_opt.simulation.tasks.task import Task, replaced
+from federated_opt.learning.round.task import Task, replaced
 
 
 @dataclasses.dataclass(frozen=True)

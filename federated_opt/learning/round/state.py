@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest, Weights
-from federated_opt.simulation.tasks.task import Rows
+from federated_opt.learning.round.task import Rows
 
 
 class ByPart(NamedTuple):

@@ -12,10 +12,10 @@ from federated_opt.core import randomness
 from federated_opt.core.errors import InputError
 from federated_opt.core.hparams import as_float64
 from federated_opt.core.round_part import Nest, Weights, count_bytes
-from federated_opt.simulation.round import hooks
-from federated_opt.simulation.round.client_loop import Batches, ClientLoop
-from federated_opt.simulation.round.client_optimizer import ClientOptimizer, Descent
-from federated_opt.simulation.round.state import (
+from federated_opt.learning.round import hooks
+from federated_opt.learning.round.client_loop import Batches, ClientLoop
+from federated_opt.learning.round.client_optimizer import ClientOptimizer, Descent
+from federated_opt.learning.round.state import (
     Broadcast,
     ByPart,
     ClientData,
@@ -24,7 +24,7 @@ from federated_opt.simulation.round.state import (
     Stack,
     Totals,
 )
-from federated_opt.simulation.tasks.task import Task, replaced
+from federated_opt.learning.round.task import Task, replaced
 
 
 class Trained(NamedTuple):

@@ -10,10 +10,10 @@ from federated_opt.algorithms import Algorithm, Client, Step
 from federated_opt.core import randomness
 from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Nest, Weights
-from federated_opt.simulation.round import hooks
-from federated_opt.simulation.round.client_optimizer import Descent
-from federated_opt.simulation.round.state import ClientData
-from federated_opt.simulation.tasks.task import Batch, BatchResult, Gradient, Task
+from federated_opt.learning.round import hooks
+from federated_opt.learning.round.client_optimizer import Descent
+from federated_opt.learning.round.state import ClientData
+from federated_opt.learning.round.task import Batch, BatchResult, Gradient, Task
 
 
 class LoopState(NamedTuple):

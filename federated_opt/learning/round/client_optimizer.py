@@ -14,8 +14,8 @@ from federated_opt.core.errors import InputError
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.round_part import Nest, Weights
 from federated_opt.core.rule_optimizer import RuleOptimizer
-from federated_opt.simulation.round.state import Broadcast
-from federated_opt.simulation.tasks.graphs import specs_of
+from federated_opt.learning.round.graphs import specs_of
+from federated_opt.learning.round.state import Broadcast
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,6 +128,19 @@ class ClientOptimizer:
             state = self.optimizer.begin_round(state, weights)
         clock = broadcast.settings.rounds_done if self.schedule_by_round else None
         return _RuleDescent(self.optimizer, state, clock, self.zeros)
+
+
+def first_hparams(optimizer: Optimizer) -> Nest:
+    """Returns the hyperparameters that an optimizer starts with."""
+    return optimizer.get_hparams(optimizer.initialize(()))
+
+
+def zeros_of(optimizer: Optimizer, state: Nest = None) -> tuple[str, ...]:
+    """Returns which of momentum and the like are off, in a new state or in this one."""
+    if type(optimizer) is not RuleOptimizer:  # A subclass may turn them on as it goes.
+        return ()
+    values = first_hparams(optimizer) if state is None else state
+    return tuple(name for name in optimizer.skipped_at_zero if values[name] == 0)
 
 
 def _require_rate(hparams: Mapping[str, Nest]) -> None:

@@ -1,0 +1,10 @@
+load("//:bazel/python_package.bzl", "python_package")
+
+python_package(
+    name = "learning",
+    visibility = [
+        "//federated_opt:__pkg__",
+        "//federated_opt/simulation:__subpackages__",
+        "//federated_opt/sweep:__subpackages__",
+    ],
+)

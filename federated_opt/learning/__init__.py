@@ -1,0 +1,1 @@
+"""Federated algorithms as processes for TFF's own models."""
