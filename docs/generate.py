@@ -63,8 +63,17 @@ start at zero. Means follow `aggregator.weighting`: by `examples`, or `uniform`.
 
 `metrics.csv` counts `bytes_up` and `bytes_down` in each round: the weights that training changes,
 the algorithm's own messages, and the aggregator's. BatchNorm's statistics bypass the aggregator,
-and are always averaged. Aggregators that hold every update at once may hold 8 GiB of them, at 8
+and are averaged. Aggregators that hold every update at once may hold 8 GiB of them, at 8
 bytes a value. With the others, memory does not grow with the cohort, apart from clients' states.
+
+[Personal models and baselines](personal-models.md) and [Privacy](privacy.md) have their own pages.
+[In stock TFF](stock-tff.md) runs the same classes on TFF's own models.
+
+On the `tff` engine, `aggregator=` also takes any of TFF's aggregation factories, such as
+`tff.learning.robust_aggregator()`. In a file, write `aggregator.name = "module:function"` for a
+function without arguments that returns one. Its state is checkpointed. `bytes_up` stays empty,
+noise of its own does not follow the seed, and no epsilon is reported. An unweighted factory counts
+a client that sent NaN as zeros.
 """
 
 

@@ -8,12 +8,21 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from federated_opt import aggregators as aggregators
     from federated_opt import algorithms as algorithms
+    from federated_opt import learning as learning
     from federated_opt import simulation as simulation
     from federated_opt import sweep as sweep
     from federated_opt import testing as testing
     from federated_opt._api import *  # noqa: F403
 
-_SUBMODULES = ("aggregators", "algorithms", "schedules", "simulation", "sweep", "testing")
+_SUBMODULES = (
+    "aggregators",
+    "algorithms",
+    "learning",
+    "schedules",
+    "simulation",
+    "sweep",
+    "testing",
+)
 
 
 def __getattr__(name: str) -> Any:

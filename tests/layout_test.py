@@ -69,7 +69,10 @@ def test_visibility_allows_no_cycle():
 
 @pytest.mark.parametrize("name", sorted(fo.Algorithm.registry.built_in.keys() - {"fedavg"}))
 def test_an_algorithm_is_one_file(name):
-    mentions = {p for p in PACKAGE.rglob("*.py") if name in p.read_text().lower()}
+    # Two names are ordinary words, so only their use as a name or a string counts.
+    pattern = rf"\"{name}\"|\b{name.title()}\b" if name in ("alone", "pooled") else None
+    pattern = pattern or rf"(?i){name}(?![ _]?lite)"
+    mentions = {p for p in PACKAGE.rglob("*.py") if re.search(pattern, p.read_text())}
     assert mentions == {PACKAGE / "algorithms" / file for file in (f"{name}.py", "__init__.py")}
 
 

@@ -1,11 +1,23 @@
 """Aggregators of the clients' updates. Importing this package registers them."""
 
+from federated_opt.aggregators.accounting import Sampling
 from federated_opt.aggregators.base import Aggregator
 from federated_opt.aggregators.clip import Clip
+from federated_opt.aggregators.dp import DP
 from federated_opt.aggregators.mean import Mean
 from federated_opt.aggregators.median import Median
 from federated_opt.aggregators.quantize import Quantize
 from federated_opt.aggregators.top_k import TopK
 from federated_opt.aggregators.trimmed_mean import TrimmedMean
 
-__all__ = ["Aggregator", "Clip", "Mean", "Median", "Quantize", "TopK", "TrimmedMean"]
+__all__ = [
+    "DP",
+    "Aggregator",
+    "Clip",
+    "Mean",
+    "Median",
+    "Quantize",
+    "Sampling",
+    "TopK",
+    "TrimmedMean",
+]

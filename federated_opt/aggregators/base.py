@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import tensorflow as tf
 
-from federated_opt.core.errors import check_names
+from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.names import Registry
 from federated_opt.core.round_part import Client, Nest, RoundPart, Server, Weights, count_bytes
 
@@ -21,6 +21,9 @@ class Aggregator(RoundPart):
             with the cohort.
         estimates_mean: Whether the result stands for the mean of the updates, as it does with
             compression, and not with clipping or a median.
+        is_private: Whether it hides each client behind noise. The messages' sum is then divided by
+            the configured size of the cohort, the server steps even if no client reports, and
+            whatever would pass by the aggregator is refused.
         weighting: A client's weight in every mean: its "examples", or "uniform".
     """
 
@@ -28,6 +31,7 @@ class Aggregator(RoundPart):
     registry = Registry["Aggregator"]("aggregator")
     stacks: ClassVar[bool] = False
     estimates_mean: ClassVar[bool] = True
+    is_private: ClassVar[bool] = False
 
     _: dataclasses.KW_ONLY
     weighting: str = "examples"
@@ -35,12 +39,17 @@ class Aggregator(RoundPart):
     def check(self) -> None:
         super().check()
         check_names("`weighting`", [self.weighting], ("examples", "uniform"))
+        if self.is_private and self.weighting != "uniform":
+            raise InputError(
+                f"{self.name} bounds each client's say, so it needs uniform weights; remove "
+                "`weighting`."
+            )
 
     def encode(self, client: Client, update: Weights) -> Nest:
         """Returns the message that the client sends in place of its update."""
         return update
 
-    def bytes_sent(self, message: Nest) -> tf.Tensor | int:
+    def bytes_sent(self, message: Nest) -> tf.Tensor | float:
         """Returns the size that a message would have on a network."""
         return count_bytes(message)
 

@@ -49,17 +49,14 @@ class Clip(Aggregator):
 
     def encode(self, client: Client, update: Weights) -> Nest:
         limit = self.clip_norm if self.target_quantile is None else client.shared
-        # Float32 squares can overflow, and the longest updates are the ones that matter here.
-        norm = tf.sqrt(squared_norm(each(lambda d: tf.cast(d, tf.float64), update)))
-        limit = tf.cast(limit, tf.float64)
-        factor = limit / tf.maximum(norm, limit)
-        message = {"update": each(lambda d: tf.cast(factor, d.dtype) * d, update)}
+        shortened, is_within = clipped(update, limit)
+        message = {"update": shortened}
         if self.target_quantile is None:
             return message
         # Dividing by the client's weight lets a weighted mean count heads.
         return {
             **message,
-            "within": tf.cast(norm <= limit, tf.float64) / tf.cast(client.weight, tf.float64),
+            "within": tf.cast(is_within, tf.float64) / tf.cast(client.weight, tf.float64),
         }
 
     def bytes_sent(self, message: Nest) -> int:
@@ -70,3 +67,12 @@ class Clip(Aggregator):
             share = messages["within"] * server.total_weight / server.clients
             server.shared *= tf.exp(-_ADAPTATION_RATE * (share - self.target_quantile))
         return messages["update"]
+
+
+def clipped(update: Weights, limit: tf.Tensor) -> tuple[Weights, tf.Tensor]:
+    """Returns the update at a norm of at most `limit`, and whether it was within that."""
+    # Float32 squares can overflow, and the longest updates are the ones that matter here.
+    norm = tf.sqrt(squared_norm(each(lambda d: tf.cast(d, tf.float64), update)))
+    limit = tf.cast(limit, tf.float64)
+    factor = limit / tf.maximum(norm, limit)
+    return each(lambda d: tf.cast(factor, d.dtype) * d, update), norm <= limit

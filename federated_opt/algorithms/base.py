@@ -1,12 +1,13 @@
 """What the author of a federated algorithm writes. The base class is FedAvg."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 import tensorflow as tf
 
 from federated_opt.algorithms.setup import Setup
+from federated_opt.core.errors import InputError
 from federated_opt.core.names import Registry
 from federated_opt.core.round_part import Client, Nest, RoundPart, Server, Weights
 from federated_opt.core.rule import Rule
@@ -36,6 +37,24 @@ class Step:
         return self._rate()
 
 
+@dataclasses.dataclass(frozen=True)
+class ModelWeight:
+    """One of a model's weights, trainable or not.
+
+    Attributes:
+        name: The variable's name.
+        is_trainable: Whether optimizers change it.
+        layer: Its innermost Keras layer, counted from 0 among those with weights, in the order in
+            which the model calls them. `None` if the model does not show that.
+        is_batch_norm: Whether that layer is a `BatchNormalization`.
+    """
+
+    name: str
+    is_trainable: bool
+    layer: int | None
+    is_batch_norm: bool
+
+
 class Algorithm(RoundPart):
     """Federated averaging. Subclass it, and override the methods in which your algorithm differs.
 
@@ -49,15 +68,35 @@ class Algorithm(RoundPart):
             optimizer: the rule that then takes the step, with the algorithm's keywords among its
             own.
         weighting: The aggregator's `weighting`, if the algorithm is right with only one.
+        fixes_server_step: Whether the server's step is part of its equations, so that a sweep
+            searches no setting of the server's optimizer by itself.
+        baseline: For training without a server, what each model trains on: a "client"'s examples,
+            or "all". Every model then trains in every round, and keeps its optimizer's state.
     """
 
     name = "fedavg"
     registry = Registry["Algorithm"]("algorithm")
     as_server_optimizer: ClassVar[type[Rule] | None] = None
     weighting: ClassVar[str | None] = None
+    fixes_server_step: ClassVar[bool] = False
+    baseline: ClassVar[str | None] = None
 
     def check_setup(self, setup: Setup) -> None:
         """Raises `InputError` for optimizers or an aggregator with which it would be wrong."""
+
+    def private(self, weights: Sequence[ModelWeight]) -> Sequence[bool]:
+        """Returns, for each weight, whether every client keeps its own. It is not traced.
+
+        Such a weight starts as the model's, never travels, and is used to score its client.
+        """
+        return [False] * len(weights)
+
+    def survey(self, client: Client) -> Nest:
+        """Returns what the client sends before any trains, in an exchange of its own.
+
+        The cohort's mean comes back as `client.survey`, and stays as `server.survey`.
+        """
+        return ()
 
     def begin(self, client: Client) -> Weights:
         """Returns the weights from which the client trains."""
@@ -83,6 +122,42 @@ class Algorithm(RoundPart):
         """Returns what the server optimizer steps on, given each uploaded entry's aggregate."""
         return mean["update"]
 
+    def client_optimizer_gradient(self, server: Server, mean: Mapping[str, Nest]) -> Weights:
+        """Returns the gradient on which the server advances the client optimizer's state.
+
+        Override it to have the server hold that state. Clients then step with it, and leave it as
+        it is. `server.shared` is as `pseudo_gradient` left it.
+        """
+        return ()
+
     def evaluation_weights(self, weights: Weights, shared: Nest) -> Weights:
         """Returns the weights to evaluate and save, given the server's. It is not traced."""
         return weights
+
+
+def defines(algorithm: Algorithm, method: str) -> bool:
+    """Returns whether an algorithm overrides a method, which then brings in a part of the round."""
+    return getattr(type(algorithm), method) is not getattr(Algorithm, method)
+
+
+def check_combination(algorithm: Algorithm, setup: Setup) -> None:
+    """Refuses what the algorithm refuses, and what would void an aggregator's privacy."""
+    if setup.aggregator.is_private:
+        name = setup.aggregator.name
+        if defines(algorithm, "survey"):
+            raise unprotected(algorithm.name, name, "the answers to its survey")
+        if setup.keeps_state or defines(algorithm, "memory") or defines(algorithm, "private"):
+            keeper = "`client.keep_state`" if setup.keeps_state else algorithm.name
+            raise InputError(
+                f"The accounting of {name} holds for clients that keep nothing between rounds, so "
+                f"it cannot go with {keeper}."
+            )
+    algorithm.check_setup(setup)
+
+
+def unprotected(sender: str, aggregator: str, what: str) -> InputError:
+    """Returns the error for a message that would pass by a private aggregator's noise."""
+    return InputError(
+        f"{sender} sends more than the update ({what}), and {aggregator} adds noise to the update "
+        "only, so its epsilon would not hold. Choose another algorithm or aggregator."
+    )

@@ -28,6 +28,7 @@ class FedDyn(Algorithm):
     name = "feddyn"
     source = "alpemreacar/FedDyn"
     weighting = "uniform"
+    fixes_server_step = True
     sends_shared = False
 
     alpha: Value = hparam(0.01, POSITIVE, search=(1e-3, 1.0))

@@ -48,6 +48,25 @@ class Setup:
             raise InputError(f"{reason}, so remove from [{role}]: {listing(refused)}.{fix}")
         return additions
 
+    def require_shareable_state(self, reason: str) -> None:
+        """Refuses a client optimizer whose state would be wrong if the server held it."""
+        optimizer = self.client_optimizer
+        if self.keeps_state:
+            raise InputError(f"{reason}, so remove `client.keep_state`.")
+        if not isinstance(optimizer, RuleOptimizer):
+            return
+        for part in (optimizer.rule, *optimizer.wrappers):
+            averages = type(part).evaluation_weight is not Rule.evaluation_weight
+            if averages or getattr(part, "per_round", False):
+                raise InputError(
+                    f"{reason}, so clients cannot use {part.name}, which follows their own weights."
+                )
+        has_cycle = "cycle_length" in optimizer.rule.declarations()
+        if self.schedules_count_steps and (has_cycle or SCHEDULE in _additions(optimizer, True)):
+            raise InputError(
+                f'{reason}, so its schedule cannot count steps. Set client.schedule_by = "round".'
+            )
+
     def require_mean(self, reason: str) -> None:
         """Refuses an aggregator whose result does not stand for the mean of the updates."""
         if not self.aggregator.estimates_mean:

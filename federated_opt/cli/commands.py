@@ -41,6 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     absent = sum(row.get("absent_clients", 0) for row in result.history)
     if dropped := sum(row["dropped_clients"] for row in result.history) - absent:
         print(f"  {dropped} client updates were not finite, and were dropped.")
+    if result.privacy:
+        print(verdicts.about_privacy(result.privacy))
     print(f"Saved in {result.folder}")
     return 1 if result.reason else 0
 
@@ -82,7 +84,8 @@ def predict(arguments: argparse.Namespace) -> int:
     from federated_opt.simulation.storage import files
     from federated_opt.simulation.trained import loading
 
-    frame = loading.load(arguments.run, overrides=_overrides(arguments)).predict(arguments.input)
+    trained = loading.load(arguments.run, overrides=_overrides(arguments), client=arguments.client)
+    frame = trained.predict(arguments.input)
     cells = frame.astype(object).where(frame.notna(), "")
     text = files.csv_lines([cells.columns, *cells.itertuples(index=False)])
     if out is None:
@@ -142,15 +145,18 @@ def _print_figures(result: "RunResult", asked: list[str]) -> None:
     if "test_loss" in result.metrics:
         names = [name.removeprefix("test_") for name in result.metrics]
         headline = metric_names.headline(asked, names)
-        if about_clients := verdicts.about_clients(result.clients, f"test_{headline}"):
-            print(f"  {about_clients}")
+        for column in (f"test_{headline}", f"{metric_names.FINE_TUNED}test_{headline}"):
+            if column in result.metrics and (
+                text := verdicts.about_clients(result.clients, column)
+            ):
+                print(f"  {text}")
     if warning := verdicts.against_baseline(result.metrics, result.baseline):
         print(f"Warning: {warning}")
 
 
 def _earlier_best(history: list[dict[str, Any]], name: str) -> str:
     """Names the round with the best accuracy, which papers often report, unless it is the last."""
-    if not name.endswith("accuracy"):
+    if not name.endswith("accuracy") or name.startswith(metric_names.FINE_TUNED):
         return ""
     best = max((row for row in reversed(history) if name in row), key=lambda row: row[name])
     return "" if best is history[-1] else f" (at best {best[name]:.4f}, in round {best['round']})"

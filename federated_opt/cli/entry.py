@@ -70,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="KEY=VALUE",
         help="set data.encoding, data.decimal, data.missing or model.name",
     )
+    predict.add_argument("--client", metavar="NAME", help="whose model, if each has its own")
     add("optimizers", "List every rule with its hyperparameters.")
     add("algorithms", "List the algorithms and aggregators with their keywords.")
     return parser

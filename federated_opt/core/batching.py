@@ -26,7 +26,7 @@ class Leaf(NamedTuple):
 class Batch:
     """Leaves joined into one: alone, stacked along a new first axis, or flattened end to end."""
 
-    kind: Literal["alone", "stacked", "chained"]
+    kind: Literal["single", "stacked", "chained"]
     shapes: dict[int, tf.TensorShape]
     leaf: Leaf
 
@@ -50,9 +50,9 @@ def join(leaves: Mapping[int, Leaf], elementwise: bool, joinable: bool) -> list[
     loose = [index for group in small.values() if len(group) < _FEWEST_STACKED for index in group]
     chain = loose if elementwise and len(loose) >= _FEWEST_CHAINED else []
 
-    def batch(kind: Literal["alone", "stacked", "chained"], indices: list[int]) -> Batch:
+    def batch(kind: Literal["single", "stacked", "chained"], indices: list[int]) -> Batch:
         combine = {
-            "alone": lambda tensor: tensor,
+            "single": lambda tensor: tensor,
             "stacked": lambda *tensors: tf.stack(tensors),
             "chained": lambda *tensors: tf.concat([_flat(tensor) for tensor in tensors], 0),
         }[kind]
@@ -60,7 +60,7 @@ def join(leaves: Mapping[int, Leaf], elementwise: bool, joinable: bool) -> list[
         return Batch(kind, {index: leaves[index].weight.shape for index in indices}, leaf)
 
     joined = set(chain).union(*stacks)
-    batches = [batch("alone", [index]) for index in leaves if index not in joined]
+    batches = [batch("single", [index]) for index in leaves if index not in joined]
     batches += [batch("stacked", indices) for indices in stacks]
     return [*batches, batch("chained", chain)] if chain else batches
 

@@ -41,10 +41,10 @@ class Client(_View):
         memory: The state that this client keeps between its rounds. Assign to it to change it.
         scratch: Tensors that last for this round only. It starts as an empty dictionary, to fill
             or replace in `Algorithm.begin`.
+        survey: The cohort's mean of what `Algorithm.survey` returned.
         round: The number of this round, from 1.
         examples: The number of the client's training examples.
         steps: The number of local steps that it takes in this round.
-        relative_size: Its examples over the mean of all clients' examples.
         weight: Its weight in every mean: its examples or, under uniform weighting, 1.
     """
 
@@ -54,18 +54,25 @@ class Client(_View):
     shared: Nest
     memory: Nest
     scratch: Nest
+    survey: Nest
     round: tf.Tensor
     examples: tf.Tensor
     steps: tf.Tensor
-    relative_size: tf.Tensor
     weight: tf.Tensor
+    _relative_size: Callable[[], tf.Tensor]
     _mean_rate: Callable[[], tf.Tensor]
     _hparams: Callable[[], Mapping[str, tf.Tensor]]
     _loss: Callable[[], tf.Tensor]
+    _full_gradient: Callable[[], Weights]
 
     def __post_init__(self) -> None:
         # With containers of its own, a method may also assign to their entries.
         self.memory, self.scratch = tf.nest.map_structure(lambda t: t, (self.memory, self.scratch))
+
+    @property
+    def relative_size(self) -> tf.Tensor:
+        """Its examples over the mean of all clients' examples."""
+        return self._relative_size()
 
     @property
     def rate(self) -> tf.Tensor:
@@ -85,6 +92,14 @@ class Client(_View):
         """
         return self._loss()
 
+    @property
+    def full_gradient(self) -> Weights:
+        """The gradient at the received weights over all its training examples, as in training.
+
+        It costs, and may be read, as `loss`. BatchNorm's statistics do not see it.
+        """
+        return self._full_gradient()
+
 
 @dataclasses.dataclass
 class Server(_View):
@@ -93,10 +108,10 @@ class Server(_View):
     Attributes:
         weights: The weights before this round's step.
         shared: The state that the server keeps and broadcasts. Assign to it to change it.
+        survey: The cohort's mean of what `Algorithm.survey` returned.
         round: The number of this round, from 1.
-        clients: The number of clients that reported, which is 1 at least.
-        participation: Their share of all training examples or, under uniform weighting, of all
-            clients.
+        clients: The number of clients that reported, which is 1 at least. Under a private
+            aggregator it is the configured number instead.
         total_weight: The sum of their weights, by which every mean was divided.
     """
 
@@ -104,10 +119,16 @@ class Server(_View):
 
     weights: Weights
     shared: Nest
+    survey: Nest
     round: tf.Tensor
     clients: tf.Tensor
-    participation: tf.Tensor
     total_weight: tf.Tensor
+    _population: Callable[[], tf.Tensor]
+
+    @property
+    def participation(self) -> tf.Tensor:
+        """Their share of all training examples or, under uniform weighting, of all clients."""
+        return self.total_weight / self._population()
 
 
 class RoundPart(Declared):

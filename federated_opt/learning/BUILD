@@ -7,4 +7,11 @@ python_package(
         "//federated_opt/simulation:__subpackages__",
         "//federated_opt/sweep:__subpackages__",
     ],
+    deps = [
+        "//federated_opt/aggregators",
+        "//federated_opt/algorithms",
+        "//federated_opt/core",
+        "//federated_opt/learning/round",
+        "//federated_opt/optimizers",
+    ],
 )

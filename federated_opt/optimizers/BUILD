@@ -5,6 +5,7 @@ python_package(
     visibility = [
         "//federated_opt:__pkg__",
         "//federated_opt/cli:__pkg__",
+        "//federated_opt/learning:__pkg__",
         "//federated_opt/simulation:__subpackages__",
         "//federated_opt/sweep:__subpackages__",
         "//federated_opt/testing:__pkg__",

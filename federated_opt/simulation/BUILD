@@ -13,6 +13,7 @@ python_package(
         "//federated_opt/aggregators",
         "//federated_opt/algorithms",
         "//federated_opt/core",
+        "//federated_opt/learning",
         "//federated_opt/learning/round",
         "//federated_opt/optimizers",
         "//federated_opt/simulation/data",

@@ -13,13 +13,14 @@ from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm
 from federated_opt.core.errors import log
 from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation import own_code, progress_bars
+from federated_opt.simulation import own_code, personal, progress_bars
 from federated_opt.simulation.data import splitting
 from federated_opt.simulation.experiment import experiment_file, metric_names, settings, user_code
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.round.progress import Row
 from federated_opt.simulation.storage import code_copies, run_folder
+from federated_opt.simulation.tasks.private_weights import PrivateWeights
 from federated_opt.simulation.tasks.task_plan import LossSource
 from federated_opt.simulation.trained import model_record
 from federated_opt.simulation.trainer import Trainer
@@ -40,6 +41,8 @@ class RunResult:
         weights_round: The round that `weights` are from.
         baseline: The test figures of the trivial predictor: the majority class, or the mean.
         clients: The rows of `clients.csv`: each client's examples and test figures.
+        privacy: Under `dp`, what the run spent: `epsilon`, `delta`, `sampling`, `accountant` and
+            `noise_multiplier`.
     """
 
     status: str
@@ -52,6 +55,12 @@ class RunResult:
     weights_round: int = 0
     baseline: dict[str, float] = dataclasses.field(default_factory=dict)
     clients: list[dict[str, Any]] = dataclasses.field(default_factory=list, repr=False)
+    privacy: dict[str, Any] | None = None
+    _private: PrivateWeights = dataclasses.field(default=PrivateWeights([], {}), repr=False)
+
+    def weights_of(self, client: str | int) -> list[np.ndarray]:
+        """Returns the weights of a client, by its name, if the algorithm left each with its own."""
+        return self._private.of(client, self.weights)
 
 
 def run(
@@ -85,7 +94,8 @@ def run(
         client_optimizer: In place of the optimizer in `[client]`.
         server_optimizer: In place of the optimizer in `[server]`.
         algorithm: In place of `algorithm.name`: an object of `fo.algorithms`, or your own.
-        aggregator: In place of `aggregator.name`, likewise.
+        aggregator: In place of `aggregator.name`, likewise. On the `tff` engine, also any of TFF's
+            aggregation factories.
         on_round: Called with each round's row of metrics.
         progress: Whether to describe the data and show a progress bar.
 
@@ -107,22 +117,50 @@ def run(
         if progress and trainer.progress.rounds:
             print(f"Resuming after round {trainer.progress.rounds}.", flush=True)
         _train(trainer, record, on_round, progress)
+        with user_code.exit_is_failure():
+            result = _finish(trainer, baseline, record, folder)
+    return result
 
-        history, reason = trainer.progress.history, trainer.progress.divergence
-        kept, weights = trainer.kept(), trainer.weights()
-        clients = trainer.evaluator.by_client(kept.weights)
-        result: dict[str, Any] = {
-            "status": "diverged" if reason else "completed",
-            "rounds": trainer.progress.rounds,
-            "metrics": trainer.metrics(),
-            "reason": reason,
-            "weights_round": kept.round,
-            "baseline": baseline,
-        }
-        if record is not None:
-            described = model_record.describe(trainer.tasks.first, trainer.experiment, trainer.data)
-            record.finish(weights, described, clients, result)
-    return RunResult(**result, history=history, weights=weights, folder=folder, clients=clients)
+
+def _finish(
+    trainer: Trainer,
+    baseline: dict[str, float],
+    record: run_folder.RunFolder | None,
+    folder: Path | None,
+) -> RunResult:
+    """Scores the weights that are kept, and hands them over."""
+    kept, task, metrics = trainer.kept(), trainer.tasks.first, trainer.metrics()
+    clients = trainer.evaluator.by_client(personal.weights_of(kept, trainer.sharing))
+    if fine_tuned := trainer.fine_tuned():
+        tuned, figures = fine_tuned
+        metrics.update({metric_names.FINE_TUNED + name: v for name, v in figures.items()})
+        for row, later in zip(clients, trainer.evaluator.by_client(tuned), strict=True):
+            names = [f"test_{name}" for name in trainer.evaluator.names]
+            row.update({metric_names.FINE_TUNED + name: later[name] for name in names})
+    progress = trainer.progress
+    result: dict[str, Any] = {
+        "status": "diverged" if progress.divergence else "completed",
+        "rounds": progress.rounds,
+        "metrics": metrics,
+        "reason": progress.divergence,
+        "weights_round": kept.round,
+        "baseline": baseline,
+    }
+    if privacy := trainer.privacy(progress.rounds):
+        result["privacy"] = privacy
+    weights = task.for_set_weights(kept.weights)
+    private = personal.handed_over(kept, trainer.sharing, task, trainer.data)
+    if record is not None:
+        described = model_record.describe(task, trainer.experiment, trainer.data)
+        record.finish(weights, private, described, clients, result)
+    return RunResult(
+        **result,
+        history=progress.history,
+        weights=weights,
+        folder=folder,
+        clients=clients,
+        _private=private,
+    )
 
 
 def _set_up(tables: dict[str, Any], resources: Resources) -> Trainer:
@@ -152,6 +190,7 @@ def _open_folder(folder: Path, trainer: Trainer, resources: Resources) -> run_fo
         trainer.data,
         model=trainer.tasks.fingerprint(experiment.seed),
         code=own_code.record([experiment], resources.given),
+        noise_multiplier=(trainer.privacy(experiment.rounds) or {}).get("noise_multiplier"),
     )
     resources.enter_context(run_folder.claim(folder))
     record = resources.enter_context(

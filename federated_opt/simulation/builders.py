@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from federated_opt.aggregators import Aggregator, Mean
 from federated_opt.algorithms import Algorithm, FedAvg, Setup
+from federated_opt.algorithms.base import check_combination
 from federated_opt.core import config as configs
 from federated_opt.core import registry
 from federated_opt.core.declarations import Declared, is_built_in
@@ -33,27 +34,48 @@ class Method(NamedTuple):
 
 def build(experiment: settings.Experiment, given: Given) -> tuple[settings.Experiment, Method]:
     """Returns the experiment with every keyword filled in, and what it describes."""
+    experiment, method = _build_tables(experiment, given)
+    if method.algorithm.baseline is not None:
+        experiment, method = _without_a_server(experiment, method.algorithm.name, given)
+    client = experiment.client
+    if client.schedule_by == "round" and not isinstance(method.client, RuleOptimizer):
+        raise InputError('client.schedule_by = "round" needs an optimizer of federated_opt.')
+    method = method._replace(algorithm=_algorithm_of(method))
+    counts_steps = client.schedule_by == "step"
+    setup = Setup(method.client, method.server, method.aggregator, client.keep_state, counts_steps)
+    check_combination(method.algorithm, setup)
+    if method.aggregator.is_private and experiment.cohort.sampling is None:
+        cohort = dataclasses.replace(experiment.cohort, sampling="poisson")
+        experiment = dataclasses.replace(experiment, cohort=cohort)
+    return experiment, method
+
+
+def _build_tables(
+    experiment: settings.Experiment, given: Given
+) -> tuple[settings.Experiment, Method]:
     built: dict[str, Any] = {}
     for name in settings.NAMING_TABLES:
         make = _optimizer if name in settings.ROLES else _round_part
         built[name], config = make(experiment, name, given)
         table = dataclasses.replace(getattr(experiment, name), config=config)
         experiment = dataclasses.replace(experiment, **{name: table})  # type: ignore[arg-type]
-    method = Method(**built)
-    if experiment.client.schedule_by == "round" and not isinstance(method.client, RuleOptimizer):
-        raise InputError('client.schedule_by = "round" needs an optimizer of federated_opt.')
-    method = method._replace(algorithm=_algorithm_of(method))
-    client = experiment.client
-    method.algorithm.check_setup(
-        Setup(
-            method.client,
-            method.server,
-            method.aggregator,
-            client.keep_state,
-            client.schedule_by == "step",
-        )
+    return experiment, Method(**built)
+
+
+def _without_a_server(
+    experiment: settings.Experiment, baseline: str, given: Given
+) -> tuple[settings.Experiment, Method]:
+    """Sets aside what a baseline has no use for, so one file serves it and what it is held to."""
+    defaults = {name: getattr(settings.Experiment(), name) for name in settings.FEDERATION_TABLES}
+    client = dataclasses.replace(experiment.client, keep_state=True)
+    bare, method = _build_tables(
+        dataclasses.replace(experiment, client=client, **defaults),
+        dataclasses.replace(given, server=None, aggregator=None),
     )
-    return experiment, method
+    for name in defaults:
+        if getattr(experiment, name) != getattr(bare, name):
+            log.warning("[%s] is not used: the baseline %s has no server.", name, baseline)
+    return bare, method
 
 
 def _optimizer(

@@ -40,7 +40,7 @@ class Watch:
         if not weights_are_finite:
             return "the weights are not finite"
         if row["dropped_clients"] < self._chosen(row):
-            return self._over_limit("train_loss", row)
+            return self.over_limit("train_loss", row)
         everyone = self._trained(row) == self._data.num_clients
         patience = 1 if everyone else min(_LOST_ROUNDS, self._experiment.rounds)
         # A round in which no client trained says nothing either way.
@@ -53,7 +53,7 @@ class Watch:
     def in_evaluation(self, earlier: Rows, row: Row) -> str | None:
         """Returns why the evaluation in `row` counts as diverged, if it does."""
         for name in self._data.held_out:
-            if f"{name}_loss" in row and (reason := self._over_limit(f"{name}_loss", row)):
+            if f"{name}_loss" in row and (reason := self.over_limit(f"{name}_loss", row)):
                 return reason
         experiment = self._experiment
         is_due = row["round"] == experiment.rounds >= _ROUNDS_TO_RECOVER
@@ -66,7 +66,8 @@ class Watch:
     def _trained(self, row: Row) -> int:
         return self._chosen(row) - row.get("absent_clients", 0)
 
-    def _over_limit(self, name: str, row: Row) -> str | None:
+    def over_limit(self, name: str, row: Row) -> str | None:
+        """Returns a reason if this loss is not finite, or far above the untrained model's."""
         limit = self._experiment.divergence_factor * self._baselines[name]
         if math.isfinite(row[name]) and row[name] <= limit:
             return None

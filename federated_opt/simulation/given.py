@@ -11,6 +11,7 @@ from federated_opt.core.declarations import is_built_in
 from federated_opt.core.errors import InputError, log
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.round_part import RoundPart
+from federated_opt.learning import tff_aggregator
 from federated_opt.simulation.experiment import experiment_file, names, settings, user_code
 
 BASES: dict[str, type[RoundPart]] = {"algorithm": Algorithm, "aggregator": Aggregator}
@@ -26,6 +27,10 @@ class Given:
     server: Optimizer | None = None
     algorithm: Algorithm | None = None
     aggregator: Aggregator | None = None
+
+    def __post_init__(self) -> None:
+        if tff_aggregator.is_factory(self.aggregator):
+            vars(self)["aggregator"] = tff_aggregator.with_fingerprint(self.aggregator)
 
     def load_experiment(
         self,

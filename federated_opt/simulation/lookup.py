@@ -1,7 +1,9 @@
 """Finds the rule, algorithm or aggregator that a table of an experiment names."""
 
+import functools
 import inspect
 import re
+from collections.abc import Callable
 from typing import Any
 
 import federated_opt.optimizers
@@ -12,6 +14,7 @@ from federated_opt.core.declarations import Declared, is_built_in
 from federated_opt.core.errors import InputError, unknown_name
 from federated_opt.core.names import Registry
 from federated_opt.core.rule import RULES, Rule
+from federated_opt.learning import tff_aggregator
 from federated_opt.simulation.experiment import names, settings, user_code
 from federated_opt.simulation.given import BASES, Given, name_for
 
@@ -98,11 +101,25 @@ def _load(table: str, reference: str) -> type[Any]:
     loaded = user_code.load(reference)
     found = getattr(loaded, "rule", loaded)
     base = BASES.get(table, Rule)
+    if table == "aggregator" and inspect.isfunction(loaded):
+        found = _aggregator_from(loaded)
     if not (isinstance(found, type) and issubclass(found, base)):
         wanted = f"a subclass of `fo.{base.__name__}`"
+        if table == "aggregator":
+            wanted += ", or a function without arguments that returns a TFF aggregation factory"
         if base is Rule:
             wanted = f"a builder that `federated_opt.register` returned, or {wanted}"
         raise InputError(f"In [{table}], {reference} must be {wanted}.")
     if not hasattr(found, "name"):
         raise InputError(f'{found.__name__} needs a class attribute such as name = "mine".')
     return found
+
+
+@functools.lru_cache(maxsize=64)
+def _aggregator_from(make_factory: Callable[..., Any]) -> type[Any] | None:
+    try:
+        inspect.signature(make_factory).bind()
+    except TypeError:
+        return None
+    factory = make_factory()
+    return tff_aggregator.class_for(factory) if tff_aggregator.is_factory(factory) else None

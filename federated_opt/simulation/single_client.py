@@ -12,11 +12,10 @@ from federated_opt.core import randomness
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.protocol import Optimizer
 from federated_opt.learning.round import hooks
+from federated_opt.learning.round.batches import ClientData
 from federated_opt.learning.round.client_optimizer import ClientOptimizer, zeros_of
-from federated_opt.learning.round.client_work import ClientWork
-from federated_opt.learning.round.definition import Round
-from federated_opt.learning.round.server_work import ServerWork
-from federated_opt.learning.round.state import Broadcast, ClientData, ClientState
+from federated_opt.learning.round.definition import Round, sides
+from federated_opt.learning.round.state import Broadcast, ClientState
 from federated_opt.simulation.data import arrays, labels, nests
 from federated_opt.simulation.data.examples import Encoded
 from federated_opt.simulation.experiment import names, seeds, settings
@@ -99,15 +98,15 @@ def train_client(
     initial = keras_task.read()
 
     zeros = zeros_of(optimizer, state)
-    work = ClientWork(ClientOptimizer(optimizer, keep_state=True, zeros=zeros), FedAvg(), Mean())
-    server = ServerWork(optimizer, work.algorithm, work.aggregator)  # It never steps.
-    one_round = Round(work, server, seed, client.batch_size, np.array([count]))
+    kept = ClientOptimizer(optimizer, keep_state=True, zeros=zeros)
+    work, server = sides(keras_task, kept, optimizer, FedAvg(), Mean())  # The server never steps.
+    one_round = Round(work, server, seed, client.batch_size, np.array([count]), 1)
     start = one_round.start(keras_task, initial)
 
     @tf.function(autograph=False)
     def train(broadcast: Broadcast, data: ClientData, state: ClientState) -> Any:
         with randomness.seeded(data.seed, hooks.Noise.CLIENT):
-            return work.train(keras_task, broadcast, data, state)[:3]
+            return work.train(keras_task, broadcast, data.batches(broadcast), state)[:3]
 
     first_state = start.client if state is None else ClientState(state)
     trained, state, loss = train(start.broadcast, data, first_state)

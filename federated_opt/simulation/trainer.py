@@ -3,32 +3,32 @@
 import dataclasses
 import math
 import time
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from federated_opt.aggregators import DP, Sampling
 from federated_opt.core.errors import InputError, log
-from federated_opt.core.round_part import count_bytes
+from federated_opt.learning.round import faults
 from federated_opt.learning.round.client_optimizer import ClientOptimizer, zeros_of
-from federated_opt.learning.round.client_work import ClientWork
-from federated_opt.learning.round.definition import Round
-from federated_opt.learning.round.server_work import ServerWork
-from federated_opt.learning.round.state import RoundMetrics
+from federated_opt.learning.round.definition import Round, sides
+from federated_opt.learning.round.state import ClientState, RoundMetrics
 from federated_opt.learning.round.task import Inputs
-from federated_opt.simulation import builders, engines
+from federated_opt.simulation import builders, engines, memory_limits, personal
 from federated_opt.simulation.builders import Method
-from federated_opt.simulation.data import limits
 from federated_opt.simulation.divergence import Watch
 from federated_opt.simulation.engines.engine import Cohort, Engine, RoundResult
 from federated_opt.simulation.experiment import metric_names, settings
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
-from federated_opt.simulation.round import cohorts, descriptions, faults, noise_check
+from federated_opt.simulation.round import cohorts, descriptions, noise_check
 from federated_opt.simulation.round.progress import Best, ClientStore, Progress, Row
+from federated_opt.simulation.scoring.evaluator import ScoredWeights
 from federated_opt.simulation.tasks import feeding, model_call, models
 
-_NO_TRAINING = RoundMetrics(train_loss=math.nan, clients=0, weights_are_finite=True, bytes_up=0)
+_NO_TRAINING = RoundMetrics(
+    train_loss=math.nan, clients=0, weights_are_finite=True, bytes_up=0, survey_bytes=0
+)
 
 
 def prepare(experiment: settings.Experiment, given: Given) -> tuple[settings.Experiment, Method]:
@@ -51,6 +51,7 @@ class Trainer:
         data: The data, split for the experiment's seed.
         tasks: The model's copies.
         evaluator: Scores weights on the data.
+        sharing: Which weights each client keeps to itself.
         progress: What the rounds so far have produced. Replace it to resume a run.
     """
 
@@ -62,10 +63,12 @@ class Trainer:
     ) -> None:
         experiment, method = prepare(experiment, resources.given)
         data_settings, self.data = resources.split(experiment)
+        is_one_client = method.algorithm.baseline == "all"
+        self._training_data = self.data.as_one_client() if is_one_client else self.data
         self.experiment = dataclasses.replace(
             experiment,
             data=data_settings,
-            clients_per_round=min(experiment.clients_per_round, self.data.num_clients),
+            clients_per_round=_cohort_size(experiment, method, self._training_data.num_clients),
         )
         self.tasks = resources.tasks(self.experiment, self.data)
         self.evaluator = resources.evaluator(self.experiment, self.data, self.tasks)
@@ -75,18 +78,27 @@ class Trainer:
         )
         self._inputs = Inputs.of(rows, resources.data.input_tensors(self.data.encoded))
 
-        self._round = self._define_round(method)
         untrained = self.tasks.initial_weights(experiment.seed)
         with faults.explained():
+            self._round = self._define_round(method)
             self._start = self._round.start(self.tasks.first, untrained)
-        self._bytes_down = self._round.bytes_down(self.tasks.first, self._start.server)
+        self.sharing = self._round.client.sharing
+        self._bytes_down = self._round.bytes_down(self._start.server)
         self._engine: Engine | None = None
-        self._check_batch_order_fits()
-        self._check_stack_fits()
-        self.progress = Progress(self._start.server, self._empty_client_store(), rows=[])
+        self._fine_tuning: personal.FineTuning | None = None
+        if self.sharing.private:
+            personal.check_owners(self.data, method.algorithm.name)
+        if experiment.fine_tune.steps is not None:
+            self._fine_tuning = self._set_up_fine_tuning(method)
+        memory_limits.check_batch_order(self.experiment, np.diff(self._training_data.offsets))
+        memory_limits.check_stack(self.experiment, self._round, self._start)
+        population = self._training_data.num_clients
+        capacity = memory_limits.clients_with_state(self.experiment, population, self._start)
+        store = ClientStore.empty(self._start.client, capacity)
+        self.progress = Progress(self._start.server, store, rows=[])
         self._watch = Watch(
             self.experiment,
-            self.data,
+            self._training_data,
             lambda rows: self.evaluator.evaluate(untrained, rows)["loss"],
         )
 
@@ -110,11 +122,11 @@ class Trainer:
         """Runs one round, evaluates if it is due, and returns the round's row."""
         before, engine = self.progress, self.engine()
         start = time.perf_counter()
-        assignments, absent = cohorts.draw(self.data, self.experiment, before.rounds)
+        assignments, absent = cohorts.draw(self._training_data, self.experiment, before.rounds)
         clients = [assignment.client for assignment in assignments]
         cohort = Cohort(self._inputs, assignments, before.clients.states_of(clients))
         result = RoundResult(before.server, cohort.states, _NO_TRAINING)
-        if clients:
+        if clients or self._round.server.aggregator.is_private:
             broadcast = self._round.broadcast(before.server, before.rounds)
             with model_call.failing_on_data():
                 result = engine.run_round(before.server, broadcast, cohort)
@@ -125,8 +137,7 @@ class Trainer:
             "train_loss": float(metrics.train_loss),
             "round_seconds": time.perf_counter() - start,
             "dropped_clients": chosen - int(metrics.clients),
-            "bytes_up": int(metrics.bytes_up),
-            "bytes_down": chosen * self._bytes_down,
+            **self._traffic(chosen, metrics),
         }
         if self.experiment.cohort.varies_in_size:
             row.update(clients=chosen, absent_clients=absent)
@@ -135,24 +146,26 @@ class Trainer:
         del rows[before.rounds :]  # An interrupted round may have left its row.
         divergence = self._watch.in_training(rows, row, bool(metrics.weights_are_finite))
         is_last = row["round"] == self.experiment.rounds or divergence is not None
-        best = before.best
+        best, store = before.best, before.clients.with_states(clients, client_states)
         if is_last or row["round"] % self.experiment.eval_every == 0:
             weights = self._round.server.evaluation_weights(self.tasks.first, server)
-            row.update(self._evaluate(weights, with_test=is_last or self._test_while_training))
+            now = Best(row["round"], weights, before.clients.private_after(clients, client_states))
+            with_test = is_last or self._test_while_training
+            row.update(self._evaluate(personal.weights_of(now, self.sharing), with_test))
             divergence = divergence or self._watch.in_evaluation(rows, row)
             if self.experiment.keep_weights == "best" and self._improves(row):
-                best = Best(row["round"], weights)
+                best = now
         rows.append(row)
-        store = before.clients.with_states(clients, client_states)
         self.progress = Progress(server, store, rows, row["round"], divergence, best)
         return row
 
     def kept(self) -> Best:
         """Returns the weights to hand back, with their round: the best ones, or the last."""
-        if self.progress.best is not None:
-            return self.progress.best
-        weights = self._round.server.evaluation_weights(self.tasks.first, self.progress.server)
-        return Best(self.progress.rounds, weights)
+        progress = self.progress
+        if progress.best is not None:
+            return progress.best
+        weights = self._round.server.evaluation_weights(self.tasks.first, progress.server)
+        return Best(progress.rounds, weights, progress.clients.private_after([], ClientState()))
 
     def weights(self) -> list[np.ndarray]:
         """Returns those weights as the model's `set_weights` takes them."""
@@ -163,8 +176,29 @@ class Trainer:
         kept = self.kept()
         row = self.progress.rows[kept.round - 1]
         if not all(f"{name}_loss" in row for name in self.data.held_out):
-            row = self._evaluate(kept.weights, with_test=True)
+            row = self._evaluate(personal.weights_of(kept, self.sharing), with_test=True)
         return {**metric_names.of_set("validation", row), **metric_names.of_set("test", row)}
+
+    def fine_tuned(self) -> tuple[ScoredWeights, dict[str, float]] | None:
+        """Returns each client's weights after `[fine_tune]`, and their figures, if it is set.
+
+        If they have blown up, the run counts as diverged, though its checkpoint does not.
+        """
+        if self._fine_tuning is None or self.progress.divergence:
+            return None
+        final = personal.weights_of(self.kept(), self.sharing)
+        tuned = self._fine_tuning.of(final, self.data, self._inputs.tensors)
+        with model_call.failing_on_data():
+            figures = self._evaluate(tuned, with_test=True)
+        for name in self.data.held_out:
+            if reason := self._watch.over_limit(f"{name}_loss", figures):
+                self.progress = self.progress._replace(divergence=f"after [fine_tune], {reason}")
+        return tuned, figures
+
+    def privacy(self, rounds: int) -> dict[str, Any] | None:
+        """Returns what this many rounds spend, under an aggregator that accounts for that."""
+        aggregator = self._round.server.aggregator
+        return aggregator.privacy(self._sampling(rounds)) if isinstance(aggregator, DP) else None
 
     def noise_warning(self) -> str | None:
         """Describes any noise in the user's own maths that the seed does not decide."""
@@ -175,54 +209,46 @@ class Trainer:
         optimizer = ClientOptimizer(
             method.client, client.schedule_by == "round", client.keep_state, zeros_of(method.client)
         )
+        aggregator = method.aggregator
+        if isinstance(aggregator, DP):
+            aggregator = aggregator.calibrated(self._sampling(self.experiment.rounds))
+            if aggregator.delta * self.data.num_clients >= 1:
+                log.warning(
+                    "`aggregator.delta` is not below 1 over the number of clients, so even "
+                    "publishing a random client's data would meet it. Lower it."
+                )
+        task, server = self.tasks.first, method.server
         return Round(
-            ClientWork(optimizer, method.algorithm, method.aggregator),
-            ServerWork(method.server, method.algorithm, method.aggregator, zeros_of(method.server)),
+            *sides(task, optimizer, server, method.algorithm, aggregator, zeros_of(server)),
             self.experiment.seed,
             client.batch_size,
-            client_sizes=np.diff(self.data.offsets),
+            np.diff(self._training_data.offsets),
+            self.experiment.clients_per_round,
         )
+
+    def _sampling(self, rounds: int) -> Sampling:
+        size, kind = self.experiment.clients_per_round, self.experiment.cohort.sampling
+        return Sampling(self.data.num_clients, size, rounds, kind or "fixed")
+
+    def _set_up_fine_tuning(self, method: Method) -> personal.FineTuning:
+        if not self.data.held_out:
+            raise InputError("[fine_tune] is scored on held-out rows; set `data.test_fraction`.")
+        personal.check_owners(self.data, "[fine_tune]")
+        return personal.FineTuning(self.experiment, method.client, self.tasks.first, self._host)
+
+    def _traffic(self, chosen: int, metrics: RoundMetrics) -> dict[str, int]:
+        """Returns the bytes that were sent each way, as far as they are known."""
+        if self._round.client.algorithm.baseline is not None:
+            return {"bytes_up": 0, "bytes_down": 0}
+        survey, up = int(metrics.survey_bytes), float(metrics.bytes_up)
+        known_up = {} if math.isnan(up) else {"bytes_up": int(up) + survey}
+        return {**known_up, "bytes_down": chosen * self._bytes_down + survey}
 
     def _check_noise(self) -> None:
         if warning := self.noise_warning():
             log.warning(warning)
 
-    def _check_batch_order_fits(self) -> None:
-        largest = np.sort(self._round.client_sizes)[-self.experiment.clients_per_round :]
-        client = self.experiment.client
-        rows = client.epochs * largest + (client.steps or 0) * np.minimum(
-            client.batch_size, largest
-        )
-        key = "client.steps" if client.steps else "client.epochs"
-        limits.check_bytes(f"The batch order for `{key}`", 8 * int(rows.sum()))
-
-    def _check_stack_fits(self) -> None:
-        aggregator, cohort = self._round.server.aggregator, self.experiment.clients_per_round
-        weights = [self._start.server.weights[i] for i in self.tasks.first.trainable]
-        size = 8 * cohort * sum(weight.shape.num_elements() for weight in weights)
-        if aggregator.stacks and size > limits.MAX_BYTES:
-            raise InputError(
-                f"The aggregator {aggregator.name} holds all {cohort:,} updates at once, which "
-                f"would take {size / 2**30:,.0f} GiB, and the limit is "
-                f"{limits.MAX_BYTES / 2**30:g} GiB. Lower `clients_per_round`."
-            )
-
-    def _empty_client_store(self) -> ClientStore:
-        experiment, state = self.experiment, self._start.client
-        clients = min(self.data.num_clients, experiment.clients_per_round * experiment.rounds)
-        if experiment.cohort.sampling == "poisson":
-            clients = self.data.num_clients
-        size = clients * count_bytes(state)
-        if size > limits.MAX_BYTES:
-            keeper = "`client.keep_state`" if experiment.client.keep_state else "Clients' memory"
-            raise InputError(
-                f"{keeper} would hold {size / 2**30:,.0f} GiB for {clients:,} clients, and the "
-                f"limit is {limits.MAX_BYTES / 2**30:g} GiB. Use fewer clients or a smaller "
-                "model."
-            )
-        return ClientStore.empty(state, clients)
-
-    def _evaluate(self, weights: Sequence[tf.Tensor], with_test: bool) -> dict[str, float]:
+    def _evaluate(self, weights: ScoredWeights, with_test: bool) -> dict[str, float]:
         return {
             f"{name}_{metric}": value
             for name, rows in self.data.held_out.items()
@@ -240,3 +266,16 @@ class Trainer:
             return True
         earlier = self.progress.rows[best.round - 1][column]
         return value > earlier if metric_names.higher_is_better(column) else value < earlier
+
+
+def _cohort_size(experiment: settings.Experiment, method: Method, population: int) -> int:
+    size = min(experiment.clients_per_round, population)
+    if method.algorithm.baseline is None:
+        return size
+    if size != population and size != settings.Experiment.clients_per_round:
+        log.warning(
+            "`clients_per_round` is not used: in the baseline %s, every client trains in every "
+            "round.",
+            method.algorithm.name,
+        )
+    return population

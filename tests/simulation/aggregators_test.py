@@ -114,3 +114,41 @@ def test_stack_that_would_not_fit_is_refused(monkeypatch):
         fo.simulation.run(
             {"clients_per_round": 100, "data": {"clients": 100}}, aggregator=fo.aggregators.Median()
         )
+
+
+def adaptive_clipping(tff, start=0.3):
+    norm = tff.aggregators.PrivateQuantileEstimationProcess.no_noise(start, 0.8, learning_rate=0.2)
+    return tff.aggregators.clipping_factory(norm, tff.aggregators.MeanFactory())
+
+
+@pytest.mark.tff
+def test_tff_factory_keeps_its_state_through_a_resume_and_is_recognized(tff, tmp_path):
+    arguments = {"engine": "tff", "out": tmp_path}
+    run(CLIENTS, {**ROUNDS, "rounds": 2}, aggregator=adaptive_clipping(tff), **arguments)
+    result, aggregate = (
+        run(CLIENTS, ROUNDS, aggregator=adaptive_clipping(tff), **arguments),
+        clip(0.3, 0.8),
+    )
+    expected = numpy_rounds.train(
+        CLIENTS,
+        cohorts_of(CLIENTS, ROUNDS),
+        lambda weight, cohort, own, sizes: aggregate(
+            np.array([numpy_rounds.local_update(weight, c) for c in own]), cohort, sizes
+        ),
+    )
+    assert_close(result.weights[0][:, 0], expected, 1e-5)
+    assert "bytes_up" not in result.history[0]
+    with pytest.raises(fo.InputError, match="fingerprint was"):
+        run(CLIENTS, ROUNDS, aggregator=adaptive_clipping(tff, start=0.4), **arguments)
+    with pytest.raises(fo.InputError, match='set engine = "tff"'):
+        run(CLIENTS, aggregator=adaptive_clipping(tff))
+
+
+@pytest.mark.tff
+def test_unweighted_tff_factory_is_named_in_a_file(tmp_path):
+    text = "import tensorflow_federated as tff\n"
+    text += "def plain(): return tff.aggregators.UnweightedMeanFactory()"
+    (tmp_path / "mine.py").write_text(text)
+    named = {**ROUNDS, "aggregator.name": f"{tmp_path}/mine.py:plain"}
+    uniform = run(CLIENTS, {**ROUNDS, "aggregator.weighting": "uniform"})
+    assert_close(run(CLIENTS, named, engine="tff").weights, uniform.weights, 1e-5)

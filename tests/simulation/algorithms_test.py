@@ -14,6 +14,7 @@ from tests.simulation.problems import both_engines, cohorts_of, regression_clien
 
 SIZES = np.array([3, 6, 9])
 SCAFFOLD, FEDNOVA = {"algorithm.name": "scaffold"}, {"algorithm.name": "fednova"}
+MIME = {"algorithm.name": "mime"}
 DECAY = {"schedule": "exponential", "value": 0.05, "decay_rate": 0.8}
 
 
@@ -113,6 +114,8 @@ def test_fedexp(engine):
         ("feddyn", {"alpha": 0.7}, {}),
         ("delta_sgd", {"delta": 2.0, "damping": 3.0}, {}),
         ("qfedavg", {"q": 1.5}, {}),
+        ("mime", {}, {"momentum": 0.5}),
+        ("mime_lite", {}, {"momentum": 0.5}),
     ],
 )
 def test_algorithm_equals_numpy_on_unequal_clients_and_partial_cohorts(
@@ -129,9 +132,31 @@ def test_algorithm_equals_numpy_on_unequal_clients_and_partial_cohorts(
     assert_close(result.weights[0][:, 0], expected, 1e-5)
 
 
+def test_mime_with_one_step_is_central_adam_whichever_batch_is_drawn(tmp_path):
+    clients = regression_clients(SIZES)
+    x, y = map(np.concatenate, zip(*clients, strict=True))
+    weight, first, second = np.ones(3), 0, 0
+    for step in range(1, 5):
+        gradient = problems.gradient(weight, x, y)
+        first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
+        weight -= 0.1 * first / (1 - 0.9**step) / np.sqrt(second / (1 - 0.999**step))
+    adam = {"optimizer": "adam", "learning_rate": 0.1, "steps": 1, "batch_size": 2}
+    overrides = {**MIME, "client": adam, "threads": 2}
+    run(clients, {**overrides, "rounds": 2}, out=tmp_path)
+    resumed = run(clients, {**overrides, "rounds": 4}, out=tmp_path)
+    assert_close(resumed.weights[0][:, 0], weight, 1e-5)
+    assert_identical(resumed.weights, run(clients, {**overrides, "rounds": 4}).weights)
+
+
 @pytest.mark.parametrize(
     ("name", "up", "down"),
-    [("fedavg", 12, 12), ("scaffold", 24, 24), ("feddyn", 12, 12), ("fednova", 16, 12)],
+    [
+        ("fedavg", 12, 12),
+        ("scaffold", 24, 24),
+        ("feddyn", 12, 12),
+        ("fednova", 16, 12),
+        ("mime", 24, 28),
+    ],
 )
 def test_bytes_for_each_client_of_three_weights(name, up, down):
     row = run(regression_clients(SIZES), {"algorithm.name": name, "clients_per_round": 2}).history[
@@ -140,8 +165,8 @@ def test_bytes_for_each_client_of_three_weights(name, up, down):
     assert (row["bytes_up"], row["bytes_down"]) == (2 * up, 2 * down)
 
 
-# The others keep nothing between rounds.
-@pytest.mark.parametrize("name", ["scaffold", "feddyn"])
+# One for each kind of state: the server's and the clients', a survey's, and the optimizer's.
+@pytest.mark.parametrize("name", ["scaffold", "feddyn", "mime"])
 def test_built_in_algorithm_meets_the_contract(name):
     fo.testing.check_algorithm(fo.Algorithm.registry.find(name)())
 
@@ -169,6 +194,10 @@ def test_built_in_algorithm_meets_the_contract(name):
         ({"server.optimizer": "fedexp", "aggregator.name": "clip"}, "cannot use the aggregator"),
         ({"algorithm.name": "delta_sgd", "client.momentum": 0.9}, r"\[client\]: momentum"),
         ({"aggregator.name": "median", "aggregator.weighting": "examples"}, "one vote"),
+        ({**MIME, "client.keep_state": True}, "remove `client.keep_state`"),
+        ({**MIME, "client.proximal.mu": 0.1}, "cannot use proximal"),
+        ({**MIME, "client.optimizer": "schedule_free_adamw"}, "follows their own weights"),
+        ({**MIME, "client.learning_rate": DECAY}, "Set client.schedule_by"),
     ],
 )
 def test_bad_settings_are_refused(overrides, message):

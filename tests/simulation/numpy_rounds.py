@@ -105,3 +105,30 @@ def qfedavg(clients, cohorts, q):
         return (sizes * losses**q) @ deltas / (sizes @ h)
 
     return train(clients, cohorts, pseudo_gradient)
+
+
+def _mime(clients, cohorts, momentum, corrects):
+    """Every local step sees the server's buffer, which moves once a round."""
+    buffer = np.zeros(3)
+
+    def pseudo_gradient(weight, _, own, sizes):
+        nonlocal buffer
+        whole = np.average([gradient(weight, *client) for client in own], 0, sizes)
+
+        def direction(local, x, y):
+            correction = whole - gradient(weight, x, y) if corrects else 0
+            return momentum * buffer + gradient(local, x, y) + correction
+
+        update = np.average([local_update(weight, client, direction) for client in own], 0, sizes)
+        buffer = momentum * buffer + whole
+        return update
+
+    return train(clients, cohorts, pseudo_gradient)
+
+
+def mime(clients, cohorts, momentum):
+    return _mime(clients, cohorts, momentum, corrects=True)
+
+
+def mime_lite(clients, cohorts, momentum):
+    return _mime(clients, cohorts, momentum, corrects=False)

@@ -68,3 +68,24 @@ def test_namesakes_in_two_files_are_ranked_apart(tmp_path):
     assert len(result.winners) == 2 and "old:Mine" in result.leaderboard
     with pytest.raises(fo.InputError, match="could not be told apart"):
         sweep({"algorithm.name": [f"{tmp_path}/new.py:Mine", f"{tmp_path}/copy/new.py:Mine"]})
+
+
+def test_baselines_and_a_fixed_server_step_are_not_searched_over_the_server():
+    names = ["fedavg", "feddyn", "alone", "pooled"]
+    result = fo.sweep.run({**GRID, "sweep": {"trials": 4, "space": {"algorithm.name": names}}})
+    assert [trial["status"] for trial in result.trials] == ["completed"] * 4
+    searched = [trial["server.learning_rate"] is not None for trial in result.trials]
+    assert searched == [True, False, False, False]
+
+
+def test_trials_are_scored_after_fine_tuning_and_show_their_epsilon(tmp_path):
+    space = {"fine_tune.steps": [0, 30], "aggregator.noise_multiplier": [0.5]}
+    result = sweep(
+        space, {"aggregator.name": "dp", "sweep.metric": "loss", "sweep.seeds": 1}, out=tmp_path
+    )
+    winner = fo.simulation.run(result.best)
+    assert result.best["fine_tune"] == {"steps": 30}
+    assert result.winners[0]["score"] == winner.metrics["fine_tuned_validation_loss"]
+    assert result.winners[0]["test_loss"] == winner.metrics["fine_tuned_test_loss"]
+    assert result.trials[0]["epsilon"] == winner.privacy["epsilon"]
+    assert "are not private" in fo.sweep.report(tmp_path).read_text()

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from federated_opt.core.errors import InputError
 from federated_opt.core.protocol import Optimizer
-from federated_opt.core.round_part import Nest, Weights
+from federated_opt.core.round_part import Nest, Weights, count_bytes
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.learning.round.graphs import specs_of
 from federated_opt.learning.round.state import Broadcast
@@ -97,6 +97,30 @@ class _RuleDescent(Descent):
 
 
 @dataclasses.dataclass(frozen=True)
+class _FrozenDescent(Descent):
+    """Takes every step from the first state of another descent."""
+
+    moving: Descent
+
+    def first_carried(self) -> Nest:
+        return ()
+
+    def whole_state(self, carried: Nest) -> Nest:
+        return self.first_state
+
+    def step(
+        self, carried: Nest, weights: Weights, gradient: Sequence[tf.Tensor | None]
+    ) -> tuple[Nest, Weights]:
+        return (), self.moving.step(self.moving.first_carried(), weights, gradient)[1]
+
+    def rate(self, steps_taken: tf.Tensor) -> tf.Tensor:
+        return self.moving.rate(tf.zeros_like(steps_taken))
+
+    def first_hparams(self) -> Mapping[str, tf.Tensor]:
+        return self.moving.first_hparams()
+
+
+@dataclasses.dataclass(frozen=True)
 class ClientOptimizer:
     """The client optimizer, with the settings that say how rounds affect it.
 
@@ -104,29 +128,55 @@ class ClientOptimizer:
         schedule_by_round: Whether its schedules count rounds instead of local steps.
         keep_state: Whether each client keeps its state between its rounds.
         zeros: Hyperparameters that are zero throughout, whose maths is then not traced.
+        is_held_by_server: Whether the server holds the state, and clients leave it as it is.
     """
 
     optimizer: Optimizer
     schedule_by_round: bool = False
     keep_state: bool = False
     zeros: tuple[str, ...] = ()
+    is_held_by_server: bool = False
 
     def new_state(self, weights: Weights, hparams: Nest) -> Nest:
         """Returns the state of a client that has not trained."""
-        state = self.optimizer.set_hparams(self.optimizer.initialize(specs_of(weights)), hparams)
+        return self.with_hparams(self.optimizer.initialize(specs_of(weights)), hparams)
+
+    def with_hparams(self, state: Nest, hparams: Nest) -> Nest:
+        """Returns a state of tensors, with these hyperparameters."""
+        state = self.optimizer.set_hparams(state, hparams)
         return tf.nest.map_structure(tf.convert_to_tensor, state)
 
     def begin(self, broadcast: Broadcast, weights: Weights, kept_state: Nest) -> Descent:
         """Starts a client's round from these trainable weights."""
-        if self.keep_state:
-            state = kept_state
-        else:
+        rounds_done = broadcast.settings.rounds_done
+        if self.is_held_by_server:
+            state = broadcast.client_optimizer
+            return _FrozenDescent(self.optimizer, state, self._descent(state, rounds_done))
+        if not self.keep_state:
             state = self.new_state(weights, broadcast.client_settings.optimizer_hparams)
+        elif isinstance(self.optimizer, RuleOptimizer):
+            state = self.optimizer.begin_round(kept_state, weights)
+        else:
+            state = kept_state
+        return self._descent(state, rounds_done)
+
+    def advance(
+        self, state: Nest, weights: Weights, gradient: Weights, rounds_done: tf.Tensor
+    ) -> Nest:
+        """Returns the state that the server holds, one step later."""
+        descent = self._descent(state, rounds_done)
+        return descent.whole_state(descent.step(descent.first_carried(), weights, gradient)[0])
+
+    def bytes_down(self, held_state: Nest) -> int:
+        """Returns the size of what changes in the state that the server holds."""
+        if not self.is_held_by_server:
+            return 0
+        return count_bytes(self._descent(held_state, 0).first_carried())
+
+    def _descent(self, state: Nest, rounds_done: tf.Tensor) -> Descent:
         if not isinstance(self.optimizer, RuleOptimizer):
             return Descent(self.optimizer, state)
-        if self.keep_state:
-            state = self.optimizer.begin_round(state, weights)
-        clock = broadcast.settings.rounds_done if self.schedule_by_round else None
+        clock = rounds_done if self.schedule_by_round else None
         return _RuleDescent(self.optimizer, state, clock, self.zeros)
 
 

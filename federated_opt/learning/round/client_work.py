@@ -8,23 +8,27 @@ import tensorflow as tf
 
 from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm, Client
+from federated_opt.algorithms.base import defines, unprotected
 from federated_opt.core import randomness
-from federated_opt.core.errors import InputError
+from federated_opt.core.errors import InputError, listing
 from federated_opt.core.hparams import as_float64
 from federated_opt.core.round_part import Nest, Weights, count_bytes
 from federated_opt.learning.round import hooks
-from federated_opt.learning.round.client_loop import Batches, ClientLoop
+from federated_opt.learning.round.batches import Batches
+from federated_opt.learning.round.client_loop import ClientLoop
 from federated_opt.learning.round.client_optimizer import ClientOptimizer, Descent
+from federated_opt.learning.round.sharing import Sharing
 from federated_opt.learning.round.state import (
     Broadcast,
     ByPart,
-    ClientData,
     ClientOutput,
     ClientState,
     Stack,
+    Survey,
     Totals,
 )
 from federated_opt.learning.round.task import Task, replaced
+from federated_opt.learning.round.whole_data import WholeData
 
 
 class Trained(NamedTuple):
@@ -35,12 +39,14 @@ class Trained(NamedTuple):
         optimizer: The optimizer's state.
         loss: The mean loss over the steps' examples.
         client: What the algorithm knows of the client.
+        report: What the model has measured.
     """
 
     weights: tuple[tf.Tensor, ...]
     optimizer: Nest
     loss: tf.Tensor
     client: Client
+    report: Nest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,30 +56,56 @@ class ClientWork:
     optimizer: ClientOptimizer
     algorithm: Algorithm
     aggregator: Aggregator
+    sharing: Sharing
+
+    @property
+    def has_survey(self) -> bool:
+        """Whether a round begins with `survey`."""
+        return defines(self.algorithm, "survey")
+
+    def survey(
+        self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
+    ) -> Survey:
+        """Returns one client's part of the survey. An answer that is not finite counts for none."""
+        broadcast = self._with_private(broadcast, state)
+        with randomness.seeded(batches.seed, hooks.Noise.SURVEY):
+            algorithm, client, _ = self._prepare(task, broadcast, batches, state)
+            answer = hooks.as_tensors(algorithm, "the result of `survey`", algorithm.survey(client))
+        if _identities([client.memory, client.scratch]) != _identities(state.memory.algorithm):
+            raise InputError(
+                f"In {algorithm.name}, what `survey` assigns would be lost. Assign it in `begin`."
+            )
+        weight = tf.cast(hooks.all_finite([answer, client.weight]), tf.float64)
+        weight *= tf.cast(client.weight, tf.float64)
+        return Survey(weight, _times(weight, answer), as_float64(count_bytes(answer)))
 
     def run(
-        self, task: Task, broadcast: Broadcast, data: ClientData, state: ClientState
+        self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
     ) -> ClientOutput:
         """Runs one client's round. If it sends anything that is not finite, it is dropped."""
-        received = tf.nest.flatten(broadcast.shared)
-        with randomness.seeded(data.seed, hooks.Noise.CLIENT):
-            trained = self.train(task, broadcast, data, state)
+        received, broadcast = _identities(broadcast.shared), self._with_private(broadcast, state)
+        with randomness.seeded(batches.seed, hooks.Noise.CLIENT):
+            trained = self.train(task, broadcast, batches, state)
             update, statistics = (
                 tuple(broadcast.weights[i] - trained.weights[i] for i in positions)
-                for positions in (task.trainable, task.statistics)
+                for positions in (task.trainable, self.sharing.statistics)
             )
             extras, algorithm_memory = self._upload(broadcast, trained.client, update)
-            sent = extras.pop("update")
+            sent = self.sharing.shared_part(extras.pop("update"))
             message, size, aggregator_memory = self._encode(broadcast, trained.client, sent, state)
-        if list(map(id, tf.nest.flatten(broadcast.shared))) != list(map(id, received)):
+        if _identities(broadcast.shared) != received:
             raise InputError(
                 "A client cannot change an entry of `client.shared`. Upload the change, and apply "
                 "it to `server.shared`."
             )
+        if self.aggregator.is_private and tf.nest.flatten(extras):
+            raise unprotected(self.algorithm.name, self.aggregator.name, listing(extras))
 
-        reported = hooks.all_finite([update, statistics, sent, extras, message])
+        private = self.sharing.private_part(trained.weights)
+        reported = hooks.all_finite([update, statistics, private, sent, extras, message])
+        reported &= batches.examples > 0  # Only stock TFF's data sets can be empty.
         clients = tf.cast(reported, tf.float64)
-        examples = clients * tf.cast(data.span[0], tf.float64)
+        examples = clients * tf.cast(batches.examples, tf.float64)
         weight = clients if self.aggregator.weighting == "uniform" else examples
         size += count_bytes([extras, statistics])
         totals = Totals(
@@ -88,58 +120,68 @@ class ClientWork:
         new_state = ClientState(
             trained.optimizer if self.optimizer.keep_state else (),
             ByPart(algorithm_memory, aggregator_memory),
+            private,
         )
         return ClientOutput(
             totals,
             Stack(reported, message) if self.aggregator.stacks else (),
             tf.nest.map_structure(lambda new, old: tf.where(reported, new, old), new_state, state),
+            tf.nest.map_structure(
+                lambda t: tf.where(reported, t, tf.zeros_like(t)), trained.report
+            ),
         )
 
     def train(
-        self, task: Task, broadcast: Broadcast, data: ClientData, state: ClientState
+        self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
     ) -> Trained:
         """Takes one client's local steps."""
+        algorithm, client, descent = self._prepare(task, broadcast, batches, state)
         received = tuple(broadcast.weights[i] for i in task.trainable)
-        dtype = hooks.client_dtype(received)
-        algorithm = hooks.bound(self.algorithm, broadcast.settings.hparams.algorithm, dtype)
-        batches = Batches.of(data, broadcast.client_settings.batch_size)
-        steps = batches.count_before(batches.end)
-        descent = self.optimizer.begin(broadcast, received, state.optimizer)
-        examples = tf.cast(batches.epoch_size, dtype)
-
-        def received_loss() -> tf.Tensor:
-            task.start(broadcast.weights, data.seed)
-            task.hold(received)
-            return tf.cast(batches.mean_over_an_epoch(task.loss_sum), dtype)
-
-        client = Client(
-            weights=hooks.floats_as(dtype, received),
-            shared=broadcast.shared.algorithm,
-            memory=state.memory.algorithm,
-            scratch={},
-            round=tf.cast(broadcast.settings.rounds_done + 1, dtype),
-            examples=examples,
-            steps=tf.cast(steps, dtype),
-            relative_size=examples / tf.cast(broadcast.settings.mean_examples, dtype),
-            weight=tf.ones((), dtype) if self.aggregator.weighting == "uniform" else examples,
-            _mean_rate=lambda: tf.cast(_mean_rate(descent, steps), dtype),
-            _hparams=lambda: hooks.floats_as(dtype, dict(descent.first_hparams())),
-            _loss=received_loss,
-        )
-
         first = hooks.conform(algorithm, "the result of `begin`", algorithm.begin(client), received)
         client.memory = hooks.conform(
             algorithm, "`client.memory`", client.memory, state.memory.algorithm
         )
         client.scratch = hooks.as_tensors(algorithm, "`client.scratch`", client.scratch)
-        task.start(broadcast.weights, data.seed)
+        task.start(broadcast.weights, batches.seed)
         task.hold(first)
         last = ClientLoop(task, algorithm, client, batches).run(descent)
 
         client.memory, client.scratch = last.memory, last.scratch
         weights = replaced(broadcast.weights, task.trained())
-        loss = last.loss_sum / tf.cast(batches.end - batches.begin, tf.float64)
-        return Trained(weights, last.optimizer, loss, client)
+        loss = last.loss_sum / tf.cast(batches.examples_used, tf.float64)
+        return Trained(weights, last.optimizer, loss, client, task.report())
+
+    def _with_private(self, broadcast: Broadcast, state: ClientState) -> Broadcast:
+        return broadcast._replace(
+            weights=self.sharing.with_private(broadcast.weights, state.private)
+        )
+
+    def _prepare(
+        self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
+    ) -> tuple[Algorithm, Client, Descent]:
+        """Returns the algorithm with this round's numbers, what it is told, and the optimizer."""
+        received, settings = tuple(broadcast.weights[i] for i in task.trainable), broadcast.settings
+        dtype, steps = hooks.client_dtype(received), batches.steps
+        descent = self.optimizer.begin(broadcast, received, state.optimizer)
+        examples = tf.cast(batches.examples, dtype)
+        whole = WholeData(task, broadcast.weights, batches)
+        client = Client(
+            weights=hooks.floats_as(dtype, received),
+            shared=broadcast.shared.algorithm,
+            memory=state.memory.algorithm,
+            scratch={},
+            survey=hooks.floats_as(dtype, settings.mean_of_survey()),
+            round=tf.cast(settings.rounds_done + 1, dtype),
+            examples=examples,
+            steps=tf.cast(steps, dtype),
+            weight=tf.ones((), dtype) if self.aggregator.weighting == "uniform" else examples,
+            _relative_size=lambda: examples / tf.cast(settings.known("mean_examples"), dtype),
+            _mean_rate=lambda: tf.cast(_mean_rate(descent, steps), dtype),
+            _hparams=lambda: hooks.floats_as(dtype, dict(descent.first_hparams())),
+            _loss=lambda: tf.cast(whole.loss(), dtype),
+            _full_gradient=lambda: hooks.floats_as(dtype, whole.gradient()),
+        )
+        return hooks.bound(self.algorithm, settings.hparams.algorithm, dtype), client, descent
 
     def _upload(
         self, broadcast: Broadcast, client: Client, update: Weights
@@ -162,10 +204,14 @@ class ClientWork:
         self, broadcast: Broadcast, client: Client, update: Weights, state: ClientState
     ) -> tuple[Nest, tf.Tensor, Nest]:
         """Returns the aggregator's message, its size in bytes, and the new memory."""
-        dtype, memory = hooks.client_dtype(update), state.memory.aggregator
+        dtype, memory = hooks.client_dtype(client.weights), state.memory.aggregator
         aggregator = hooks.bound(self.aggregator, broadcast.settings.hparams.aggregator, dtype)
         client = dataclasses.replace(
-            client, shared=broadcast.shared.aggregator, memory=memory, scratch={}
+            client,
+            weights=self.sharing.shared_part(client.weights),
+            shared=broadcast.shared.aggregator,
+            memory=memory,
+            scratch={},
         )
         message = aggregator.encode(client, update)
         message = hooks.as_tensors(aggregator, "the result of `encode`", message)
@@ -174,6 +220,10 @@ class ClientWork:
             as_float64(aggregator.bytes_sent(message)),
             hooks.conform(aggregator, "`client.memory`", client.memory, memory),
         )
+
+
+def _identities(structure: Nest) -> list[int]:
+    return [id(tensor) for tensor in tf.nest.flatten(structure)]
 
 
 def _mean_rate(descent: Descent, steps: tf.Tensor) -> tf.Tensor:

@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from federated_opt.core import declarations, structures
 from federated_opt.core.errors import InputError
-from federated_opt.core.round_part import Nest, RoundPart
+from federated_opt.core.round_part import Nest, RoundPart, Weights
+from federated_opt.learning.round.task import Gradient
 
 _Part = TypeVar("_Part", bound=RoundPart)
 
@@ -21,6 +22,7 @@ class Noise(enum.IntEnum):
     CLIENT = -2
     STEP = -3
     SERVER = -4
+    SURVEY = -5
 
 
 def client_dtype(weights: Iterable[tf.Tensor]) -> tf.DType:
@@ -33,6 +35,13 @@ def floats_as(dtype: tf.DType, structure: Nest) -> Nest:
     return tf.nest.map_structure(
         lambda tensor: tf.cast(tensor, dtype) if tensor.dtype.is_floating else tensor, structure
     )
+
+
+def filled(gradient: Gradient, weights: Weights) -> Weights:
+    """Returns a gradient as an algorithm sees it: in one dtype, with zeros in place of `None`."""
+    pairs = zip(gradient, weights, strict=True)
+    dense = tuple(tf.zeros_like(weight) if part is None else part for part, weight in pairs)
+    return floats_as(client_dtype(weights), dense)
 
 
 def bound(part: _Part, hparams: Mapping[str, tf.Tensor], dtype: tf.DType) -> _Part:

@@ -1,11 +1,13 @@
 """The values that enter and leave a round."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
+from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Nest, Weights
-from federated_opt.learning.round.task import Rows
+
+_Sums = TypeVar("_Sums", "Totals", "Survey")
 
 
 class ByPart(NamedTuple):
@@ -22,18 +24,39 @@ class ServerState(NamedTuple):
         weights: All of the model's weights, trainable or not.
         optimizer: The server optimizer's state.
         shared: The states that clients receive along with the weights.
+        client_optimizer: The client optimizer's state, if the algorithm has the server hold it.
     """
 
     weights: tuple[tf.Tensor, ...]
     optimizer: Nest
     shared: ByPart
+    client_optimizer: Nest = ()
 
 
 class ClientState(NamedTuple):
-    """What a client keeps between its rounds. In FedAvg it holds no tensor."""
+    """What a client keeps between its rounds. In FedAvg it holds no tensor.
+
+    Attributes:
+        private: Its own values of the weights that `Sharing.private` names.
+    """
 
     optimizer: Nest = ()
     memory: ByPart = ByPart()
+    private: tuple[tf.Tensor, ...] = ()
+
+
+class Survey(NamedTuple):
+    """The float64 sums of what clients send before they train.
+
+    Attributes:
+        weight: The weights of the clients whose answers are finite.
+        answers: Their answers, weighted.
+        size: The bytes that were sent.
+    """
+
+    weight: tf.Tensor
+    answers: Nest
+    size: tf.Tensor
 
 
 class RoundSettings(NamedTuple):
@@ -43,15 +66,32 @@ class RoundSettings(NamedTuple):
         seed: The run's seed.
         rounds_done: The number of earlier rounds.
         hparams: This round's float64 hyperparameters, by name.
-        population: The sum of all clients' weights in a mean.
-        mean_examples: The mean of all clients' training examples.
+        population: Those of these float64 numbers that are known: "weight", the sum of all
+            clients' weights in a mean; "mean_examples"; and "clients_per_round".
+        survey: For an algorithm that has one, its result, which the engine fills in.
     """
 
     seed: tf.Tensor
     rounds_done: tf.Tensor
     hparams: ByPart
-    population: tf.Tensor
-    mean_examples: tf.Tensor
+    population: dict[str, tf.Tensor]
+    survey: Survey | tuple[()] = ()
+
+    def known(self, name: str) -> tf.Tensor:
+        """Returns a number of `population`. Only a process for stock TFF can lack one."""
+        if name not in self.population:
+            argument = name if name == "clients_per_round" else "client_sizes"
+            raise InputError(
+                f"This algorithm or aggregator depends on more than one round's clients can show. "
+                f"Pass `{argument}=`."
+            )
+        return self.population[name]
+
+    def mean_of_survey(self) -> Nest:
+        """Returns the cohort's mean answer, which is empty without a survey."""
+        if not (survey := self.survey):
+            return ()
+        return tf.nest.map_structure(lambda total: total / survey.weight, survey.answers)
 
 
 class ClientSettings(NamedTuple):
@@ -68,30 +108,11 @@ class Broadcast(NamedTuple):
     shared: ByPart
     settings: RoundSettings
     client_settings: ClientSettings
+    client_optimizer: Nest = ()
 
-
-class ClientData(NamedTuple):
-    """What one client trains on in one round.
-
-    Attributes:
-        order: Its rows among `examples` in the order of training, for whole epochs end to end.
-        span: The length of an epoch, and the positions in `order` at which it begins and ends.
-    """
-
-    examples: Rows
-    order: tf.Tensor
-    span: tf.Tensor
-    seed: tf.Tensor
-
-    @classmethod
-    def specs(cls, examples: Rows) -> "ClientData":
-        """Returns the specs for examples with these specs."""
-        return cls(
-            examples,
-            tf.TensorSpec([None], tf.int32),
-            tf.TensorSpec([3], tf.int32),
-            tf.TensorSpec([], tf.int64),
-        )
+    def with_survey(self, survey: Survey) -> "Broadcast":
+        """Returns what clients receive after the survey."""
+        return self._replace(settings=self.settings._replace(survey=survey))
 
 
 class Totals(NamedTuple):
@@ -126,24 +147,38 @@ class Stack(NamedTuple):
     message: Nest
 
 
+class Aggregated(NamedTuple):
+    """What one of TFF's aggregation processes has made of the updates, with its new state."""
+
+    update: Weights
+    shared: Nest
+
+
 class ClientOutput(NamedTuple):
-    """One client's results. `stack` is empty unless the aggregator stacks."""
+    """One client's results.
+
+    Attributes:
+        stack: It is empty unless the aggregator stacks.
+        report: `Task.report`, or zeros from a client that is dropped.
+    """
 
     totals: Totals
     stack: Stack | tuple[()]
     state: ClientState
+    report: Nest = ()
 
 
 class RoundMetrics(NamedTuple):
-    """What the server reports of a round."""
+    """What the server reports of a round. A survey's bytes travel both ways, and stand apart."""
 
     train_loss: tf.Tensor
     clients: tf.Tensor
     weights_are_finite: tf.Tensor
     bytes_up: tf.Tensor
+    survey_bytes: tf.Tensor
 
 
-def add_totals(*totals: Totals) -> Totals:
+def add_totals(*totals: _Sums) -> _Sums:
     """Returns the totals of several groups of clients together."""
     return tf.nest.map_structure(lambda *terms: tf.add_n(terms), *totals)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import tensorflow as tf
 
+from federated_opt.algorithms import ModelWeight
 from federated_opt.core.round_part import Nest, Weights
 
 # The mean loss's dense gradient, or `None`, for each trainable weight.
@@ -73,10 +74,12 @@ class Task(Protocol):
     Attributes:
         trainable: The positions, among all weights, of those that optimizers change.
         statistics: The positions of the weights among the buffers, which the server averages.
+        described: What an algorithm is told of each weight.
     """
 
     trainable: Sequence[int]
     statistics: Sequence[int]
+    described: Sequence[ModelWeight]
 
     def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> None:
         """Sets all but the trainable weights, for one client's training."""
@@ -98,6 +101,9 @@ class Task(Protocol):
 
     def trained(self) -> dict[int, tf.Tensor]:
         """Returns the weights that training changes, by position."""
+
+    def report(self) -> Nest:
+        """Returns what the model itself has measured since `start`, to be summed over clients."""
 
 
 def replaced(all_weights: Sequence[tf.Tensor], new: dict[int, tf.Tensor]) -> tuple[tf.Tensor, ...]:

@@ -124,6 +124,10 @@ class FederatedData:
         """Returns the row numbers of one client's training examples."""
         return self.client_rows[self.offsets[client] : self.offsets[client + 1]]
 
+    def as_one_client(self) -> "FederatedData":
+        """Returns the split for training on all clients' examples together."""
+        return dataclasses.replace(self, offsets=self.offsets[[0, -1]])
+
     def without_non_finite(self) -> "FederatedData":
         """Returns the split for a model that cannot take NaN or infinity."""
         kept = {name: self.encoded.is_finite[rows] for name, rows in self.held_out.items()}
@@ -172,6 +176,9 @@ class FederatedData:
         per_client = [labels[self.rows_of(client)] for client in shown]
         return {
             "description": self.description(),
+            "client_sizes": np.diff(self.offsets).tolist()
+            if len(shown) == self.num_clients
+            else None,
             "classes": self.classes,
             "preprocessing": self.encoded.preprocessing,
             "label_distribution": {

@@ -10,6 +10,7 @@ python_package(
     ],
     deps = [
         "//federated_opt/core",
+        "//federated_opt/learning",
         "//federated_opt/learning/round",
         "//federated_opt/simulation/data",
         "//federated_opt/simulation/round",

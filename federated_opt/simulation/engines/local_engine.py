@@ -2,19 +2,20 @@
 
 import functools
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Nest
+from federated_opt.learning.round.batches import Batches, ClientData
 from federated_opt.learning.round.client_work import ClientWork
 from federated_opt.learning.round.definition import Round, Start
 from federated_opt.learning.round.graphs import FlatFunction, specs_of, stacked_specs_of, trace
 from federated_opt.learning.round.server_work import ServerWork
 from federated_opt.learning.round.state import (
     Broadcast,
-    ClientData,
     ClientOutput,
     ClientState,
     RoundMetrics,
@@ -26,6 +27,7 @@ from federated_opt.learning.round.state import (
     zeros,
 )
 from federated_opt.learning.round.task import Rows
+from federated_opt.learning.tff_aggregator import TffAggregator
 from federated_opt.simulation.engines.engine import Cohort, Engine, Host, RoundResult
 from federated_opt.simulation.round import descriptions
 from federated_opt.simulation.round.cohorts import Assignment
@@ -37,32 +39,41 @@ class LocalEngine(Engine):
     """Runs clients on threads of this process."""
 
     def __init__(self, definition: Round, start: Start, tasks: TaskPool, host: Host) -> None:
+        if isinstance(definition.client.aggregator, TffAggregator):
+            raise InputError('An aggregator of TFF runs on its runtime only; set engine = "tff".')
         self._tasks = tasks
         # The two sides are kept apart, so a sweep traces each optimizer once, not each pair.
         client_key, server_key = descriptions.graph_keys(definition, start)
-        self._lanes = host.graphs.get(
+        self._surveys, self._lanes, broadcast = host.graphs.get(
             ("local clients", tasks, client_key),
-            lambda: [_trace_lane(definition.client, task, start) for task in tasks.all],
+            lambda: _trace_clients(definition.client, tasks, start),
         )
-        output = self._lanes[0].result
+        output, state = self._lanes[0].result, specs_of(start.server)
         self._server = host.graphs.get(
             ("local server", tasks, server_key),
-            lambda: _trace_server(definition.server, tasks, start, output),
+            lambda: _trace_server(definition.server, tasks, state, broadcast.settings, output),
         )
 
     def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:
         sizes = [end - begin for _, begin, end in (job.span for job in cohort.assignments)]
-        lanes = self._lanes[: len(sizes)]
-        shares = balance(sizes, len(lanes), int(broadcast.client_settings.batch_size))
-        outputs: list[ClientOutput] = self._tasks.run(
-            [
-                functools.partial(_run_lane, lane, broadcast, cohort, share)
-                for lane, share in zip(lanes, shares, strict=True)
-            ]
-        )
+        busy = min(max(len(sizes), 1), len(self._lanes))  # A cohort may be empty.
+        shares = balance(sizes, busy, int(broadcast.client_settings.batch_size))
+
+        def run_on(lanes: Sequence[FlatFunction]) -> list[ClientOutput]:
+            return self._tasks.run(
+                [
+                    functools.partial(_run_lane, lane, broadcast, cohort, share)
+                    for lane, share in zip(lanes[:busy], shares, strict=True)
+                ]
+            )
+
+        if self._surveys:
+            answers: list[Nest] = [output.totals for output in run_on(self._surveys)]
+            broadcast = broadcast.with_survey(add_totals(*answers))
+        outputs = run_on(self._lanes)
         stack, states = _in_cohort_order([(out.stack, out.state) for out in outputs], shares)
         totals = [output.totals for output in outputs]
-        totals += [zeros(idle.result.totals) for idle in self._lanes[len(lanes) :]]
+        totals += [zeros(idle.result.totals) for idle in self._lanes[busy:]]
         state, metrics = self._server(state, broadcast.settings, totals, stack)
         return RoundResult(state, states, metrics)
 
@@ -86,8 +97,8 @@ def _run_lane(
     ends = np.cumsum([0] + [len(job.order) for job in jobs]).tolist()
     table = np.array(
         [(ends[i], ends[i + 1], job.seed, *job.span) for i, job in enumerate(jobs)], np.int64
-    )
-    order = np.concatenate([job.order for job in jobs])
+    ).reshape(-1, 6)
+    order = np.concatenate([np.zeros(0, np.int32), *(job.order for job in jobs)])
     states = tf.nest.map_structure(lambda stacked: stacked[share], cohort.states)
     return lane(broadcast, cohort.inputs.tensors, order, table, states)
 
@@ -99,14 +110,36 @@ def _in_cohort_order(by_lane: Sequence[Nest], shares: Sequence[list[int]]) -> Ne
     return tf.nest.map_structure(lambda *rows: np.concatenate(rows)[order], *by_lane)
 
 
-def _trace_lane(work: ClientWork, task: KerasTask, start: Start) -> FlatFunction:
+def _trace_clients(
+    work: ClientWork, tasks: TaskPool, start: Start
+) -> tuple[list[FlatFunction], list[FlatFunction], Broadcast]:
+    """Returns each thread's survey, if any, and its training, with the specs of their broadcast."""
+
+    def survey(*arguments: Nest) -> ClientOutput:
+        answer: Nest = work.survey(*arguments)
+        return ClientOutput(answer, (), ClientState())
+
+    broadcast, state = specs_of((start.broadcast, start.client))
+    surveys = []
+    if work.has_survey:
+        surveys = [_trace_lane(survey, task, broadcast, state) for task in tasks.all]
+        broadcast = broadcast.with_survey(surveys[0].result.totals)
+    return surveys, [_trace_lane(work.run, task, broadcast, state) for task in tasks.all], broadcast
+
+
+def _trace_lane(
+    work: Callable[[KerasTask, Broadcast, Batches, ClientState], ClientOutput],
+    task: KerasTask,
+    broadcast_spec: Broadcast,
+    state_spec: ClientState,
+) -> FlatFunction:
     """Returns a function that runs several clients, adds their totals and stacks the rest."""
     data_spec = ClientData.specs(task.specs)
     one_client = trace(
-        functools.partial(work.run, task),
-        specs_of(start.broadcast),
+        lambda broadcast, data, state: work(task, broadcast, data.batches(broadcast), state),
+        broadcast_spec,
         data_spec,
-        specs_of(start.client),
+        state_spec,
     )
     output: ClientOutput = one_client.structured_outputs
     own_specs = specs_of((output.stack, output.state))
@@ -146,12 +179,16 @@ def _trace_lane(work: ClientWork, task: KerasTask, start: Start) -> FlatFunction
         return ClientOutput(totals, *stacked)
 
     table_spec = tf.TensorSpec([None, 6], tf.int64)
-    specs = data_spec.examples, data_spec.order, table_spec, stacked_specs_of(start.client)
-    return FlatFunction(many_clients, specs_of(start.broadcast), *specs)
+    specs = data_spec.examples, data_spec.order, table_spec, stacked_specs_of(state_spec)
+    return FlatFunction(many_clients, broadcast_spec, *specs)
 
 
 def _trace_server(
-    work: ServerWork, tasks: TaskPool, start: Start, lane: ClientOutput
+    work: ServerWork,
+    tasks: TaskPool,
+    state: ServerState,
+    settings: RoundSettings,
+    lane: ClientOutput,
 ) -> FlatFunction:
     """Returns the server's side, as a function that takes each thread's totals."""
 
@@ -160,5 +197,4 @@ def _trace_server(
     ) -> tuple[ServerState, RoundMetrics]:
         return work.run(tasks.first, state, settings, add_totals(*totals), stack)
 
-    state, settings = specs_of((start.server, start.broadcast.settings))
     return FlatFunction(step, state, settings, [lane.totals] * len(tasks.all), lane.stack)

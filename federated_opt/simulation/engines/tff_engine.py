@@ -3,6 +3,8 @@
 Clients' states go in and come out at `CLIENTS`.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,19 +12,18 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from federated_opt.core.round_part import Nest
+from federated_opt.learning.federated_round import FederatedRound
+from federated_opt.learning.round.batches import ClientData
 from federated_opt.learning.round.definition import Round, Start
-from federated_opt.learning.round.graphs import specs_of, stacked_specs_of
 from federated_opt.learning.round.state import (
     Broadcast,
-    ClientData,
     RoundMetrics,
     ServerState,
-    zeros,
 )
+from federated_opt.learning.tff_graphs import Computation, traced_outside, type_of
 from federated_opt.simulation.data import nests
 from federated_opt.simulation.engines import tff_worker
 from federated_opt.simulation.engines.engine import Cohort, Engine, Host, RoundResult
-from federated_opt.simulation.engines.tff_graphs import Computation, type_of
 from federated_opt.simulation.round import descriptions
 from federated_opt.simulation.tasks.task_pool import TaskPool
 
@@ -66,71 +67,27 @@ def _flat(structure: Nest) -> tuple[np.ndarray, ...]:
 
 
 def _federated_round(definition: Round, start: Start, tasks: TaskPool) -> Any:
-    server_specs = specs_of((start.broadcast, start.server.optimizer))
-    data_spec = ClientData.specs(tasks.first.specs)
-    client_specs = data_spec, specs_of(start.client), tf.TensorSpec([], tf.int32)
+    task = tasks.first
 
-    def run_client(broadcast: Broadcast, own: Nest) -> Nest:
-        data, state, position = own
-        output = definition.client.run(tasks.first, broadcast, data, state)
-        return output.totals, (position, output.stack), output.state
+    def for_clients(function: Callable[..., Nest], *specs: Nest) -> Computation:
+        return traced_outside(functools.partial(function, task), *specs, model=task.model)
 
-    client = Computation(run_client, server_specs[0], client_specs, model=tasks.first.model)
-    totals_spec, row_spec, state_spec = client.result
-    stacks = definition.server.aggregator.stacks
-
-    def run_server(own: Nest, totals: Nest, rows: Nest = None) -> Nest:
-        (broadcast, optimizer), stack = own, ()
-        if rows is not None:
-            positions, stack = rows
-            stack = tf.nest.map_structure(lambda t: tf.gather(t, tf.argsort(positions)), stack)
-        state = ServerState(broadcast.weights, optimizer, broadcast.shared)
-        return definition.server.run(tasks.first, state, broadcast.settings, totals, stack)
-
-    stack_specs = [stacked_specs_of(row_spec)] if stacks else []
-    server = Computation(run_server, server_specs, totals_spec, *stack_specs)
+    sides = definition.client, definition.server
+    federated = FederatedRound(
+        sides,
+        task,
+        start,
+        ClientData.specs(task.specs),
+        lambda _, data, broadcast: data.batches(broadcast),
+        for_clients,
+    )
 
     @tff.federated_computation(
-        tff.FederatedType(type_of(server_specs), tff.SERVER),
-        tff.FederatedType(type_of(client_specs), tff.CLIENTS),
+        tff.FederatedType(type_of(federated.server_specs), tff.SERVER),
+        tff.FederatedType(type_of(federated.client_specs), tff.CLIENTS),
     )
     def run_round(at_server: Any, at_clients: Any) -> Any:
-        broadcast = tff.federated_broadcast(_select(at_server, server_specs, 0))
-        outputs = tff.federated_map(client.computation, (broadcast, at_clients))
-        aggregates = [tff.federated_sum(_select(outputs, client.result, 0))]
-        if stacks:
-            aggregates.append(_stack(_select(outputs, client.result, 1), row_spec))
-        from_server = tff.federated_map(server.computation, (at_server, *aggregates))
-        has_state = bool(tf.nest.flatten(state_spec))
-        return from_server, _select(outputs, client.result, 2) if has_state else ()
+        outputs = federated(at_server, at_clients)
+        return outputs.server, outputs.client_states if tf.nest.flatten(start.client) else ()
 
     return run_round
-
-
-def _select(value: Any, structures: Nest, index: int) -> Any:
-    """Returns the tensors of one structure, from a placed value that holds several end to end."""
-    sizes = [len(tf.nest.flatten(structure)) for structure in structures]
-    positions = range(sum(sizes[:index]), sum(sizes[: index + 1]))
-    pick = tff.federated_computation(
-        lambda flat: tuple(flat[i] for i in positions), value.type_signature.member
-    )
-    return tff.federated_map(pick, value)
-
-
-def _stack(rows: Any, row_spec: Nest) -> Any:
-    """Gathers the clients' values at the server, along a new first axis and in any order."""
-    stack_spec = stacked_specs_of(row_spec)
-
-    def join(stack: Nest, more: Nest) -> Nest:
-        return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), stack, more)
-
-    def append(stack: Nest, row: Nest) -> Nest:
-        return join(stack, tf.nest.map_structure(lambda tensor: tensor[None], row))
-
-    return tff.federated_aggregate(
-        rows,
-        tff.tensorflow.computation(lambda: tuple(tf.nest.flatten(zeros(stack_spec))))(),
-        Computation(append, stack_spec, row_spec).computation,
-        Computation(join, stack_spec, stack_spec).computation,
-        tff.federated_computation(lambda stack: stack, type_of(stack_spec)),
-    )

@@ -3,13 +3,13 @@
 import ast
 import importlib.util
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from federated_opt.core.libraries import is_library
+
 _NEVER_THE_USERS = {*sys.stdlib_module_names, "federated_opt", "__main__"}
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _IMPORT_FUNCTIONS = ("import_module", "__import__")
 
 
@@ -25,13 +25,6 @@ class Source(NamedTuple):
 
 
 Modules = dict[str, Source]  # By the name under which they are imported.
-
-
-def is_library(path: str | Path) -> bool:
-    """Returns whether a file is part of Python, of an installed package or of this one."""
-    path = Path(path)
-    roots = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[2]
-    return bool(_LIBRARY_FOLDERS & set(path.parts)) or any(map(path.is_relative_to, roots))
 
 
 def of_file(name: str, source: Source) -> Modules:

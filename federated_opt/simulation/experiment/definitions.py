@@ -15,7 +15,8 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from federated_opt.simulation.experiment import code_files, variable_uses
+from federated_opt.core import libraries
+from federated_opt.simulation.experiment import variable_uses
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 
@@ -89,7 +90,7 @@ class Definition:
     def _class(self, cls: type) -> None:
         for base in cls.__mro__:
             file = getattr(sys.modules.get(base.__module__), "__file__", None)
-            if base.__module__ == "builtins" or (file and code_files.is_library(file)):
+            if base.__module__ == "builtins" or (file and libraries.is_library(file)):
                 self._facts.append(base.__name__)
                 continue
             self.homes[base.__module__] = None
@@ -102,7 +103,7 @@ class Definition:
 
     def _function(self, function: types.FunctionType, owner: Any = None) -> None:
         codes = list(_nested(function.__code__))
-        if code_files.is_library(codes[0].co_filename):
+        if libraries.is_library(codes[0].co_filename):
             self._facts.append(function.__qualname__)
             self._visit("owner", owner)
             return self._visit("wrapped", getattr(function, "__wrapped__", None))
@@ -148,7 +149,7 @@ def _members(value: Any) -> list[tuple[Any, Any]]:
     if wrapped is not None:
         return [("function", wrapped)]
     module = sys.modules.get(type(value).__module__)
-    is_library = code_files.is_library(getattr(module, "__file__", None) or ".")
+    is_library = libraries.is_library(getattr(module, "__file__", None) or ".")
     if is_library and hasattr(value, "get_config") and not hasattr(value, "weights"):
         with contextlib.suppress(Exception):  # Such as a Keras regularizer or schedule.
             return [("class", type(value)), ("config", repr(value.get_config()))]

@@ -11,6 +11,7 @@ FOR_VALUES = ("rmse", "mae", "r2")
 OF_POSITIVES = ("pr_auc", "f1", "precision", "recall")
 _ELSEWHERE = {"roc_auc": "auc", "auroc": "auc", "average_precision": "pr_auc"}
 ALWAYS_COMPUTED = ("accuracy", "rmse", "mae")
+FINE_TUNED = "fine_tuned_"
 
 # These and the names that Keras gives its own metrics, after any name of an output.
 _RISING = "accuracy|acc|auc|f1|f1_score|fbeta_score|precision|recall|r2|r2_score|io_u|iou"
@@ -46,6 +47,12 @@ def headline(asked: Sequence[str], others: Collection[str]) -> str:
 def of_set(name: str, figures: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the columns of one held-out set, "validation" or "test"."""
     return {column: value for column, value in figures.items() if column.startswith(f"{name}_")}
+
+
+def after_fine_tuning(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the figures with any fine-tuned ones in the place of their namesakes."""
+    tuned = {n.removeprefix(FINE_TUNED): v for n, v in figures.items() if n.startswith(FINE_TUNED)}
+    return {n: tuned.get(n, v) for n, v in figures.items() if not n.startswith(FINE_TUNED)}
 
 
 def higher_is_better(name: str) -> bool | None:

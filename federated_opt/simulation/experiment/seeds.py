@@ -17,6 +17,7 @@ class Stream(enum.IntEnum):
     TEST_OWNERS = 7
     DROPOUTS = 8
     STRAGGLERS = 9
+    FINE_TUNING = 10
 
 
 def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:

@@ -196,11 +196,11 @@ class Client(NamingTable):
 
 @dataclasses.dataclass(frozen=True)
 class Cohort(Table):
-    """The `[cohort]` table."""
+    """The `[cohort]` table. Its `sampling` is "fixed" by default, but "poisson" under `dp`."""
 
     prefix = "cohort."
 
-    sampling: str = option("fixed", choices=("fixed", "poisson"))
+    sampling: str | None = option(None, choices=("fixed", "poisson"))
     drop_rate: float = option(0.0, validation.Range(0, 1))
     straggler_rate: float = option(0.0, between(0, 1))
 
@@ -208,6 +208,20 @@ class Cohort(Table):
     def varies_in_size(self) -> bool:
         """Whether fewer or more clients than `clients_per_round` may train in a round."""
         return self.sampling == "poisson" or self.drop_rate > 0
+
+
+@dataclasses.dataclass(frozen=True)
+class FineTune(Table):
+    """The `[fine_tune]` table."""
+
+    prefix = "fine_tune."
+
+    steps: int | None = option(None, between(0, 10_000_000))
+    learning_rate: float | None = option(None, validation.Range())
+
+    def __post_init__(self) -> None:
+        if self.steps is None and self.learning_rate is not None:
+            raise InputError("[fine_tune] needs `steps`, such as 100.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -256,6 +270,7 @@ class Experiment(Table):
     server: Server = dataclasses.field(default_factory=Server)
     algorithm: Algorithm = dataclasses.field(default_factory=Algorithm)
     aggregator: Aggregator = dataclasses.field(default_factory=Aggregator)
+    fine_tune: FineTune = dataclasses.field(default_factory=FineTune)
 
     def to_dict(self) -> dict[str, Any]:
         """Leaves out the defaults of the keys and tables that folders of format 1 lack."""
@@ -264,6 +279,8 @@ class Experiment(Table):
             del tables["keep_weights"]
         if self.cohort == Cohort():
             del tables["cohort"]
+        if self.fine_tune == FineTune():
+            del tables["fine_tune"]
         for name in ROUND_TABLES:
             if getattr(self, name) == NAMING_TABLES[name]():
                 del tables[name]
@@ -277,6 +294,8 @@ NAMING_TABLES: dict[str, type[NamingTable]] = {
 }
 ROLES = tuple(name for name, table in NAMING_TABLES.items() if table.name_key == "optimizer")
 ROUND_TABLES = tuple(name for name in NAMING_TABLES if name not in ROLES)
+# The tables that a baseline has no use for.
+FEDERATION_TABLES = ("server", "aggregator", "cohort")
 # The keys that choose the optimizers, the algorithm and the aggregator.
 METHOD_KEYS = tuple(table.prefix + table.name_key for table in NAMING_TABLES.values())
 # The keys that may hold `module:function`.

@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from federated_opt.core import libraries
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.simulation.experiment import code_files
 from federated_opt.simulation.experiment.code_files import Modules, Source
@@ -117,7 +118,7 @@ def exit_is_failure() -> Iterator[None]:
         handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
         if any(frame.f_code in handlers for frame, _ in frames):
             raise
-        own = [entry for entry in frames if not code_files.is_library(entry[0].f_code.co_filename)]
+        own = [entry for entry in frames if not libraries.is_library(entry[0].f_code.co_filename)]
         frame, line = (own or frames)[-1]
         argument = "" if stop.code is None else repr(stop.code)
         raise UserCodeExitError(

@@ -52,5 +52,20 @@ def about_clients(clients: Sequence[Mapping[str, Any]], column: str) -> str | No
     )
 
 
+def about_privacy(privacy: Mapping[str, Any]) -> str:
+    """Says what a run under `dp` has spent, and what that figure does not cover."""
+    epsilon = (
+        math.inf if privacy["epsilon"] is None else privacy["epsilon"]
+    )  # JSON has no infinity.
+    change = "added or removed" if privacy["sampling"] == "poisson" else "replaced"
+    return (
+        f"Privacy: epsilon {epsilon:.4g} at delta {privacy['delta']:g}, for one whole client being "
+        f"{change} ({privacy['sampling']} cohorts, noise multiplier "
+        f"{privacy['noise_multiplier']:g}). It covers the noised updates only. This simulates the "
+        "cost of privacy: the noise is seeded, and the metrics, the scaling of the data and any "
+        "tuning are not private."
+    )
+
+
 def _is_defined(value: Any) -> bool:
     return value is not None and not math.isnan(value)

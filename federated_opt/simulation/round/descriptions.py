@@ -35,7 +35,8 @@ def graph_keys(definition: Round, start: Start) -> tuple[Hashable, Hashable]:
     client = definition.client.optimizer
     client_key = _optimizer_key(client.optimizer, is_float64)
     server_key = _optimizer_key(definition.server.optimizer, is_float64)
-    return (parts, client_key, client.schedule_by_round, client.keep_state), (parts, server_key)
+    client_side = parts, client_key, client.schedule_by_round, client.keep_state
+    return client_side, (client_side if client.is_held_by_server else parts, server_key)
 
 
 def _optimizer_key(optimizer: Optimizer, is_float64: bool) -> Hashable:

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from federated_opt.algorithms import ModelWeight
 from federated_opt.core import randomness
 from federated_opt.core.declarations import is_built_in
 from federated_opt.core.round_part import Nest, Weights
 from federated_opt.core.rule_optimizer import RuleOptimizer
+from federated_opt.learning.round.batches import ClientData
 from federated_opt.learning.round.definition import Round, Start
 from federated_opt.learning.round.graphs import specs_of, trace
-from federated_opt.learning.round.state import ClientData, zeros
+from federated_opt.learning.round.state import zeros
 from federated_opt.learning.round.task import Batch, BatchResult, Gradient, Rows, Task
 
 
@@ -22,6 +24,7 @@ class _StandInTask:
     trainable: Sequence[int]
     specs: Sequence[tf.TensorSpec]
     statistics: Sequence[int] = ()
+    described: Sequence[ModelWeight] = ()
 
     def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> None:
         pass
@@ -45,6 +48,9 @@ class _StandInTask:
     def trained(self) -> dict[int, tf.Tensor]:
         return {}
 
+    def report(self) -> Nest:
+        return ()
+
 
 def warning(definition: Round, task: Task, start: Start) -> str | None:
     """Returns what to tell a user whose own code in this round has such noise."""
@@ -58,9 +64,13 @@ def warning(definition: Round, task: Task, start: Start) -> str | None:
 
     def whole_round(start: Start, data: ClientData) -> Nest:
         first = definition.start(stand_in, start.server.weights)
-        client = definition.client.run(stand_in, start.broadcast, data, start.client)
+        work, broadcast, batches = definition.client, start.broadcast, data.batches(start.broadcast)
+        if work.has_survey:
+            survey = work.survey(stand_in, broadcast, batches, start.client)
+            broadcast = broadcast.with_survey(survey)
+        client = work.run(stand_in, broadcast, batches, start.client)
         stack = tf.nest.map_structure(lambda tensor: tensor[None], client.stack)
-        settings = start.broadcast.settings
+        settings = broadcast.settings
         server = definition.server.run(stand_in, start.server, settings, client.totals, stack)
         return first, client, server
 

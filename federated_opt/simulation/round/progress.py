@@ -46,6 +46,19 @@ class ClientStore:
         rows = [self._rows.get(client, 0) for client in clients]
         return tf.nest.pack_sequence_as(self._first, [array[rows] for array in self._arrays])
 
+    def private_after(self, clients: Sequence[int], states: ClientState) -> "Private":
+        """Returns a copy of all private weights, as they are once these states are stored.
+
+        It leaves them unstored, since the round that made them may yet be interrupted.
+        """
+        if not self._first.private:
+            return Private()
+        everyone = sorted({*self.clients(), *clients})
+        arrays = self.states_of(everyone).private
+        for array, new in zip(arrays, states.private, strict=True) if clients else ():
+            array[np.searchsorted(everyone, clients)] = new
+        return Private(everyone, arrays)
+
     def with_states(self, clients: Sequence[int], states: ClientState) -> "ClientStore":
         """Returns the store that follows this one, which must not be read after its successor."""
         self._write_waiting()
@@ -61,11 +74,19 @@ class ClientStore:
             object.__setattr__(self, "_waiting", ((), []))
 
 
+class Private(NamedTuple):
+    """The private weights of the clients that have trained, in order, with a row for each."""
+
+    clients: Sequence[int] = ()
+    arrays: tuple[np.ndarray, ...] = ()
+
+
 class Best(NamedTuple):
     """The evaluation weights of one round."""
 
     round: int
     weights: tuple[tf.Tensor, ...]
+    private: Private = Private()
 
 
 class Progress(NamedTuple):

@@ -3,7 +3,7 @@
 import functools
 import operator
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ from federated_opt.simulation.tasks.readout import VALUES, Readout
 from federated_opt.simulation.tasks.task_plan import LossSource
 
 Figures = dict[str, float]
+# One model's weights, or a function from a client to its own.
+ScoredWeights = Sequence[tf.Tensor] | Callable[[int], Sequence[tf.Tensor]]
 _BATCH_SIZE = 256
 _MOST_ROWS_FOR_MASKS = 10_000
 
@@ -31,11 +33,13 @@ _MOST_ROWS_FOR_MASKS = 10_000
 class _Evaluation(NamedTuple):
     """The latest evaluation. It is usually the one that the clients' figures need."""
 
-    weights: Sequence[tf.Tensor]
+    weights: ScoredWeights
     rows: np.ndarray
     scores: BatchScores
 
-    def is_of(self, weights: Sequence[tf.Tensor], rows: np.ndarray) -> bool:
+    def is_of(self, weights: ScoredWeights, rows: np.ndarray) -> bool:
+        if callable(weights) or callable(self.weights):
+            return rows is self.rows and weights is self.weights
         return rows is self.rows and all(map(operator.is_, weights, self.weights))
 
 
@@ -66,14 +70,17 @@ class Evaluator:
         self.headline = [*metrics.asked, metric_names.headline([], self.names)][0]
         self._check_asked_metrics()
 
-    def evaluate(self, weights: Sequence[tf.Tensor], rows: np.ndarray) -> Figures:
+    def evaluate(self, weights: ScoredWeights, rows: np.ndarray) -> Figures:
         """Returns the figures of these weights on these rows."""
-        self._graphs.load(weights)
-        scores, compiled = self._scores(self._graphs.lanes, rows)
+        if callable(weights):
+            scores, compiled = self._scores_by_owner(weights, rows)
+        else:
+            self._graphs.load(weights)
+            scores, compiled = self._scores(self._graphs.lanes, rows)
         self._latest = _Evaluation(weights, rows, scores)
         return self._figures(rows, scores, compiled)
 
-    def by_client(self, weights: Sequence[tf.Tensor]) -> list[dict[str, Any]]:
+    def by_client(self, weights: ScoredWeights) -> list[dict[str, Any]]:
         """Returns the rows of `clients.csv`."""
         data, count = self._data, len(self._data.client_names)
         owners = data.owners.get("test", np.zeros(0, int))
@@ -122,26 +129,51 @@ class Evaluator:
             limits.check_bytes("The probabilities for `model.metrics`", size)
 
     def _by_group(
-        self, weights: Sequence[tf.Tensor], positions: np.ndarray, starts: np.ndarray
+        self, weights: ScoredWeights, positions: np.ndarray, starts: np.ndarray
     ) -> dict[str, Any]:
         """Scores runs of these positions in the test set, each from a start to the next."""
         test = self._data.held_out["test"]
         if not self._graphs.are_rows_independent:
-            self._graphs.load(weights)
-            groups = np.split(test[positions], starts[1:])
-            found = [
-                self._figures(rows, *self._scores(self._graphs.lanes, rows)) for rows in groups
-            ]
+            found = [self.evaluate(weights, rows) for rows in np.split(test[positions], starts[1:])]
             return {name: [figures[name] for figures in found] for name in self.names}
         if self._latest is None or not self._latest.is_of(weights, test):
             self.evaluate(weights, test)
         scores = nests.take(typing.cast(_Evaluation, self._latest).scores, positions)
         return self._own_figures(test[positions], scores, starts)
 
-    def _scores(
-        self, lanes: Sequence[FlatFunction], rows: np.ndarray, constants: Any = ()
+    @functools.cached_property
+    def _owner_by_row(self) -> np.ndarray:
+        owners = np.full(len(self._data.encoded.y), NO_OWNER)
+        for name, rows in self._data.held_out.items():
+            owners[rows] = self._data.owners[name]
+        return owners
+
+    def _scores_by_owner(
+        self, weights_of: Callable[[int], Sequence[tf.Tensor]], rows: np.ndarray
     ) -> tuple[BatchScores, Figures]:
-        """Shares the batches among the threads, and returns the compiled metrics too."""
+        """Scores each held-out row with the weights of its owner."""
+        owners = self._owner_by_row[rows]
+        order = np.argsort(owners, kind="stable")
+        clients, starts = np.unique(owners[order], return_index=True)
+        parts: list[BatchScores] = []
+        for client, own in zip(clients.tolist(), np.split(rows[order], starts[1:]), strict=True):
+            self._graphs.load(weights_of(client))
+            scores, compiled = self._scores(self._graphs.lanes, own, continues=bool(parts))
+            parts.append(scores)
+        joined = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
+        return nests.take(joined, np.argsort(order)), compiled
+
+    def _scores(
+        self,
+        lanes: Sequence[FlatFunction],
+        rows: np.ndarray,
+        constants: Any = (),
+        continues: bool = False,
+    ) -> tuple[BatchScores, Figures]:
+        """Shares the batches among the threads, and returns the compiled metrics too.
+
+        With `continues`, those also cover the rows of the call before.
+        """
         batches = np.split(rows, range(self._batch_size, len(rows), self._batch_size))
         lanes, compiled = lanes[: len(batches)], self._task.compiled_metrics
         # For a small model, packing each batch's structures would cost more than scoring it.
@@ -152,7 +184,7 @@ class Evaluator:
             for index in range(lane, len(batches), len(lanes)):
                 results[index] = [t.numpy() for t in lanes[lane].traced(batches[index], *arguments)]
 
-        if compiled.names:
+        if compiled.names and not continues:
             self._task.model.reset_metrics()
         with model_call.failing_on_data():
             self._graphs.tasks.run([functools.partial(run_lane, n) for n in range(len(lanes))])

@@ -15,5 +15,6 @@ python_package(
         "//federated_opt/simulation/data",
         "//federated_opt/simulation/experiment",
         "//federated_opt/simulation/round",
+        "//federated_opt/simulation/tasks",
     ],
 )

@@ -13,7 +13,7 @@ import tensorflow as tf
 from federated_opt.core import structures
 from federated_opt.core.errors import InputError
 from federated_opt.learning.round.state import ByPart, ClientState, ServerState
-from federated_opt.simulation.round.progress import Best, Progress
+from federated_opt.simulation.round.progress import Best, Private, Progress
 from federated_opt.simulation.storage import files
 
 FORMAT_VERSION = 2
@@ -45,9 +45,9 @@ def save(path: Path, progress: Progress, identity: Mapping[str, Any]) -> None:
         "divergence": progress.divergence,
         "clients_with_state": clients,
         "best_round": progress.best and progress.best.round,
+        "best_clients": progress.best and progress.best.private.clients,
     }
-    best_weights = progress.best.weights if progress.best else ()
-    stored = _stored(progress.server, progress.clients.states_of(clients), best_weights)
+    stored = _stored(progress.server, progress.clients.states_of(clients), progress.best)
     named = zip(structures.labels("state", stored), tf.nest.flatten(stored), strict=True)
     files.write_npz(
         path, {"record": np.frombuffer(json.dumps(record).encode(), np.uint8), **dict(named)}
@@ -72,9 +72,12 @@ def restore(checkpoint: Checkpoint, fresh: Progress) -> Progress:
     """Returns the stored progress, in the structures of a run that has not begun."""
     path, record, arrays = checkpoint
     clients = record["clients_with_state"]
-    best_round = record.get("best_round")
-    best_weights = fresh.server.weights if best_round else ()
-    template = _stored(fresh.server, fresh.clients.states_of(clients), best_weights)
+    best = None
+    if best_round := record.get("best_round"):
+        owners = record.get("best_clients") or []
+        private = Private(owners, fresh.clients.states_of(owners).private)
+        best = Best(best_round, fresh.server.weights, private)
+    template = _stored(fresh.server, fresh.clients.states_of(clients), best)
     tensors = []
     for name, like in zip(
         structures.labels("state", template), tf.nest.flatten(template), strict=True
@@ -85,25 +88,29 @@ def restore(checkpoint: Checkpoint, fresh: Progress) -> Progress:
         tensor = tf.convert_to_tensor(array)
         tensors.append(tensor if tensor.dtype == like.dtype else tf.cast(tensor, like.dtype))
     stored = tf.nest.pack_sequence_as(template, tensors)
-    server = ServerState(stored["weights"], stored["server"], ByPart(**stored["shared"]))
-    states = ClientState(stored["clients"], ByPart(**stored["memory"]))
+    shared, held = ByPart(**stored["shared"]), stored["client_optimizer"]
+    server = ServerState(stored["weights"], stored["server"], shared, held)
+    states = ClientState(stored["clients"], ByPart(**stored["memory"]), stored["private"])
     rows = list(record["history"])
     store = fresh.clients.with_states(clients, states)
-    best = Best(best_round, stored["best"]) if best_round else None
+    if best is not None:
+        private = best.private._replace(arrays=tuple(map(np.asarray, stored["best_private"])))
+        best = Best(best.round, stored["best"], private)
     return Progress(server, store, rows, len(rows), record["divergence"], best)
 
 
-def _stored(
-    server: ServerState, clients: ClientState, best: tuple[tf.Tensor, ...]
-) -> dict[str, Any]:
+def _stored(server: ServerState, clients: ClientState, best: Best | None) -> dict[str, Any]:
     """The paths in this structure name the arrays, so they are part of the format."""
     return {
         "weights": server.weights,
         "server": server.optimizer,
         "shared": server.shared._asdict(),
+        "client_optimizer": server.client_optimizer,
         "clients": clients.optimizer,
         "memory": clients.memory._asdict(),
-        "best": best,
+        "private": clients.private,
+        "best": best.weights if best else (),
+        "best_private": best.private.arrays if best else (),
     }
 
 

@@ -18,6 +18,7 @@ from federated_opt.simulation.experiment import experiment_file, moves, names, s
 from federated_opt.simulation.experiment.code_record import CodeRecord
 from federated_opt.simulation.round.progress import Progress, Row
 from federated_opt.simulation.storage import checkpoints, code_copies, files
+from federated_opt.simulation.tasks import private_weights
 
 CHECKPOINT = "checkpoint.npz"
 MODEL = "model.json"
@@ -29,8 +30,11 @@ _OUTPUTS = (
     "data.json",
     "clients.csv",
     MODEL,
+    private_weights.IN_RUN_FOLDER,
     code_copies.FOLDER,
 )
+# Fine-tuning comes after the last round, so a finished run can be given one, or another.
+_FREE_KEYS = (*settings.FREE_KEYS, *dict(settings.FineTune.keys()))
 # Unless `checkpoint_every` is set, training runs this many times as long as a checkpoint took.
 _TRAINING_PER_CHECKPOINT = 50
 _SHORTEST_PAUSE_SECONDS = 1.0
@@ -41,12 +45,14 @@ class Identity(NamedTuple):
 
     Attributes:
         model: A hash of the initial weights and the layers.
+        noise_multiplier: Under `dp`, the one in use, which may follow from `rounds`.
     """
 
     experiment: settings.Experiment
     data: FederatedData
     model: str
     code: CodeRecord
+    noise_multiplier: float | None
 
 
 def claim(folder: Path) -> contextlib.AbstractContextManager[None]:
@@ -65,6 +71,7 @@ class RunFolder(contextlib.ExitStack):
             "data": identity.data.fingerprint(),
             "model": identity.model,
             "code": code_copies.digests(identity.code),
+            "noise_multiplier": identity.noise_multiplier,
         }
         self._columns = ["round", "train_loss", "round_seconds", "dropped_clients"]
         self._columns += [
@@ -131,6 +138,7 @@ class RunFolder(contextlib.ExitStack):
     def finish(
         self,
         weights: list[np.ndarray],
+        private: private_weights.PrivateWeights,
         model: dict[str, Any],
         clients: list[dict[str, Any]],
         result: dict[str, Any],
@@ -143,6 +151,9 @@ class RunFolder(contextlib.ExitStack):
         digits = max(3, len(str(len(weights))))
         named = {f"weight_{index:0{digits}}": weight for index, weight in enumerate(weights)}
         files.write_npz(self._folder / "weights.npz", named)
+        if private.by_place:
+            files.write_npz(self._folder / private_weights.IN_RUN_FOLDER, private.to_arrays())
+            result = {**result, "has_private_weights": True}
         record = {"format_version": checkpoints.FORMAT_VERSION, **result, "versions": versions()}
         files.write_json(self._folder / "result.json", record)
 
@@ -152,11 +163,15 @@ class RunFolder(contextlib.ExitStack):
         moved = moves.find(record["experiment"], now["experiment"])
         before, after = moves.follow(record["experiment"], moved), now["experiment"]
         before, after = (experiment_file.map_values(t, _comparable) for t in (before, after))
-        differences = experiment_file.changes(before, after, settings.FREE_KEYS)
+        differences = experiment_file.changes(before, after, _FREE_KEYS)
         changes = list(differences.values())
         if not changes:
             changes = code_copies.edits(self._folder, record.get("code"), self._identity.code)
             changes += [f"the {p} has changed" for p in ("data", "model") if record[p] != now[p]]
+        if not changes and record.get("noise_multiplier") != now["noise_multiplier"]:
+            changes.append(
+                f"its noise was set to spend `aggregator.epsilon` in {before['rounds']} rounds"
+            )
         if (done := len(record["history"])) > self._identity.experiment.rounds:
             changes.append(f"it has run {done} rounds, and `rounds` is now lower")
         return changes

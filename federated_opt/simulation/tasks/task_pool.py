@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core.errors import InputError
+from federated_opt.core.errors import InputError, log
 from federated_opt.simulation.data import examples
 from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.tasks import weights_file
+from federated_opt.simulation.tasks import private_weights, weights_file
 from federated_opt.simulation.tasks.data_shape import DataShape
 from federated_opt.simulation.tasks.keras_task import KerasTask
 
@@ -48,7 +48,14 @@ class TaskPool:
                 random.setstate(python_state)
                 np.random.set_state(numpy_state)
             if self._chosen.weights is not None:
-                weights_file.load_into(task.model, Path(self._chosen.weights))
+                source = Path(self._chosen.weights)
+                weights_file.load_into(task.model, source)
+                if (source / private_weights.IN_RUN_FOLDER).exists():
+                    log.warning(
+                        "The weights that clients kept to themselves in %s start untrained here; "
+                        "only the shared ones are taken over.",
+                        source,
+                    )
             self._initial_weights[seed] = task.read()
         return self._initial_weights[seed]
 

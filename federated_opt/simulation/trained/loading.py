@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
-from federated_opt.core.errors import InputError, check_names, log
+from federated_opt.core.errors import InputError, check_names, listing, log
 from federated_opt.simulation.experiment import experiment_file, names, settings, user_code
 from federated_opt.simulation.storage import checkpoints, code_copies, files, run_folder
-from federated_opt.simulation.tasks import models, weights_file
+from federated_opt.simulation.tasks import models, private_weights, weights_file
 from federated_opt.simulation.tasks.model_call import ModelCall
+from federated_opt.simulation.tasks.private_weights import PrivateWeights
 from federated_opt.simulation.trained import model_record, older_folders
 from federated_opt.simulation.trained.model_record import ModelRecord
 from federated_opt.simulation.trained.trained_model import TrainedModel
@@ -23,6 +24,7 @@ def load(
     *,
     model: Callable[..., Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
+    client: str | int | None = None,
 ) -> TrainedModel:
     """Returns the model of a finished run, with the encoding of its inputs and labels.
 
@@ -34,6 +36,7 @@ def load(
         model: The function that was given to `run`, if its model has custom or Lambda layers.
         overrides: `data.encoding`, `data.decimal` or `data.missing`, for a file that is written
             otherwise than the training file; or `model.name`, for a function that has moved.
+        client: Whose model, if the algorithm left each client with its own.
 
     Raises:
         InputError: If the folder holds no finished run, or its model cannot be built.
@@ -53,6 +56,7 @@ def load(
     except (TypeError, *checkpoints.SIGNS_OF_DAMAGE) as error:
         raise InputError(f"{folder} is damaged. Restore it from a copy.") from error
 
+    private = _private_weights(folder, client)
     chosen = experiment.model
     with user_code.frozen(), user_code.exit_is_failure():
         if (
@@ -66,6 +70,10 @@ def load(
         readout = older_folders.readout(call, has_classes=summary["classes"] is not None)
         record = dataclasses.replace(record, readout=readout)
     weights_file.load_into(call.model, folder)
+    if client is not None:
+        call.model.set_weights(private.of(client, call.model.get_weights()))
+    if experiment.fine_tune.steps:
+        log.warning("This is the model before [fine_tune], whose weights are not kept.")
     return TrainedModel(call, record, summary, experiment)
 
 
@@ -83,6 +91,22 @@ def _check_finished(folder: Path) -> None:
     files.check_format(folder, result.get("format_version", 1), checkpoints.FORMAT_VERSION)
     if result.get("reason"):
         log.warning("The run in %s diverged: %s.", folder, result["reason"])
+
+
+def _private_weights(folder: Path, client: object) -> PrivateWeights:
+    path = folder / private_weights.IN_RUN_FOLDER
+    if not files.read_json(folder / "result.json").get("has_private_weights"):
+        return PrivateWeights([], {})
+    try:
+        private = PrivateWeights.from_arrays(files.read_npz(path))
+    except (FileNotFoundError, *checkpoints.SIGNS_OF_DAMAGE) as error:
+        raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
+    if client is None:
+        raise InputError(
+            "Each client of this run has a model of its own. Name one with `--client`, or "
+            f"`client=` in Python: {listing(private.clients)}."
+        )
+    return private
 
 
 def _as_it_trained(folder: Path, reference: str) -> str:

@@ -95,21 +95,23 @@ class TrialRunner:
                 if self.interrupted:
                     raise KeyboardInterrupt
                 row = trainer.step()
-                if trainer.progress.divergence:
-                    outcome.status = "diverged"
-                    outcome.reason = (
-                        f"round {row['round']}, seed {experiment.seed}: "
-                        f"{trainer.progress.divergence}"
-                    )
+                if _has_diverged(trainer, outcome):
                     return
                 if "validation_loss" in row:
                     outcome.curves[-1].append([row["round"], self._value_in(row)])
                     if repeat == 0 and not trainer.finished:
                         yield Observation(row["round"], row[self._metric])
             figures = trainer.metrics()
+            if fine_tuned := trainer.fine_tuned():
+                figures, last = fine_tuned[1], trainer.kept().round
+                if _has_diverged(trainer, outcome):
+                    return
+                point = next(point for point in outcome.curves[-1] if point[0] == last)
+                point[1] = figures[self._metric]
             outcome.scores.append(figures[self._metric])
             outcome.tests.append(metric_names.of_set("test", figures))
             outcome.baselines.append(baseline)
+            outcome.privacy = trainer.privacy(experiment.rounds)
             if trainer.progress.best is not None:
                 outcome.kept_rounds.append(trainer.progress.best.round)
 
@@ -122,3 +124,13 @@ class TrialRunner:
                 "lack a class; raise `data.validation_fraction`."
             )
         return row[self._metric]
+
+
+def _has_diverged(trainer: Trainer, outcome: Outcome) -> bool:
+    """Returns whether the run has blown up, and marks the outcome if so."""
+    if reason := trainer.progress.divergence:
+        outcome.status = "diverged"
+        outcome.reason = (
+            f"round {trainer.progress.rounds}, seed {trainer.experiment.seed}: {reason}"
+        )
+    return reason is not None

@@ -11,6 +11,7 @@ python_package(
         "//federated_opt/sweep/storage:__pkg__",
     ],
     deps = [
+        "//federated_opt/algorithms",
         "//federated_opt/core",
         "//federated_opt/simulation",
         "//federated_opt/simulation/experiment",

@@ -4,9 +4,11 @@ import copy
 import dataclasses
 import itertools
 import math
+import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from federated_opt.algorithms import Algorithm
 from federated_opt.core import config, registry
 from federated_opt.core.declarations import Declared, whole_number_keywords
 from federated_opt.core.errors import check_names, log
@@ -135,13 +137,21 @@ def _candidate(
             for key, entry in entries.items()
             if not key.startswith(layout.prefix) or key.split(".")[1] in valid
         }
+    algorithm = typing.cast(type[Algorithm], classes["algorithm"])
+    if algorithm.baseline is not None and "algorithm" in compared:
+        # What is swept for the others would only repeat this candidate's trials.
+        unused = ("clients_per_round", *settings.FEDERATION_TABLES)
+        entries = {key: entry for key, entry in entries.items() if key.split(".")[0] not in unused}
     base = _with_values(base, request.values)
     space = {
         key: dimensions.parse(key, entry, _takes_whole_numbers(key, classes))
         for key, entry in {**entries, **request.space}.items()
     }
     if not shared and not request.space:
+        unsearched = settings.FEDERATION_TABLES if algorithm.baseline else ()
         for table, declared in classes.items():
+            if table in unsearched or (table == "server" and algorithm.fixes_server_step):
+                continue
             has_own_rate = "learning_rate" in _keywords_in(request.values, table)
             is_compared = (table in compared or not compared) and not has_own_rate
             space.update(_declared_space(declared, table, base[table], is_compared, is_grid))

@@ -150,6 +150,10 @@ def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
     for candidate in candidates:
         for probe in candidate.probes():
             checked, _ = trainer.prepare(Experiment.parse(probe), given)
+            if checked.fine_tune.steps is not None and sweep.score_window > 1:
+                raise InputError(
+                    "A trial is scored once, after [fine_tune]; remove `sweep.score_window`."
+                )
             if not checked.data.validation_fraction:
                 raise InputError(
                     "Trials are ranked on validation data; set `data.validation_fraction` above 0."

@@ -7,6 +7,8 @@ python_package(
         "//federated_opt/sweep:__pkg__",
     ],
     deps = [
+        "//federated_opt/aggregators",
+        "//federated_opt/algorithms",
         "//federated_opt/core",
         "//federated_opt/simulation/experiment",
         "//federated_opt/simulation/storage",

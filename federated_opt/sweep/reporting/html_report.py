@@ -62,7 +62,7 @@ def report(
         tally=text_tables.tally(ranking.trials),
         best=best,
         best_figures=best and text_tables.figures(best, ranking.metric),
-        snippet=best and snippet.for_tff(best.experiment),
+        snippet=best and snippet.for_tff(best, found.data.get("client_sizes")),
         confidence=ranking.confidence(),
         rows=text_tables.trial_table(ranking, _MOST_ROWS, found.is_sweep),
         finalists=text_tables.finalist_table(ranking) if found.is_sweep else [],

@@ -84,7 +84,8 @@ def _read_runs(folders: Sequence[Path]) -> ReportInput:
         outcome.curves.append(
             [[int(row["round"]), float(row[metric])] for row in rows if row[metric]]
         )
-        outcome.tests.append(_defined(result["metrics"]))
+        outcome.tests.append(_defined(metric_names.after_fine_tuning(result["metrics"])))
+        outcome.privacy = result.get("privacy")
         outcome.scores.append(outcome.tests[-1].get(metric, outcome.curves[-1][-1][1]))
         outcome.baselines.append(_defined(result.get("baseline", {})))
         first_folders.setdefault(outcome.name, folder)
@@ -92,7 +93,7 @@ def _read_runs(folders: Sequence[Path]) -> ReportInput:
             outcome.status, outcome.reason = result["status"], result["reason"]
 
     ranking = Ranking(list(groups.values()), Metric.named(metric))
-    warnings = text_tables.baseline_warnings(ranking)
+    warnings = text_tables.caveats(ranking)
     if len(groups) > 1 and not metric.startswith("validation"):
         warnings.append(
             f"These runs have no validation data, so they are ranked on {metric}, which flatters "
@@ -130,7 +131,8 @@ def _client_scores(ranking: Ranking, folders: Mapping[str, Path]) -> ClientScore
     scores, summaries = {}, []
     for outcome in outcomes.ranked(ranking.trials, ranking.metric):
         path = folders[outcome.name] / "clients.csv"
-        rows = [row for row in (_read_table(path) if path.exists() else ()) if row.get(metric.name)]
+        table = map(metric_names.after_fine_tuning, _read_table(path) if path.exists() else ())
+        rows = [row for row in table if row.get(metric.name)]
         try:
             for row in rows:
                 row.update({name: float(row[name]) for name in (metric.name, "test_examples")})

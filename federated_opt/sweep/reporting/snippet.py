@@ -1,14 +1,78 @@
-"""Writes an experiment's optimizers as Python to paste into TFF."""
+"""Writes an experiment's optimizers, algorithm and aggregator as Python to paste into TFF."""
 
 import importlib.resources
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from federated_opt.simulation.experiment import names, settings
+from federated_opt.sweep.results.outcomes import Outcome
+
+Table = Mapping[str, Any]
+_IMPORTS = ["import tensorflow_federated as tff", "import federated_opt as fo"]
 
 
-def for_tff(experiment: Mapping[str, Any]) -> str:
-    """Returns code that builds TFF's FedAvg for the user's `model_fn`, and notes what it lacks."""
+def for_tff(outcome: Outcome, client_sizes: Sequence[int] | None) -> str:
+    """Returns code that builds the process for the user's `model_fn`, and notes what it lacks."""
+    experiment = _with_algorithm_apart(outcome.experiment)
+    client, server = experiment["client"], experiment["server"]
+    algorithm = _built_in(experiment, "algorithm")
+    if algorithm is not None and algorithm.baseline is not None:
+        return (
+            f"# The baseline {algorithm.name} has no server, so there is no federated process to "
+            "paste.\n# Its optimizer:\n"
+        ) + "\n".join([_IMPORTS[1], *_own_imports(experiment), *_optimizer("optimizer", client)])
+    lines = [*_IMPORTS, *_own_imports(experiment), "", *(f"# {n}" for n in _notes(experiment))]
+    lines += _optimizer("client_optimizer", client) + _optimizer("server_optimizer", server)
+    has_parts = any(table in experiment for table in settings.ROUND_TABLES)
+    if has_parts or client["keep_state"] or client["schedule_by"] == "round":
+        return "\n".join(lines + _own_process(experiment, outcome.privacy, client_sizes))
+    lines += [
+        "process = tff.learning.algorithms.build_weighted_fed_avg(",
+        "    model_fn, client_optimizer_fn=client_optimizer, server_optimizer_fn=server_optimizer",
+        ")",
+    ]
+    return "\n".join(lines)
+
+
+def _with_algorithm_apart(experiment: Table) -> Table:
+    """Gives a table of its own to an algorithm that was named as the server's optimizer."""
+    server = dict(experiment["server"])
+    # Each built-in algorithm has a file of its name, and its registry would load TensorFlow.
+    folder = importlib.resources.files("federated_opt") / "algorithms"
+    if f"{server['optimizer']}.py" not in [file.name for file in folder.iterdir()]:
+        return experiment
+    from federated_opt.algorithms import Algorithm
+
+    keywords = Algorithm.registry.built_in[server["optimizer"]].declarations()
+    algorithm = {"name": server["optimizer"], **{key: server.pop(key) for key in keywords}}
+    return {**experiment, "server": {**server, "optimizer": "sgdm"}, "algorithm": algorithm}
+
+
+def _built_in(experiment: Table, table: str) -> Any:
+    """Returns the class that a table names, if it is this package's. A user's is never loaded."""
+    if table not in experiment:
+        return None
+    from federated_opt.aggregators import Aggregator
+    from federated_opt.algorithms import Algorithm
+
+    registry: Any = Algorithm.registry if table == "algorithm" else Aggregator.registry
+    return registry.built_in.get(experiment[table]["name"].removeprefix("federated_opt:"))
+
+
+def _own_imports(experiment: Table) -> list[str]:
+    chosen = [
+        experiment.get(t, {}).get(layout.name_key, "")
+        for t, layout in settings.NAMING_TABLES.items()
+    ]
+    lines = []
+    for reference in dict.fromkeys(chosen):
+        module, _, name = names.with_module(reference).rpartition(":")
+        if module not in ("", "federated_opt"):
+            lines.append(f"from {module} import {name}")
+    return lines
+
+
+def _notes(experiment: Table) -> list[str]:
     client, server = experiment["client"], experiment["server"]
     length = (
         f"{client['steps']} local steps"
@@ -19,48 +83,79 @@ def for_tff(experiment: Mapping[str, Any]) -> str:
         f"Tuned with {experiment['clients_per_round']} clients a round, {experiment['rounds']} "
         f"rounds, batches of {client['batch_size']} and {length}."
     ]
-    if "cohort" in experiment:
-        notes.append("The conditions in [cohort] are yours to bring about when you choose clients.")
-    if client["keep_state"]:
-        notes.append("Clients kept their optimizer state, which TFF's FedAvg cannot do.")
-    if client["schedule_by"] == "round":
-        notes.append("Client schedules counted rounds; in TFF's FedAvg they count local steps.")
-    if _is_an_algorithm(server["optimizer"]):
+    if "steps" in client:
         notes.append(
-            f"The server ran {server['optimizer']}, which TFF's FedAvg cannot; plain averaging "
-            "stands in."
+            "TFF weights a client by the examples that it steps on, not by all that it has."
         )
-        server = {"optimizer": "sgdm", "learning_rate": server["learning_rate"]}
-    for table in settings.ROUND_TABLES:
-        if table in experiment:
-            name = names.short(experiment[table]["name"])
-            notes.append(f"It ran with the {table} {name}, which this process leaves out.")
+    if cohort := {key: value for key, value in experiment.get("cohort", {}).items() if value}:
+        notes.append(f"When you choose clients, bring about: {_arguments(cohort)}.")
+    if "fine_tune" in experiment:
+        notes.append("It was scored after fine-tuning, which this process leaves out.")
     if server["optimizer"] == "schedule_free_adamw" or "average_weights" in server:
         notes.append(
             "Evaluate server_optimizer.evaluation_weights(state.finalizer, trainable_weights)."
         )
-    lines = [
-        "import tensorflow_federated as tff",
-        "import federated_opt as fo",
-        "",
-        *(f"# {n}" for n in notes),
-    ]
-    lines += _optimizer("client_optimizer", client) + _optimizer("server_optimizer", server)
-    lines += [
-        "process = tff.learning.algorithms.build_weighted_fed_avg(",
-        "    model_fn, client_optimizer_fn=client_optimizer, server_optimizer_fn=server_optimizer",
-        ")",
-    ]
-    return "\n".join(lines)
+    return notes
 
 
-def _is_an_algorithm(name: str) -> bool:
-    """Each built-in algorithm has a file of its name, and its registry would load TensorFlow."""
-    folder = importlib.resources.files("federated_opt") / "algorithms"
-    return f"{name}.py" in [file.name for file in folder.iterdir()]
+def _own_process(
+    experiment: Table, privacy: Table | None, sizes: Sequence[int] | None
+) -> list[str]:
+    """Returns the call of `fo.learning`, for what TFF's FedAvg cannot do."""
+    client = experiment["client"]
+    algorithm, aggregator = (_built_in(experiment, table) for table in settings.ROUND_TABLES)
+    lines, arguments = [], ["model_fn", "client_optimizer", "server_optimizer"]
+    if "algorithm" in experiment:
+        lines.append(_part("algorithm", experiment["algorithm"], algorithm))
+        arguments.append("algorithm=algorithm")
+    if "aggregator" in experiment:
+        table = dict(experiment["aggregator"])
+        if privacy:
+            table.pop("epsilon", None)
+            table["noise_multiplier"] = privacy["noise_multiplier"]
+            arguments.append(f"clients_per_round={experiment['clients_per_round']}")
+        lines.append(_part("aggregator", table, aggregator))
+        arguments.append("model_aggregator=aggregator")
+    if client["schedule_by"] == "round":
+        arguments.append('schedule_by="round"')
+    if client["keep_state"]:
+        arguments.append("keep_state=True")
+    if _defines(algorithm, "shared"):
+        is_known = sizes is not None and "steps" not in client
+        counts = [size * client["epochs"] for size in sizes or ()] if is_known else "..."
+        lines.append("# The examples that each client's data set yields in a round; give your own.")
+        lines.append(f"client_sizes = {counts}")
+        arguments.append("client_sizes=client_sizes")
+
+    remembers = _defines(algorithm, "memory") or _defines(aggregator, "memory")
+    is_stateful = client["keep_state"] or remembers or _defines(algorithm, "private")
+    builder = "build_stateful_process" if is_stateful else "build_process"
+    lines += [f"process = fo.learning.{builder}(", *(f"    {a}," for a in arguments), ")"]
+    if is_stateful:
+        lines += [
+            "# Each client starts from process.initialize_client(state). In a round:",
+            "# state, metrics, client_states = process.next(state, client_data, client_states)",
+            "# Evaluate process.get_client_weights(state, client_state).",
+        ]
+    return lines
 
 
-def _optimizer(variable: str, table: Mapping[str, Any]) -> list[str]:
+def _defines(declared: Any, method: str) -> bool:
+    return declared is not None and method in vars(declared)
+
+
+def _part(variable: str, table: Table, built_in: Any) -> str:
+    name, keywords = table["name"], {k: v for k, v in table.items() if k != "name"}
+    if built_in is not None:
+        return f"{variable} = fo.{variable}s.{built_in.__name__}({_arguments(keywords)})"
+    if ":" not in name:
+        return f"{variable} = ...  # Your {names.short(name)}({_arguments(keywords)})."
+    if "fingerprint" in keywords:  # It is a function that returns one of TFF's factories.
+        return f"{variable} = {names.short(name)}()  # Its weighting was: {keywords['weighting']}."
+    return f"{variable} = {names.short(name)}({_arguments(keywords)})"
+
+
+def _optimizer(variable: str, table: Table) -> list[str]:
     name = table["optimizer"].removeprefix("federated_opt:")
     if names.mark_of(name) == "python":
         return [f"{variable} = ...  # The optimizer that you gave in Python."]
@@ -80,7 +175,7 @@ def _optimizer(variable: str, table: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _arguments(table: Mapping[str, Any]) -> str:
+def _arguments(table: Table) -> str:
     return ", ".join(_argument(name, value) for name, value in table.items() if name != "schedule")
 
 

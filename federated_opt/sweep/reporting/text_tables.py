@@ -4,6 +4,7 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from federated_opt.simulation.experiment import verdicts
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.results import outcomes
 from federated_opt.sweep.results.outcomes import Metric, Outcome
@@ -34,9 +35,9 @@ def finalist_table(ranking: Ranking) -> list[dict[str, str]]:
     rows = []
     for finalist in ranking.finalists if has_finalist_table(ranking) else ():
         row = figures(finalist, ranking.metric)
-        verdicts = {True: "behind", False: "tied", None: ""}
+        words = {True: "behind", False: "tied", None: ""}
         is_best = finalist is ranking.best
-        row["verdict"] = "best" if is_best else verdicts[ranking.is_clearly_behind(finalist)]
+        row["verdict"] = "best" if is_best else words[ranking.is_clearly_behind(finalist)]
         if ranking.target is not None:
             rounds = ranking.rounds_to_target(finalist)
             row[f"rounds to {ranking.target:g}"] = str(rounds or "never")
@@ -83,10 +84,17 @@ def trivial_figures(ranking: Ranking) -> dict[str, str]:
     return {name: outcomes.mean_and_spread([baseline[name]]) for name in columns}
 
 
-def baseline_warnings(ranking: Ranking) -> list[str]:
-    """Returns a sentence if even the best one does not beat the trivial predictor."""
-    warning = ranking.best and ranking.best.against_baseline(ranking.metric)
-    return [warning] if warning else []
+def caveats(ranking: Ranking) -> list[str]:
+    """Returns what a reader must know of the figures, for a sweep or for runs alike."""
+    sentences = []
+    if warning := ranking.best and ranking.best.against_baseline(ranking.metric):
+        sentences.append(warning)
+    if any("fine_tune" in trial.experiment for trial in ranking.trials):
+        sentences.append("Where [fine_tune] is set, the final figures are those after it.")
+    private = [winner for winner in ranking.winners.values() if winner.privacy]
+    return sentences + [
+        f"{w.optimizers}. {verdicts.about_privacy(w.privacy or {})}" for w in private
+    ]
 
 
 def warnings(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -96,7 +104,7 @@ def warnings(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[str]
         ranking: The sweep's results.
         spaces: For each candidate, its `fixed` values and its `space`.
     """
-    sentences = baseline_warnings(ranking) + [
+    sentences = caveats(ranking) + [
         f"For {repeat.optimizers}, the best trial {repeat.status} on a fresh seed: {repeat.reason}."
         for repeat in ranking.finalists
         if repeat.score is None

@@ -54,6 +54,7 @@ class Outcome:
         curves: Per seed, `[round, metric]` for each evaluation.
         baselines: Per seed, the trivial predictor's figures.
         kept_rounds: Per seed, the round of the best weights, if those are kept and not the last.
+        privacy: Under `dp`, what one run spends.
     """
 
     name: str
@@ -66,6 +67,7 @@ class Outcome:
     curves: list[list[list[float]]] = dataclasses.field(default_factory=list)
     baselines: list[dict[str, float]] = dataclasses.field(default_factory=list)
     kept_rounds: list[int] = dataclasses.field(default_factory=list)
+    privacy: dict[str, Any] | None = None
 
     @property
     def score(self) -> float | None:

@@ -46,6 +46,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def trial_rows(finished: Sequence[Outcome], keys: Sequence[str]) -> list[dict[str, Any]]:
     """Returns the rows of `trials.csv`. They hold no timing, so equal sweeps give equal tables."""
+    has_privacy = any(outcome.privacy for outcome in finished)
     return [
         {
             "trial": int(outcome.name),
@@ -53,6 +54,7 @@ def trial_rows(finished: Sequence[Outcome], keys: Sequence[str]) -> list[dict[st
             "score": outcome.score,
             **{key: outcome.point.get(key) for key in keys},
             "score_std": outcome.spread,
+            **({"epsilon": (outcome.privacy or {}).get("epsilon")} if has_privacy else {}),
             "reason": outcome.reason,
         }
         for outcome in finished

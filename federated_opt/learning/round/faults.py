@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from federated_opt.core import libraries
 from federated_opt.core.declarations import is_built_in
 from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import RoundPart
-from federated_opt.simulation.experiment import code_files
 
 
 @contextlib.contextmanager
@@ -24,7 +24,7 @@ def explained() -> Iterator[None]:
         frames = [
             (frame, line)
             for frame, line in traceback.walk_tb(error.__traceback__)
-            if not code_files.is_library(frame.f_code.co_filename)
+            if not libraries.is_library(frame.f_code.co_filename)
         ]
         for frame, _ in frames:
             part = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))

@@ -1,0 +1,92 @@
+"""The privacy that Gaussian noise buys over a run's rounds, by dp-accounting."""
+
+import dataclasses
+import decimal
+import functools
+import math
+from typing import Any
+
+from federated_opt.core.errors import InputError, check_names
+
+ACCOUNTANT = "rdp"
+_NOISE_RANGE = 0.01, 10_000.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """How the cohorts of a run are drawn.
+
+    Attributes:
+        clients: The number of all clients.
+        clients_per_round: The cohort's size or, for Poisson cohorts, its mean.
+        rounds: The number of rounds.
+        kind: "poisson", where each client takes part by itself, or "fixed".
+    """
+
+    clients: int
+    clients_per_round: int
+    rounds: int
+    kind: str = "poisson"
+
+    def __post_init__(self) -> None:
+        check_names("`kind` of sampling", [self.kind], ("poisson", "fixed"))
+        if not (1 <= self.clients_per_round <= self.clients and self.rounds >= 1):
+            raise InputError(f"{self} needs 1 <= clients_per_round <= clients, and 1 <= rounds.")
+
+
+@functools.cache
+def epsilon_of(noise_multiplier: float, delta: float, sampling: Sampling) -> float:
+    """Returns the epsilon of all rounds together."""
+    if noise_multiplier == 0:
+        return math.inf
+    return float(
+        _accountant(sampling).compose(_event(sampling, noise_multiplier)).get_epsilon(delta)
+    )
+
+
+@functools.cache
+def noise_multiplier_for(epsilon: float, delta: float, sampling: Sampling) -> float:
+    """Returns the least noise that stays within epsilon, rounded up to four digits."""
+    import dp_accounting  # It is slow to import.
+
+    low, high = _NOISE_RANGE
+    if not epsilon_of(high, delta, sampling) <= epsilon <= epsilon_of(low, delta, sampling):
+        raise InputError(
+            f"No noise multiplier from {low:g} to {high:g} gives an epsilon of {epsilon:g} at a "
+            f"delta of {delta:g}. Change `epsilon`, or give `noise_multiplier`."
+        )
+    exponent = dp_accounting.calibrate_dp_mechanism(
+        lambda: _accountant(sampling),
+        lambda exponent: _event(sampling, 10**exponent),
+        epsilon,
+        delta,
+        dp_accounting.ExplicitBracketInterval(math.log10(low), math.log10(high)),
+        tol=1e-5,
+    )
+    return float(decimal.Context(4, decimal.ROUND_CEILING).create_decimal(10**exponent))
+
+
+def _accountant(sampling: Sampling) -> Any:
+    import dp_accounting
+
+    relations = dp_accounting.NeighboringRelation
+    relation = relations.ADD_OR_REMOVE_ONE if sampling.kind == "poisson" else relations.REPLACE_ONE
+    return dp_accounting.rdp.RdpAccountant(neighboring_relation=relation)
+
+
+def _event(sampling: Sampling, noise_multiplier: float) -> Any:
+    import dp_accounting
+
+    if sampling.kind == "poisson":
+        one_round = dp_accounting.PoissonSampledDpEvent(
+            sampling.clients_per_round / sampling.clients,
+            dp_accounting.GaussianDpEvent(noise_multiplier),
+        )
+    else:
+        # Replacing a client moves the sum by twice the norm, which this accountant leaves to us.
+        one_round = dp_accounting.SampledWithoutReplacementDpEvent(
+            sampling.clients,
+            sampling.clients_per_round,
+            dp_accounting.GaussianDpEvent(noise_multiplier / 2),
+        )
+    return dp_accounting.SelfComposedDpEvent(one_round, sampling.rounds)

@@ -1,0 +1,235 @@
+"""`build_process` and `build_stateful_process`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from federated_opt.aggregators import Aggregator, Mean
+from federated_opt.algorithms import Algorithm, FedAvg, Setup
+from federated_opt.algorithms.base import check_combination
+from federated_opt.core import protocol, validation
+from federated_opt.core.errors import InputError, check_names
+from federated_opt.core.protocol import Optimizer
+from federated_opt.core.rule_optimizer import RuleOptimizer
+from federated_opt.learning import tff_aggregator
+from federated_opt.learning.round import faults
+from federated_opt.learning.round.client_optimizer import ClientOptimizer
+from federated_opt.learning.round.definition import Round, sides
+from federated_opt.optimizers.sgdm import build_sgdm
+
+if TYPE_CHECKING:
+    from federated_opt.learning.computations import Computations
+
+
+class StatefulOutput(NamedTuple):
+    """What `StatefulProcess.next` returns. The clients' states are in the order of their data."""
+
+    state: Any
+    metrics: Any
+    client_states: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class StatefulProcess:
+    """Like TFF's `LearningProcess`, for clients that keep a state. Each field is a computation.
+
+    Attributes:
+        initialize: Returns the server's first state.
+        initialize_client: Takes that state, and returns every client's first state.
+        next: Takes `(state, client_data, client_states)`, and returns a `StatefulOutput`.
+        get_client_weights: Takes `(state, client_state)`, and returns the weights to evaluate for
+            that client.
+        get_model_weights: As in TFF.
+        set_model_weights: As in TFF.
+        get_hparams: As in TFF.
+        set_hparams: As in TFF.
+    """
+
+    initialize: Any
+    initialize_client: Any
+    next: Any
+    get_client_weights: Any
+    get_model_weights: Any
+    set_model_weights: Any
+    get_hparams: Any
+    set_hparams: Any
+
+
+def build_process(
+    model_fn: Any,
+    client_optimizer: Optimizer,
+    server_optimizer: Optimizer | None = None,
+    *,
+    algorithm: Algorithm | None = None,
+    model_aggregator: Any = None,
+    metrics_aggregator: Any = None,
+    schedule_by: str = "step",
+    client_sizes: Sequence[int] | None = None,
+    clients_per_round: int | None = None,
+) -> Any:
+    """Builds a `tff.learning.templates.LearningProcess` that runs an algorithm.
+
+    Args:
+        model_fn: A function that returns a `tff.learning.models.VariableModel`, or a
+            `FunctionalModel`.
+        client_optimizer: Any optimizer with TFF's protocol.
+        server_optimizer: Likewise. The default is plain averaging.
+        algorithm: An object of `fo.algorithms`, or your own. The default is FedAvg.
+        model_aggregator: One of TFF's aggregation factories, weighted or not, or an
+            `fo.Aggregator`. The default is the mean, weighted by examples.
+        metrics_aggregator: As in TFF. The default is `tff.learning.metrics.sum_then_finalize`.
+        schedule_by: Whether the client optimizer's schedules count each "step" or each "round".
+        client_sizes: For an algorithm that needs them, the examples that the data set of each
+            client of the whole population yields in a round.
+        clients_per_round: For `fo.aggregators.DP`, the size of the cohorts that you draw, or their
+            mean size.
+
+    Raises:
+        InputError: If clients would keep a state, or a combination would compute the wrong thing.
+    """
+    tff = protocol.require_tff("`build_process`")
+    clients = _client_optimizer(client_optimizer, schedule_by, keep_state=False)
+    parts = _Parts(clients, server_optimizer, algorithm, model_aggregator)
+    with faults.explained():
+        traced = parts.trace(model_fn, metrics_aggregator, client_sizes, clients_per_round)
+        if traced.has_client_state:
+            raise InputError(
+                "Clients keep a state here, for which TFF's `LearningProcess` has no place. Use "
+                "`fo.learning.build_stateful_process`."
+            )
+
+        @tff.federated_computation(*traced.next_types()[:2])
+        def next_fn(state: Any, client_data: Any) -> Any:
+            new_state, metrics, _ = traced.next(
+                state, client_data, tff.federated_value((), tff.CLIENTS)
+            )
+            return tff.learning.templates.LearningProcessOutput(new_state, metrics)
+
+    return tff.learning.templates.LearningProcess(next_fn=next_fn, **traced.common())
+
+
+def build_stateful_process(
+    model_fn: Any,
+    client_optimizer: Optimizer,
+    server_optimizer: Optimizer | None = None,
+    *,
+    algorithm: Algorithm | None = None,
+    model_aggregator: Any = None,
+    metrics_aggregator: Any = None,
+    schedule_by: str = "step",
+    client_sizes: Sequence[int] | None = None,
+    keep_state: bool = False,
+) -> StatefulProcess:
+    """Builds a process whose `next` also takes and returns the clients' states, for you to store.
+
+    The arguments are those of `build_process`. With `keep_state`, each client keeps its optimizer's
+    state too.
+
+    Raises:
+        InputError: If clients would keep nothing, or a combination would compute the wrong thing.
+    """
+    tff = protocol.require_tff("`build_stateful_process`")
+    clients = _client_optimizer(client_optimizer, schedule_by, keep_state)
+    parts = _Parts(clients, server_optimizer, algorithm, model_aggregator)
+    with faults.explained():
+        traced = parts.trace(model_fn, metrics_aggregator, client_sizes, None)
+        if not traced.has_client_state:
+            raise InputError("Clients keep nothing here. Use `fo.learning.build_process`.")
+
+        @tff.federated_computation(*traced.next_types())
+        def next_fn(state: Any, client_data: Any, client_states: Any) -> StatefulOutput:
+            return StatefulOutput(*traced.next(state, client_data, client_states))
+
+    return StatefulProcess(
+        next=next_fn,
+        initialize_client=traced.initialize_client(),
+        get_client_weights=traced.get_client_weights(),
+        **{name.removesuffix("_fn"): value for name, value in traced.common().items()},
+    )
+
+
+class _Parts:
+    """What a process trains with, checked and with its defaults."""
+
+    def __init__(
+        self,
+        clients: ClientOptimizer,
+        server: Optimizer | None,
+        algorithm: Algorithm | None,
+        aggregator: Any,
+    ) -> None:
+        self._clients = clients
+        self._server = build_sgdm(1.0) if server is None else _built("server", server)
+        self._algorithm = FedAvg() if algorithm is None else algorithm
+        if not isinstance(self._algorithm, Algorithm):
+            raise InputError(
+                f"`algorithm=` takes an object, as in `fo.algorithms.FedAvg()`, not {algorithm!r}."
+            )
+        if self._algorithm.baseline is not None:
+            raise InputError(f"{self._algorithm.name} is a baseline without a server; simulate it.")
+        self._aggregator = _aggregator(aggregator, self._algorithm)
+        counts_steps = not clients.schedule_by_round
+        check_combination(
+            self._algorithm,
+            Setup(
+                clients.optimizer, self._server, self._aggregator, clients.keep_state, counts_steps
+            ),
+        )
+
+    def trace(
+        self,
+        model_fn: Any,
+        metrics_aggregator: Any,
+        client_sizes: Sequence[int] | None,
+        clients_per_round: int | None,
+    ) -> "Computations":
+        from federated_opt.learning.computations import Computations  # It imports TFF.
+
+        sizes = None if client_sizes is None else np.asarray(client_sizes)
+        if sizes is not None and not (
+            sizes.ndim == 1 and sizes.dtype.kind in "iu" and sizes.min() >= 0
+        ):
+            raise InputError("`client_sizes` must be a list of whole numbers, one for each client.")
+        if clients_per_round is not None:
+            validation.check("clients_per_round", clients_per_round, int, validation.Range(1))
+            if not self._aggregator.is_private:
+                raise InputError("Only `fo.aggregators.DP` uses `clients_per_round`; remove it.")
+
+        def define(task: Any) -> Round:
+            both = sides(task, self._clients, self._server, self._algorithm, self._aggregator)
+            # The data sets bring their own batches, and each round draws its own seed.
+            return Round(*both, 0, 0, sizes, clients_per_round)
+
+        default = protocol.require_tff("A process").learning.metrics.sum_then_finalize
+        return Computations(model_fn, define, metrics_aggregator or default)
+
+
+def _client_optimizer(optimizer: Any, schedule_by: str, keep_state: bool) -> ClientOptimizer:
+    check_names("`schedule_by`", [schedule_by], ("step", "round"))
+    if schedule_by == "round" and not isinstance(_built("client", optimizer), RuleOptimizer):
+        raise InputError('schedule_by="round" needs an optimizer of federated_opt.')
+    return ClientOptimizer(_built("client", optimizer), schedule_by == "round", keep_state)
+
+
+def _built(role: str, optimizer: Any) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(f"`{role}_optimizer` must be built already, as by `build_adamw(1e-3)`.")
+    return optimizer
+
+
+def _aggregator(given: Any, algorithm: Algorithm) -> Aggregator:
+    aggregator = Mean() if given is None else given
+    if tff_aggregator.is_factory(given):
+        aggregator = tff_aggregator.class_for(given)()
+    if not isinstance(aggregator, Aggregator):
+        raise InputError(
+            "`model_aggregator=` takes one of TFF's aggregation factories, or an object such as "
+            f"`fo.aggregators.Median()`, found {given!r:.80}."
+        )
+    if algorithm.weighting is None or algorithm.weighting == aggregator.weighting:
+        return aggregator
+    if aggregator.weighting == "uniform":  # That is no default, so it was chosen.
+        raise InputError(f'{algorithm.name} is defined with the weighting "{algorithm.weighting}".')
+    return dataclasses.replace(aggregator, weighting=algorithm.weighting)

@@ -1,0 +1,173 @@
+"""The TFF computations of which a process for TFF's own models consists."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from federated_opt.core.round_part import Nest
+from federated_opt.learning import process_state, tff_graphs, tff_tasks
+from federated_opt.learning.dataset_batches import DatasetBatches
+from federated_opt.learning.federated_round import FederatedRound
+from federated_opt.learning.round.definition import Round
+from federated_opt.learning.round.graphs import specs_of
+from federated_opt.learning.round.state import ClientState, RoundMetrics
+from federated_opt.learning.tff_tasks import TffTask
+
+
+class Computations:
+    """Traces a process. Each client's state is a flat tuple.
+
+    Attributes:
+        has_client_state: Whether that tuple holds anything.
+        state_type: TFF's type of the server's state, without its placement.
+    """
+
+    def __init__(
+        self, model_fn: Any, define: Callable[[TffTask], Round], metrics_aggregator: Any
+    ) -> None:
+        """Takes a function that defines the round for a task."""
+        self._model_fn = model_fn
+        with tf.Graph().as_default():  # This copy of the model only shows its structure.
+            self._task = tff_tasks.make(model_fn)
+            self._round = define(self._task)
+            self._start = specs_of(self._seeded_round().start(self._task, self._task.read()))
+            self._aggregate_metrics = metrics_aggregator(self._task.finalizers())
+        self._layout = process_state.Layout(specs_of(self._task.structure), self._start.server)
+        self.has_client_state = bool(tf.nest.flatten(self._start.client))
+
+        @tff.tensorflow.computation
+        def first_state() -> Any:
+            task, definition = tff_tasks.make(model_fn), self._seeded_round()
+            return self._layout.first(definition, definition.start(task, task.initial_weights()))
+
+        self._first_state, self.state_type = first_state, first_state.type_signature.result
+        self._data_type = tff.SequenceType(
+            tff.types.tensorflow_to_type(self._task.model.input_spec)
+        )
+        self._client_type = tff_graphs.type_of(self._start.client)
+
+    def common(self) -> dict[str, Any]:
+        """Returns what both kinds of process offer, by `LearningProcess`'s names for them."""
+        state_type, computation = self.state_type, tff.tensorflow.computation
+        get = computation(lambda state: process_state.get_hparams(self._round, state), state_type)
+        return {
+            "initialize_fn": tff.federated_computation(
+                lambda: tff.federated_eval(self._first_state, tff.SERVER)
+            ),
+            "get_model_weights": computation(lambda state: state.global_model_weights, state_type),
+            "set_model_weights": computation(
+                lambda state, model_weights: state._replace(global_model_weights=model_weights),
+                state_type,
+                state_type.global_model_weights,
+            ),
+            "get_hparams_fn": get,
+            "set_hparams_fn": computation(
+                lambda state, hparams: process_state.set_hparams(self._round, state, hparams),
+                state_type,
+                get.type_signature.result,
+            ),
+        }
+
+    def next_types(self) -> list[Any]:
+        """Returns the placed types of the server's state, the clients' data and their states."""
+        at_clients = (
+            tff.FederatedType(t, tff.CLIENTS) for t in (self._data_type, self._client_type)
+        )
+        return [tff.FederatedType(self.state_type, tff.SERVER), *at_clients]
+
+    def next(self, state: Any, client_data: Any, client_states: Any) -> tuple[Any, Any, Any]:
+        """Runs a round inside a federated computation, as `StatefulProcess.next` does."""
+        definition, layout = self._round, self._layout
+        federated = FederatedRound(
+            (definition.client, definition.server),
+            self._task,
+            self._start,
+            (self._data_type, tf.TensorSpec([], tf.int64)),
+            lambda task, data, _: self._batches(task, *data),
+            functools.partial(
+                tff_graphs.traced_inside, make_first_argument=lambda: tff_tasks.make(self._model_fn)
+            ),
+        )
+
+        @tff.tensorflow.computation(self.state_type)
+        def for_the_round(state: Any) -> tuple[tf.Tensor, ...]:
+            broadcast = layout.broadcast(self._seeded_round(), state)
+            return tuple(tf.nest.flatten((broadcast, state.finalizer)))
+
+        @tff.tensorflow.computation
+        def after_the_round(state: Any, flat: Any) -> tuple[Any, tf.Tensor]:
+            structure = layout.server, RoundMetrics(*RoundMetrics._fields)
+            server, metrics = tf.nest.pack_sequence_as(structure, list(flat))
+            own = state.client_work
+            new_state = layout.packed(server, own["rounds_done"] + 1, own["hparams"])
+            return new_state, tf.cast(metrics.clients, tf.int32)
+
+        draws = tff.tensorflow.computation(lambda: (_new_seed(), tf.constant(0)))
+        own = tff.federated_zip(
+            (client_data, tff.federated_eval(draws, tff.CLIENTS), client_states)
+        )
+        outputs = federated(
+            tff.federated_map(for_the_round, state),
+            tff_graphs.rearranged(own, lambda own: (own[0], own[1][0], *own[2], own[1][1])),
+        )
+        new_state, reported = tff.federated_map(after_the_round, (state, outputs.server))
+        reports = tff_graphs.rearranged(
+            outputs.reports,
+            lambda flat: tf.nest.pack_sequence_as(federated.report_specs, list(flat)),
+        )
+        metrics = collections.OrderedDict(
+            distributor=(),
+            client_work=collections.OrderedDict(train=self._aggregate_metrics(reports)),
+            aggregator=() if outputs.measurements is None else outputs.measurements,
+            finalizer=collections.OrderedDict(clients=reported),
+        )
+        return new_state, tff.federated_zip(metrics), outputs.client_states
+
+    def initialize_client(self) -> Any:
+        """Returns the computation of a client's first state, from the server's."""
+
+        def first(state: Any) -> tuple[tf.Tensor, ...]:
+            weights = tuple(tf.nest.flatten(state.global_model_weights))
+            return tuple(tf.nest.flatten(self._seeded_round().start(self._task, weights).client))
+
+        return tff.tensorflow.computation(first, self.state_type)
+
+    def get_client_weights(self) -> Any:
+        """Returns the computation of one client's model, from the server's state and its own."""
+
+        def own_weights(state: Any, client_state: Any) -> Any:
+            own: ClientState = tf.nest.pack_sequence_as(self._start.client, list(client_state))
+            definition = self._seeded_round()
+            broadcast = self._layout.broadcast(definition, state)
+            server = self._layout.server._replace(
+                weights=broadcast.weights, optimizer=state.finalizer, shared=broadcast.shared
+            )
+            weights = definition.server.evaluation_weights(self._task, server)
+            weights = definition.client.sharing.with_private(weights, own.private)
+            return tf.nest.pack_sequence_as(self._layout.weights, weights)
+
+        return tff.tensorflow.computation(own_weights, self.state_type, self._client_type)
+
+    def _seeded_round(self) -> Round:
+        """Returns the round for the current graph, whose noise no one can draw again."""
+        return dataclasses.replace(self._round, seed=_new_seed())
+
+    def _batches(self, task: TffTask, dataset: Nest, seed: tf.Tensor) -> DatasetBatches:
+        batches = DatasetBatches.of(dataset, seed, task.size_of)
+        if (sizes := self._round.client_sizes) is not None:
+            is_listed = tf.reduce_any(tf.equal(batches.examples, sorted({0, *sizes.tolist()})))
+            message = (
+                "`client_sizes` must count what each client's data set yields in a round, repeats "
+                "included, but it does not list this client's count:"
+            )
+            tf.debugging.Assert(is_listed, [message, batches.examples])
+        return batches
+
+
+def _new_seed() -> tf.Tensor:
+    return tf.random.uniform([], 0, 2**62, tf.int64)

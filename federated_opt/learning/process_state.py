@@ -1,0 +1,86 @@
+"""The state of a process for stock TFF, in TFF's own layout, and its hyperparameters."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from federated_opt.core.round_part import Nest
+from federated_opt.learning.round.definition import Round, Start
+from federated_opt.learning.round.state import Broadcast, ByPart, ServerState
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Converts between a `LearningAlgorithmState` and what a round takes.
+
+    What an algorithm or aggregator keeps is flat, as TFF's types cannot hold every structure.
+
+    Attributes:
+        weights: TFF's `ModelWeights`, with any leaves.
+        server: The specs of the server's state.
+    """
+
+    weights: Any
+    server: ServerState
+
+    def first(self, definition: Round, start: Start) -> Any:
+        """Returns the state before the first round."""
+        hparams = collections.OrderedDict(
+            client_work=start.broadcast.client_settings.optimizer_hparams,
+            algorithm=collections.OrderedDict(definition.levels.algorithm),
+            aggregator=collections.OrderedDict(definition.levels.aggregator),
+        )
+        return self.packed(start.server, tf.constant(0), hparams)
+
+    def packed(self, server: ServerState, rounds_done: tf.Tensor, hparams: Nest) -> Any:
+        """Returns the state that holds these."""
+        client_work = collections.OrderedDict(
+            rounds_done=rounds_done,
+            hparams=hparams,
+            algorithm=tuple(tf.nest.flatten(server.shared.algorithm)),
+            optimizer=tuple(tf.nest.flatten(server.client_optimizer)),
+        )
+        return tff.learning.templates.LearningAlgorithmState(
+            global_model_weights=tf.nest.pack_sequence_as(self.weights, server.weights),
+            distributor=(),
+            client_work=client_work,
+            aggregator=tuple(tf.nest.flatten(server.shared.aggregator)),
+            finalizer=server.optimizer,
+        )
+
+    def broadcast(self, definition: Round, state: Any) -> Broadcast:
+        """Returns what the clients of the next round receive."""
+        own, pack = state.client_work, tf.nest.pack_sequence_as
+        hparams, optimizer = own["hparams"], definition.client.optimizer
+        held = pack(self.server.client_optimizer, list(own["optimizer"]))
+        server = ServerState(
+            tuple(tf.nest.flatten(state.global_model_weights)),
+            state.finalizer,
+            pack(self.server.shared, [*own["algorithm"], *state.aggregator]),
+            optimizer.with_hparams(held, hparams["client_work"])
+            if optimizer.is_held_by_server
+            else (),
+        )
+        levels = ByPart(hparams["algorithm"], hparams["aggregator"])
+        broadcast = definition.broadcast(server, own["rounds_done"], levels)
+        settings = broadcast.client_settings._replace(optimizer_hparams=hparams["client_work"])
+        return broadcast._replace(client_settings=settings)
+
+
+def get_hparams(definition: Round, state: Any) -> Nest:
+    """Returns TFF's `client_work` and `finalizer`, with `algorithm` and `aggregator`."""
+    finalizer = definition.server.optimizer.get_hparams(state.finalizer)
+    return collections.OrderedDict(state.client_work["hparams"], finalizer=finalizer)
+
+
+def set_hparams(definition: Round, state: Any, hparams: Mapping[str, Nest]) -> Any:
+    """Returns the state with these hyperparameters."""
+    own = collections.OrderedDict((name, hparams[name]) for name in state.client_work["hparams"])
+    return state._replace(
+        client_work=collections.OrderedDict(state.client_work, hparams=own),
+        finalizer=definition.server.optimizer.set_hparams(state.finalizer, hparams["finalizer"]),
+    )

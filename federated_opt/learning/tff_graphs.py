@@ -1,0 +1,133 @@
+"""Carries TensorFlow functions into TFF's computations.
+
+TFF's graphs cannot use this process's variables, and a model cannot be built inside them if its
+function calls `set_weights` or `adapt`. So the simulator's functions are traced outside, and their
+graphs are given copies of the variables and tables that they captured. TFF's own models expect to
+be built inside.
+
+Only flat tuples of tensors cross into TFF, since its types cannot hold every structure that an
+algorithm may choose.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from federated_opt.core.errors import InputError
+from federated_opt.core.round_part import Nest
+from federated_opt.learning.round.graphs import FlatFunction, operation_types, specs_of
+
+
+class Computation(NamedTuple):
+    """A TensorFlow function as a TFF computation from flat tuples to a flat tuple.
+
+    Attributes:
+        result: The specs of the function's result, in its own structure.
+    """
+
+    computation: Any
+    result: Nest
+
+    def map(self, *placed: Any) -> Any:
+        """Applies it to values that have one placement."""
+        return tff.federated_map(self.computation, placed)
+
+    def select(self, placed_result: Any, index: int) -> Any:
+        """Returns the tensors of one entry of its result."""
+        return select(placed_result, self.result, index)
+
+
+def traced_outside(function: Callable[..., Nest], *specs: Nest, model: Any = None) -> Computation:
+    """Traces a function that sets the weights of `model` before it reads them."""
+    flat = FlatFunction(function, *specs)
+    traced = flat.traced
+    if any("PyFunc" in name for name in operation_types(traced.graph)):
+        raise InputError(
+            "TFF's runtime cannot call back into Python, as `tf.py_function` does. Use the "
+            "`local` engine."
+        )
+    copiers = _copiers(traced, model)
+
+    def on_leaves(*leaves: tf.Tensor) -> list[tf.Tensor]:
+        traced.set_external_captures([copy() for copy in copiers])
+        return traced(*leaves)
+
+    return Computation(_on_flat_tuples(on_leaves, specs), flat.result)
+
+
+def traced_inside(
+    function: Callable[..., Nest], *specs: Nest, make_first_argument: Callable[[], Any]
+) -> Computation:
+    """Traces a function in TFF's own graph, where the variables of its first argument are made."""
+    results = []
+
+    def on_leaves(*leaves: Any) -> list[tf.Tensor]:
+        first = make_first_argument()
+
+        @tf.function(autograph=False)
+        def in_order(*leaves: Any) -> list[tf.Tensor]:
+            results.append(function(first, *tf.nest.pack_sequence_as(specs, leaves)))
+            return tf.nest.flatten(results[-1])
+
+        return in_order(*leaves)
+
+    return Computation(_on_flat_tuples(on_leaves, specs), specs_of(results[-1]))
+
+
+def select(value: Any, structures: Nest, index: int) -> Any:
+    """Returns the tensors of one structure, from a placed value that holds several end to end."""
+    sizes = [len(tf.nest.flatten(structure)) for structure in structures]
+    positions = range(sum(sizes[:index]), sum(sizes[: index + 1]))
+    return rearranged(value, lambda flat: tuple(flat[i] for i in positions))
+
+
+def rearranged(value: Any, arrange: Callable[[Any], Any]) -> Any:
+    """Applies to a placed value a function that only picks and packs its parts."""
+    return tff.federated_map(tff.federated_computation(arrange, value.type_signature.member), value)
+
+
+def type_of(specs: Nest) -> Any:
+    """Returns TFF's type for the flat tuple of a structure."""
+    return tff.types.tensorflow_to_type(tuple(tf.nest.flatten(specs)))
+
+
+def _on_flat_tuples(on_leaves: Callable[..., list[tf.Tensor]], specs: Nest) -> Any:
+    def call(arguments: Any) -> tuple[tf.Tensor, ...]:
+        return tuple(on_leaves(*(leaf for argument in arguments for leaf in argument)))
+
+    return tff.tensorflow.computation(call, tff.StructType([type_of(spec) for spec in specs]))
+
+
+def _copiers(traced: Any, model: Any) -> list[Callable[[], tf.Tensor]]:
+    """Returns, for each captured tensor, a function that copies it into the current graph."""
+    weights = set() if model is None else {id(getattr(w, "handle", w)) for w in model.weights}
+    variables = {id(variable.handle): variable for variable in traced.variables}
+    parts = [] if model is None else tf.train.TrackableView(model).descendants()
+    tables = {id(p.resource_handle): p for p in parts if isinstance(p, tf.lookup.StaticHashTable)}
+
+    def copier(captured: tf.Tensor) -> Callable[[], tf.Tensor]:
+        if captured.dtype != tf.resource:
+            constant = captured.numpy()
+            return lambda: tf.constant(constant, captured.dtype)
+        if (variable := variables.get(id(captured))) is not None:
+            if id(captured) in weights:  # Their values would only swell the graph.
+                return lambda: tf.Variable(tf.zeros(variable.shape, variable.dtype)).handle
+            value = variable.numpy()
+            return lambda: tf.Variable(value, dtype=variable.dtype).handle
+        if (table := tables.get(id(captured))) is not None:
+            keys, values = (part.numpy() for part in table.export())
+            return lambda: _table(keys, values, table)
+        raise InputError(
+            "The model holds a resource that cannot be copied to TFF's runtime, such as a mutable "
+            "table. Use the `local` engine."
+        )
+
+    return [copier(captured) for captured in traced.captured_inputs]
+
+
+def _table(keys: Any, values: Any, like: Any) -> tf.Tensor:
+    entries = tf.lookup.KeyValueTensorInitializer(keys, values, like.key_dtype, like.value_dtype)
+    unused_default = tf.zeros((), like.value_dtype)  # Each lookup brings its own.
+    return tf.lookup.StaticHashTable(entries, unused_default).resource_handle

@@ -1,0 +1,48 @@
+"""Refuses, before any round, a run whose rounds would not fit in memory."""
+
+import numpy as np
+
+from federated_opt.core.errors import InputError
+from federated_opt.core.round_part import count_bytes
+from federated_opt.learning.round.definition import Round, Start
+from federated_opt.simulation.data import limits
+from federated_opt.simulation.experiment import settings
+
+
+def check_batch_order(experiment: settings.Experiment, client_sizes: np.ndarray) -> None:
+    """A round holds the row numbers of all that its clients train on."""
+    largest, client = np.sort(client_sizes)[-experiment.clients_per_round :], experiment.client
+    rows = client.epochs * largest + (client.steps or 0) * np.minimum(client.batch_size, largest)
+    key = "client.steps" if client.steps else "client.epochs"
+    limits.check_bytes(f"The batch order for `{key}`", 8 * int(rows.sum()))
+    tuning = (experiment.fine_tune.steps or 0) * min(client.batch_size, int(largest[-1]))
+    limits.check_bytes("The batch order for `fine_tune.steps`", 8 * tuning)
+
+
+def check_stack(experiment: settings.Experiment, definition: Round, start: Start) -> None:
+    """An aggregator that stacks holds every update of a round."""
+    aggregator, cohort = definition.server.aggregator, experiment.clients_per_round
+    weights = [start.server.weights[i] for i in definition.client.sharing.trainable]
+    size = 8 * cohort * sum(weight.shape.num_elements() for weight in weights)
+    if aggregator.stacks and size > limits.MAX_BYTES:
+        raise InputError(
+            f"The aggregator {aggregator.name} holds all {cohort:,} updates at once, which "
+            f"would take {size / 2**30:,.0f} GiB, and the limit is "
+            f"{limits.MAX_BYTES / 2**30:g} GiB. Lower `clients_per_round`."
+        )
+
+
+def clients_with_state(experiment: settings.Experiment, population: int, start: Start) -> int:
+    """Returns how many clients may come to hold a state, if that many states fit."""
+    clients = min(population, experiment.clients_per_round * experiment.rounds)
+    if experiment.cohort.sampling == "poisson":
+        clients = population
+    size = clients * count_bytes(start.client)
+    if size > limits.MAX_BYTES:
+        is_optimizers = experiment.client.keep_state and not start.client.private
+        keeper = "`client.keep_state`" if is_optimizers else "Clients' memory"
+        raise InputError(
+            f"{keeper} would hold {size / 2**30:,.0f} GiB for {clients:,} clients, and the "
+            f"limit is {limits.MAX_BYTES / 2**30:g} GiB. Use fewer clients or a smaller model."
+        )
+    return clients

@@ -1,0 +1,139 @@
+"""Models that differ from client to client: by private weights, or by fine-tuning."""
+
+import bisect
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from federated_opt.aggregators import Mean
+from federated_opt.algorithms import FedAvg
+from federated_opt.core import randomness
+from federated_opt.core.errors import InputError, log
+from federated_opt.core.protocol import Optimizer
+from federated_opt.core.round_part import Nest, Weights
+from federated_opt.learning.round import hooks
+from federated_opt.learning.round.batches import ClientData
+from federated_opt.learning.round.client_optimizer import ClientOptimizer, zeros_of
+from federated_opt.learning.round.definition import Round, sides
+from federated_opt.learning.round.graphs import FlatFunction, specs_of
+from federated_opt.learning.round.sharing import Sharing
+from federated_opt.learning.round.state import Broadcast, ClientState
+from federated_opt.learning.round.task import Rows
+from federated_opt.simulation.data.examples import NO_OWNER, FederatedData
+from federated_opt.simulation.engines.engine import Host
+from federated_opt.simulation.experiment import seeds, settings
+from federated_opt.simulation.round import cohorts, descriptions
+from federated_opt.simulation.round.progress import Best
+from federated_opt.simulation.scoring.evaluator import ScoredWeights
+from federated_opt.simulation.tasks.keras_task import KerasTask
+from federated_opt.simulation.tasks.private_weights import PrivateWeights
+
+
+def check_owners(data: FederatedData, who: str) -> None:
+    """Refuses held-out rows for which `who` would have no client's model."""
+    start = f"{who} scores each client's own model on that client's held-out rows"
+    for name, owners in data.owners.items():
+        if unowned := np.count_nonzero(owners == NO_OWNER):
+            raise InputError(
+                f"{start}, but {unowned:,} {name} rows belong to no client. Give them their "
+                "clients, or leave that set out and use `data.test_fraction`."
+            )
+        strangers = np.count_nonzero(owners >= data.num_clients)
+        if strangers == len(owners):
+            raise InputError(
+                f"{start}, but no client that trains has any {name} rows. Hold out some of each "
+                'client\'s rows, as data.holdout = "rows" does.'
+            )
+        if strangers:
+            log.warning(
+                "%d %s rows belong to clients without training rows, so the model that scores "
+                "them has learned nothing of its own.",
+                strangers,
+                name,
+            )
+
+
+def weights_of(kept: Best, sharing: Sharing) -> ScoredWeights:
+    """Returns one round's weights: all clients' alike, or a function that gives each its own."""
+    clients, arrays = kept.private
+
+    def of_client(client: int) -> Weights:
+        row = bisect.bisect_left(clients, client)
+        if row == len(clients) or clients[row] != client:
+            return kept.weights
+        return sharing.with_private(kept.weights, [tf.constant(array[row]) for array in arrays])
+
+    return of_client if sharing.private else kept.weights
+
+
+def handed_over(
+    kept: Best, sharing: Sharing, task: KerasTask, data: FederatedData
+) -> PrivateWeights:
+    """Returns the private weights by the clients' names."""
+    clients, arrays = kept.private
+    if sharing.private and (idle := data.num_clients - len(clients)):
+        log.warning(
+            "%d clients were never chosen, so they are scored with untrained private weights. "
+            "Raise `rounds` or `clients_per_round`.",
+            idle,
+        )
+    by_place = dict(zip(task.places_in_set_weights(sharing.private), arrays, strict=True))
+    return PrivateWeights([data.client_names[client] for client in clients], by_place)
+
+
+class FineTuning:
+    """Trains a copy of the final model on each client, as FedAvg's first round would."""
+
+    def __init__(
+        self, experiment: settings.Experiment, optimizer: Optimizer, task: KerasTask, host: Host
+    ) -> None:
+        self._experiment = experiment
+        by_round = experiment.client.schedule_by == "round"
+        fresh = ClientOptimizer(optimizer, by_round, zeros=zeros_of(optimizer))
+        work, server = sides(task, fresh, optimizer, FedAvg(), Mean())  # The server never steps.
+        one_round = Round(work, server, experiment.seed, experiment.client.batch_size, None, None)
+        start = one_round.start(task, task.read())
+        self._broadcast = _at_rate(start.broadcast, experiment.fine_tune.learning_rate)
+
+        def train(broadcast: Broadcast, data: ClientData) -> Weights:
+            with randomness.seeded(data.seed, hooks.Noise.CLIENT):
+                return work.train(task, broadcast, data.batches(broadcast), ClientState()).weights
+
+        self._train = host.graphs.get(
+            ("fine tuning", task, descriptions.graph_keys(one_round, start)),
+            lambda: FlatFunction(train, specs_of(start.broadcast), ClientData.specs(task.specs)),
+        )
+
+    def of(self, final: ScoredWeights, data: FederatedData, examples: Rows) -> ScoredWeights:
+        """Returns a function that fine-tunes a client's model each time it is called."""
+        experiment = self._experiment
+        if not (steps := experiment.fine_tune.steps):
+            return final
+        length = dataclasses.replace(experiment.client, epochs=1, steps=steps)
+
+        def of_client(client: int) -> Sequence[tf.Tensor]:
+            weights = final(client) if callable(final) else final
+            if client >= data.num_clients:
+                return weights
+            rng = seeds.generator(experiment.seed, seeds.Stream.FINE_TUNING, client)
+            order, span = cohorts.work(data.rows_of(client), length, rng)
+            own = ClientData(examples, order, np.array(span, np.int32), rng.integers(2**62))
+            return self._train(self._broadcast._replace(weights=tuple(weights)), own)
+
+        return of_client
+
+
+def _at_rate(broadcast: Broadcast, rate: float | None) -> Broadcast:
+    if rate is None:
+        return broadcast
+    hparams: Nest = broadcast.client_settings.optimizer_hparams
+    if "learning_rate" not in hparams:
+        raise InputError("The client optimizer has no rate; remove `fine_tune.learning_rate`.")
+    hparams = type(hparams)(
+        hparams, learning_rate=tf.constant(rate, hparams["learning_rate"].dtype)
+    )
+    return broadcast._replace(
+        client_settings=broadcast.client_settings._replace(optimizer_hparams=hparams)
+    )

@@ -1,0 +1,124 @@
+"""The aggregator `dp`: its clipping, its noise, its accounting and its refusals."""
+
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from scipy import special, stats
+
+import federated_opt as fo
+from federated_opt.aggregators import DP, Sampling
+from tests.helpers import assert_close, assert_identical
+from tests.simulation import numpy_rounds, problems
+from tests.simulation.problems import both_engines, cohorts_of, layers, regression_clients, run
+
+CLIENTS = regression_clients([3, 6, 9, 14, 4, 5])
+NOISY = {"aggregator": {"name": "dp", "noise_multiplier": 1.0}}
+
+
+def wide_model():
+    dense = layers.Dense(4000, use_bias=False, kernel_initializer="zeros")
+    mean = layers.Lambda(lambda x: tf.reduce_mean(x, 1, keepdims=True))
+    return tf.keras.Sequential([tf.keras.Input((3,)), dense, mean])
+
+
+@both_engines
+def test_clipped_sum_is_divided_by_the_configured_size(engine):
+    overrides = {"rounds": 8, "clients_per_round": 2, "server.momentum": 0.5}
+    table = {"name": "dp", "clip_norm": 0.3, "noise_multiplier": 0}
+    result = run(CLIENTS, {**overrides, "aggregator": table}, engine=engine)
+    cohorts = cohorts_of(CLIENTS, {**overrides, "cohort": {"sampling": "poisson"}})
+    assert {0, 2, 3} <= set(map(len, cohorts))
+    weight, buffer = np.ones(3), 0
+    for cohort in cohorts:
+        updates = [numpy_rounds.local_update(weight, CLIENTS[i]) for i in cohort]
+        buffer = 0.5 * buffer + sum(d * min(1, 0.3 / np.linalg.norm(d)) for d in updates) / 2
+        weight = weight - buffer
+    assert_close(result.weights[0][:, 0], weight, 1e-5)
+    assert result.privacy["epsilon"] == np.inf and result.privacy["sampling"] == "poisson"
+
+
+def test_noise_has_its_deviation_in_every_round_and_resumes(tmp_path):
+    table = {"name": "dp", "clip_norm": 0.5, "noise_multiplier": 3.0}
+    overrides = {
+        "rounds": 9,
+        "clients_per_round": 2,
+        "client.learning_rate": 0,
+        "aggregator": table,
+    }
+    run(CLIENTS, {**overrides, "rounds": 4}, wide_model, out=tmp_path)
+    result = run(CLIENTS, overrides, wide_model, out=tmp_path)
+    assert 0 in [row["clients"] for row in result.history]
+    # Nine independent draws of deviation 3 * 0.5 / 2. Eight would give 6% less.
+    assert result.weights[0].std() == pytest.approx(3 * 0.75, rel=0.02)
+    assert stats.normaltest(result.weights[0].reshape(-1)).pvalue > 0.001
+    assert_identical(result.weights, run(CLIENTS, overrides, wide_model).weights)
+
+
+def epsilon_from(renyi, orders, delta):
+    """The conversion of Canonne, Kamath and Steinke."""
+    return min(renyi + np.log1p(-1 / orders) - np.log(delta * orders) / (orders - 1))
+
+
+@pytest.mark.parametrize(("kind", "sensitivity"), [("poisson", 1), ("fixed", 2)])
+def test_whole_population_costs_what_one_gaussian_does(kind, sensitivity):
+    orders = np.linspace(1.01, 200, 20_000)
+    expected = epsilon_from(25 * orders * sensitivity**2 / (2 * 20.0**2), orders, 1e-5)
+    spent = DP(noise_multiplier=20.0).privacy(Sampling(10, 10, 25, kind))
+    assert spent["epsilon"] == pytest.approx(expected, rel=0.005)
+
+
+def test_poisson_epsilon_equals_the_binomial_sum_and_a_fixed_cohort_costs_more():
+    def renyi(order, q=0.01, z=1.5):
+        k = np.arange(order + 1)
+        terms = stats.binom.logpmf(k, order, q) + k * (k - 1) / (2 * z**2)
+        return special.logsumexp(terms) / (order - 1)
+
+    orders = np.arange(2, 64)
+    expected = epsilon_from(500 * np.array([renyi(order) for order in orders]), orders, 1e-6)
+    poisson, fixed = (
+        DP(noise_multiplier=1.5, delta=1e-6).privacy(Sampling(10_000, 100, 500, kind))["epsilon"]
+        for kind in ("poisson", "fixed")
+    )
+    assert poisson == pytest.approx(expected, rel=1e-6) and fixed > 5 * poisson
+
+
+@pytest.mark.parametrize("kind", ["poisson", "fixed"])
+def test_target_epsilon_is_met_and_cannot_be_stretched_over_more_rounds(kind, tmp_path):
+    overrides = {"rounds": 3, "clients_per_round": 2, "cohort.sampling": kind}
+    target = {**overrides, "aggregator": {"name": "dp", "epsilon": 4}}
+    result = run(CLIENTS, target, out=tmp_path)
+    privacy = json.loads((tmp_path / "result.json").read_text())["privacy"]
+    assert privacy == result.privacy and 3.99 < privacy["epsilon"] <= 4
+    assert (privacy["delta"], privacy["sampling"], privacy["accountant"]) == (1e-5, kind, "rdp")
+    given = DP(noise_multiplier=privacy["noise_multiplier"])
+    assert_identical(run(CLIENTS, overrides, aggregator=given).weights, result.weights)
+    with pytest.raises(fo.InputError, match="in 3 rounds"):
+        run(CLIENTS, {**target, "rounds": 4}, out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"algorithm.name": "scaffold"}, "keep nothing between rounds"),
+        ({"algorithm.name": "fedper"}, "keep nothing between rounds"),
+        ({"client.keep_state": True}, "keep nothing between rounds"),
+        ({"algorithm.name": "mime"}, "sends more than the update"),
+        ({"algorithm.name": "mime_lite"}, r"sends more than the update \(gradient\)"),
+        ({"algorithm.name": "fednova"}, r"sends more than the update \(work\)"),
+        ({"algorithm.name": "qfedavg"}, "cannot use the aggregator dp"),
+        ({"aggregator.weighting": "examples"}, "needs uniform weights"),
+        ({"aggregator.epsilon": 2}, "remove one of them"),
+        ({"aggregator": {"name": "dp"}}, "needs a `noise_multiplier`"),
+        ({"aggregator": {"name": "dp", "epsilon": 1e9}}, "No noise multiplier"),
+    ],
+)
+def test_what_would_void_epsilon_is_refused(overrides, message):
+    with pytest.raises(fo.InputError, match=message):
+        run(CLIENTS, {**NOISY, **overrides})
+
+
+def test_batch_statistics_are_refused():
+    with pytest.raises(fo.InputError, match=r"moving_mean.*GroupNormalization"):
+        run(CLIENTS, NOISY, problems.noisy_model)
