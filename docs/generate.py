@@ -73,7 +73,7 @@ On the `tff` engine, `aggregator=` also takes any of TFF's aggregation factories
 `tff.learning.robust_aggregator()`. In a file, write `aggregator.name = "module:function"` for a
 function without arguments that returns one. Its state is checkpointed. `bytes_up` stays empty,
 noise of its own does not follow the seed, and no epsilon is reported. An unweighted factory counts
-a client that sent NaN as zeros.
+a client that sent NaN as zeros. Secure sums are computed as plain ones, with their rounding.
 """
 
 

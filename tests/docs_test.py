@@ -45,7 +45,8 @@ def test_experiments_in_the_manual(text, monkeypatch):
     monkeypatch.chdir(ROOT)
     tables = experiment_file.tomllib.loads(text)
     if "sweep" in tables:
-        result = fo.sweep.run(tables, overrides={"rounds": 1, "sweep.trials": 1, "sweep.seeds": 1})
+        amount = {"sweep.budget": 3} if "budget" in tables["sweep"] else {"sweep.trials": 1}
+        result = fo.sweep.run(tables, overrides={"rounds": 1, "sweep.seeds": 1, **amount})
         assert result.best
     else:
         assert fo.simulation.run(tables, overrides={"rounds": 2}).status == "completed"
@@ -130,6 +131,16 @@ def test_stock_tff_script_learns(tff, name, monkeypatch, capsys):
     accuracies = re.findall(r"accuracy (\S+)", capsys.readouterr().out)
     assert max(map(float, accuracies)) > 0.75
     assert len(set(accuracies)) > (name == "sweep_hparams")
+
+
+@pytest.mark.tff
+def test_pipeline_example_tunes_stock_tff(tff, monkeypatch, capsys, tmp_path):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    arguments = ["sweep_pipeline", "--rounds=3", "--budget=6", f"--out={tmp_path}"]
+    with flagsaver.flagsaver():
+        runpy.run_path(str(EXAMPLES / "sweep_pipeline.py"))["main"](flags.FLAGS(arguments))
+    assert "Trials: 2 completed" in capsys.readouterr().out
+    assert all(float(row["score"]) > 0.3 for row in read_csv(tmp_path / "trials.csv"))
 
 
 def test_benchmark_contender_serves_a_round():

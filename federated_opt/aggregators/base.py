@@ -45,6 +45,9 @@ class Aggregator(RoundPart):
                 "`weighting`."
             )
 
+    def check_cohort(self, size: int) -> None:
+        """May refuse, or warn of, the configured size of a simulated run's cohorts."""
+
     def encode(self, client: Client, update: Weights) -> Nest:
         """Returns the message that the client sends in place of its update."""
         return update

@@ -3,7 +3,6 @@
 import tensorflow as tf
 
 from federated_opt.aggregators.base import Aggregator
-from federated_opt.core.errors import InputError
 from federated_opt.core.hparams import FRACTION, POSITIVE, Value, hparam
 from federated_opt.core.registry import register
 from federated_opt.core.round_part import (
@@ -37,18 +36,12 @@ class Clip(Aggregator):
     clip_norm: Value = hparam(1.0, POSITIVE, search=(0.01, 10.0))
     target_quantile: Value = hparam(None, FRACTION)
 
-    def check(self) -> None:
-        super().check()
-        if self.target_quantile is not None and callable(self.clip_norm):
-            raise InputError(
-                "With `target_quantile`, `clip_norm` is only the start; give a number."
-            )
-
     def shared(self, weights: Weights) -> Nest:
-        return () if self.target_quantile is None else self.clip_norm
+        # The state is a factor, so that setting `clip_norm` between rounds still takes effect.
+        return () if self.target_quantile is None else 1.0
 
     def encode(self, client: Client, update: Weights) -> Nest:
-        limit = self.clip_norm if self.target_quantile is None else client.shared
+        limit = self.clip_norm * (1 if self.target_quantile is None else client.shared)
         shortened, is_within = clipped(update, limit)
         message = {"update": shortened}
         if self.target_quantile is None:

@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from federated_opt.aggregators.robust import Sorting
+from federated_opt.core.errors import log
 from federated_opt.core.hparams import Value, hparam
 from federated_opt.core.registry import register
 from federated_opt.core.round_part import Nest, Server, Weights
@@ -20,6 +21,14 @@ class TrimmedMean(Sorting):
     source = "Flower's `aggregate_trimmed_avg`"
 
     fraction: Value = hparam(0.1, Range(0, 0.5))
+
+    def check_cohort(self, size: int) -> None:
+        if not callable(self.fraction) and 0 < self.fraction * size < 1:
+            log.warning(
+                "Of %d clients, a `fraction` of %g trims none, which is the plain mean. Raise it.",
+                size,
+                self.fraction,
+            )
 
     def decode(self, server: Server, messages: Nest) -> Weights:
         # The fraction was rounded to 32 bits, which must not turn 0.35 * 20 into 6.

@@ -64,6 +64,7 @@ class Algorithm(RoundPart):
     with `tf.where`.
 
     Attributes:
+        title: Its name in reports, where that is not the name of its class.
         as_server_optimizer: For an algorithm that experiments may also name as the server's
             optimizer: the rule that then takes the step, with the algorithm's keywords among its
             own.
@@ -76,6 +77,7 @@ class Algorithm(RoundPart):
 
     name = "fedavg"
     registry = Registry["Algorithm"]("algorithm")
+    title: ClassVar[str] = ""
     as_server_optimizer: ClassVar[type[Rule] | None] = None
     weighting: ClassVar[str | None] = None
     fixes_server_step: ClassVar[bool] = False

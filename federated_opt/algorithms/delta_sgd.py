@@ -22,6 +22,7 @@ class DeltaSGD(Algorithm):
     """
 
     name = "delta_sgd"
+    title = "Delta-SGD"
     source = "jlylekim/auto-tuned-FL"
 
     delta: Value = hparam(0.02)

@@ -21,6 +21,7 @@ class MimeLite(Algorithm):
     """
 
     name = "mime_lite"
+    title = "Mime Lite"
     source = "FedJAX's `mime_lite`"
 
     def check_setup(self, setup: Setup) -> None:

@@ -24,6 +24,7 @@ class QFedAvg(Algorithm):
     """
 
     name = "qfedavg"
+    title = "q-FedAvg"
     source = "litian96/fair_flearn"
 
     q: Value = hparam(1.0, search=(0.01, 5.0))

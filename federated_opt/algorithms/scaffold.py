@@ -24,6 +24,7 @@ class Scaffold(Algorithm):
     """
 
     name = "scaffold"
+    title = "SCAFFOLD"
     source = "Option II, as NIID-Bench runs it"
 
     def shared(self, weights: Weights) -> Weights:

@@ -55,9 +55,10 @@ def sweep(arguments: argparse.Namespace) -> int:
     process.tune_process()
     from federated_opt.sweep import api
 
-    result = api.run(
-        tables, engine=arguments.engine, out=arguments.out, ray=arguments.ray, progress=True
-    )
+    with process.own_tff_worker():
+        result = api.run(
+            tables, engine=arguments.engine, out=arguments.out, ray=arguments.ray, progress=True
+        )
     print(result.leaderboard)
     print(f"Saved in {result.folder}. For plots: fedopt report {result.folder}")
     return 0 if result.best else 1

@@ -66,10 +66,7 @@ def whole_number_keywords(declared: type) -> set[str]:
     """Returns the fields of a declared class, or of a schedule, that take whole numbers only."""
     names = set()
     for field in dataclasses.fields(declared):
-        if "hparam" in field.metadata:
-            is_whole = field.metadata["hparam"].valid.integer
-        else:
-            is_whole = field.type in (int, int | None, "int", "int | None")
-        if is_whole:
+        is_declared_whole = "hparam" in field.metadata and field.metadata["hparam"].valid.integer
+        if is_declared_whole or field.type in (int, int | None, "int", "int | None"):
             names.add(field.name)
     return names

@@ -2,16 +2,18 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm
-from federated_opt.core.errors import log
+from federated_opt.core.errors import InputError, log
 from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation import own_code, personal, progress_bars
 from federated_opt.simulation.data import splitting
@@ -57,6 +59,10 @@ class RunResult:
     clients: list[dict[str, Any]] = dataclasses.field(default_factory=list, repr=False)
     privacy: dict[str, Any] | None = None
     _private: PrivateWeights = dataclasses.field(default=PrivateWeights([], {}), repr=False)
+
+    def history_frame(self) -> pd.DataFrame:
+        """Returns `history` as a DataFrame."""
+        return pd.DataFrame(self.history)
 
     def weights_of(self, client: str | int) -> list[np.ndarray]:
         """Returns the weights of a client, by its name, if the algorithm left each with its own."""
@@ -138,6 +144,11 @@ def _finish(
             names = [f"test_{name}" for name in trainer.evaluator.names]
             row.update({metric_names.FINE_TUNED + name: later[name] for name in names})
     progress = trainer.progress
+    if not progress.divergence and all(math.isnan(row["train_loss"]) for row in progress.history):
+        log.warning(
+            "No client reported in any round, so nothing was learned. Raise `rounds` or "
+            "`clients_per_round`, or lower `cohort.drop_rate`."
+        )
     result: dict[str, Any] = {
         "status": "diverged" if progress.divergence else "completed",
         "rounds": progress.rounds,
@@ -164,7 +175,13 @@ def _finish(
 
 
 def _set_up(tables: dict[str, Any], resources: Resources) -> Trainer:
-    if tables.pop("sweep", None) is not None:
+    sweep = tables.pop("sweep", None)
+    if "params" in tables or (isinstance(sweep, Mapping) and "pipeline" in sweep):
+        raise InputError(
+            "This experiment is for a pipeline of your own, which the simulator cannot run. Give "
+            "its settings to that pipeline; `fedopt report` on the sweep writes them as code."
+        )
+    if sweep is not None:
         log.warning("[sweep] is read by `fedopt sweep` only; this is a single run.")
     parsed = settings.Experiment.parse(tables)
     trainer = Trainer(parsed, resources)

@@ -11,8 +11,13 @@ from federated_opt.simulation.experiment import code_record, settings, user_code
 from federated_opt.simulation.given import Given
 
 
-def record(experiments: Iterable[settings.Experiment], given: Given) -> code_record.CodeRecord:
-    """Records the code that decides the results. Data is compared by content instead."""
+def record(
+    experiments: Iterable[settings.Experiment], given: Given, pipeline: Any = None
+) -> code_record.CodeRecord:
+    """Records the code that decides the results. Data is compared by content instead.
+
+    A sweep's `pipeline` is a function or the reference to one.
+    """
     experiments = list(experiments)
     models = [experiment.model for experiment in experiments]
     chosen = [name for model in models for name in (model.name, model.loss, *(model.metrics or ()))]
@@ -20,6 +25,10 @@ def record(experiments: Iterable[settings.Experiment], given: Given) -> code_rec
     objects: dict[str, Any] = {
         f"class {declared.name}": declared for declared in registered(experiments, given)
     }
+    if callable(pipeline):
+        objects["pipeline"] = pipeline
+    else:
+        chosen.append(pipeline)
     if given.model is not None:
         objects["model"] = given.model
     for table in settings.NAMING_TABLES:

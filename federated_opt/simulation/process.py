@@ -1,5 +1,6 @@
 """Sets up a process as `fedopt` does. The library never does this unasked."""
 
+import contextlib
 import ctypes
 import importlib
 import logging
@@ -7,6 +8,7 @@ import os
 import platform
 import sys
 import tempfile
+from collections.abc import Iterator
 
 _DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
@@ -52,3 +54,19 @@ def tune_process() -> None:
         finally:
             os.dup2(original, 2)
             os.close(original)
+
+
+@contextlib.contextmanager
+def own_tff_worker() -> Iterator[None]:
+    """Runs the user's TFF computations on a worker that cannot outlive this process."""
+    from federated_opt.core import protocol
+
+    with contextlib.ExitStack() as stack:
+        if protocol.HAS_TFF:
+            import joblib
+
+            from federated_opt.simulation.engines import tff_worker
+
+            context = stack.enter_context(tff_worker.execution_context(joblib.cpu_count()))
+            protocol.require_tff("A pipeline").framework.set_default_context(context)
+        yield

@@ -210,6 +210,7 @@ class Trainer:
             method.client, client.schedule_by == "round", client.keep_state, zeros_of(method.client)
         )
         aggregator = method.aggregator
+        aggregator.check_cohort(self.experiment.clients_per_round)
         if isinstance(aggregator, DP):
             aggregator = aggregator.calibrated(self._sampling(self.experiment.rounds))
             if aggregator.delta * self.data.num_clients >= 1:

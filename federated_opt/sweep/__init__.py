@@ -6,9 +6,17 @@ from federated_opt import _lazy
 
 if TYPE_CHECKING:
     from federated_opt.sweep.api import SweepResult, run
-    from federated_opt.sweep.reporting.html_report import report
+    from federated_opt.sweep.execution.pipeline import Trial
+    from federated_opt.sweep.reporting.html_report import figures, report
 
-__all__ = ["SweepResult", "report", "run"]
+__all__ = ["SweepResult", "Trial", "figures", "report", "run"]
 __getattr__ = _lazy.exports(
-    __name__, {"SweepResult": "api", "run": "api", "report": "reporting.html_report"}
+    __name__,
+    {
+        "SweepResult": "api",
+        "run": "api",
+        "Trial": "execution.pipeline",
+        "figures": "reporting.html_report",
+        "report": "reporting.html_report",
+    },
 )

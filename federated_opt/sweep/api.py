@@ -1,33 +1,39 @@
 """`run`: the Python function behind `fedopt sweep`."""
 
 import dataclasses
+import functools
 import os
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import optuna
+import pandas as pd
 
 from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm
 from federated_opt.core.errors import InputError, check_names, log
-from federated_opt.simulation import own_code, progress_bars
+from federated_opt.simulation import own_code
 from federated_opt.simulation.data import splitting
 from federated_opt.simulation.data.examples import FederatedData
-from federated_opt.simulation.experiment import experiment_file, metric_names, user_code
+from federated_opt.simulation.experiment import experiment_file, metric_names, names, user_code
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.scoring.evaluator import Evaluator
 from federated_opt.simulation.storage import files
-from federated_opt.sweep.execution import confirmation, local_pool, ray_pool, trial_runner
+from federated_opt.sweep.execution import pipeline as pipelines
+from federated_opt.sweep.execution import ray_pool
 from federated_opt.sweep.execution.search import Search
+from federated_opt.sweep.execution.simulated import Simulation
+from federated_opt.sweep.execution.stages import Stages
+from federated_opt.sweep.execution.trial_runner import Training
 from federated_opt.sweep.planning import plan as plans
 from federated_opt.sweep.planning.plan import Plan
-from federated_opt.sweep.reporting import text_tables
+from federated_opt.sweep.reporting import notes, text_tables
+from federated_opt.sweep.reporting.report_input import ReportInput
 from federated_opt.sweep.results.outcomes import Metric
-from federated_opt.sweep.results.ranking import Ranking
-from federated_opt.sweep.storage import repeats, resuming, sweep_folder
+from federated_opt.sweep.storage import resuming, sweep_folder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +60,25 @@ class SweepResult:
     leaderboard: str = dataclasses.field(repr=False)
     folder: Path | None
     baseline: dict[str, float] = dataclasses.field(default_factory=dict)
+    _found: ReportInput | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def trials_frame(self) -> pd.DataFrame:
+        """Returns `trials` as a DataFrame."""
+        return pd.DataFrame(self.trials)
+
+    def leaderboard_frame(self) -> pd.DataFrame:
+        """Returns `winners` as a DataFrame."""
+        return pd.DataFrame(self.winners)
+
+    def history_frame(self) -> pd.DataFrame:
+        """Returns the learning curves in long form, as in `curves.csv`."""
+        return pd.DataFrame(sweep_folder.curve_rows(self._found.ranking) if self._found else [])
+
+    def figures(self) -> dict[str, Any]:
+        """Returns the report's plots as Matplotlib figures, by name."""
+        from federated_opt.sweep.reporting import figures  # Matplotlib is slow to import.
+
+        return figures.draw(self._found) if self._found else {}
 
 
 def run(
@@ -68,6 +93,8 @@ def run(
     algorithm: Algorithm | None = None,
     aggregator: Aggregator | None = None,
     progress: bool = False,
+    pipeline: Callable[[pipelines.Trial], Any] | None = None,
+    on_trial: Callable[[dict[str, Any]], object] | None = None,
 ) -> SweepResult:
     """Searches for the best optimizers and settings.
 
@@ -82,13 +109,17 @@ def run(
         algorithm: As for `simulation.run`. The space may hold its keywords.
         aggregator: Likewise.
         progress: Whether to describe the data and the space, and show a progress bar.
+        pipeline: In place of the simulator, and of `sweep.pipeline`: a generator function that
+            takes a `Trial`, trains, and yields a dictionary of figures once a round.
+        on_trial: Called with the row of each trial that ends.
 
     Raises:
         InputError: If a setting, the space, the data or the folder cannot be used.
     """
     given = Given(data, model, algorithm=algorithm, aggregator=aggregator)
     with user_code.frozen(), user_code.exit_is_failure(), Resources(given) as resources:
-        plan = plans.make(given.load_experiment(experiment, overrides, engine), given)
+        tables = _with_pipeline(given.load_experiment(experiment, overrides, engine), pipeline)
+        plan = plans.make(tables, given)
         for argument, key in ((data, "data.source"), (model, "model.name")):
             if argument is not None and key in plan.keys:
                 raise InputError(
@@ -98,24 +129,28 @@ def run(
             ray_pool.check_address(ray)
         resources.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        split, inputs = _load_inputs(plan, resources)
-        metric = _metric(plan, resources)
+        subject = (
+            _simulated(plan, resources)
+            if plan.settings.pipeline is None
+            else _piped(plan, pipeline)
+        )
         folder = Path(
             resources.enter_context(tempfile.TemporaryDirectory()) if out is None else out
         )
         resources.enter_context(sweep_folder.claim(folder))
-        plan = resuming.open_folder(folder, plan, metric.name, inputs)
-        files.write_json(folder / "data.json", split.summary())
-        stages = _Stages(plan, folder, metric, resources, ray, progress)
+        plan = resuming.open_folder(folder, plan, subject.metric, subject.inputs)
+        files.write_json(folder / "data.json", subject.data)
+        search = Search(plan, folder, subject.metric, given)
         if progress:
-            _describe(plan, split, stages.search)
-        ranking = stages.run()
+            _describe(plan, subject.data, search)
+        ranking = Stages(
+            plan, folder, search, resources, subject.training, ray, progress, on_trial
+        ).run()
 
-    warnings = text_tables.warnings(
-        ranking, [candidate.to_plain() for candidate in plan.candidates]
-    )
+    found = ReportInput(folder.name, ranking, notes.of_sweep(ranking, plan.spaces()), subject.data)
+    warnings = [note.text for note in found.notes]
     return SweepResult(
-        metric.name,
+        ranking.metric.name,
         trials=sweep_folder.trial_rows(ranking.trials, plan.keys),
         winners=sweep_folder.winner_rows(ranking, plan.keys),
         best=ranking.winners[ranking.best.name].experiment if ranking.best else None,
@@ -123,63 +158,55 @@ def run(
         leaderboard=text_tables.text(ranking, warnings),
         folder=None if out is None else folder,
         baseline=ranking.best.baseline() if ranking.best else {},
+        _found=found,
     )
 
 
-@dataclasses.dataclass
-class _Stages:
-    """Runs the search and then the confirmation, and keeps the folder's tables current."""
+class _Subject(NamedTuple):
+    """What a sweep trains: the simulator's model on its data, or a pipeline.
 
-    plan: Plan
-    folder: Path
-    metric: Metric
-    resources: Resources
-    ray: str | None
-    progress: bool
+    Attributes:
+        metric: The column that ranks trials, unless a pipeline has yet to show it.
+        data: The content of `data.json`.
+    """
 
-    def __post_init__(self) -> None:
-        self.search = Search(self.plan, self.folder, self.metric)
-        self._repeats = repeats.read(self.folder, self.plan.settings.confirm_seeds)
+    training: Callable[[Resources], Training]
+    metric: str | None
+    inputs: resuming.Inputs
+    data: dict[str, Any]
 
-    def run(self) -> Ranking:
-        self._work_through(self.search, "trial")
-        if seeds := self.plan.settings.confirm_seeds:
-            winners = self._publish().winners.values()
-            queue = confirmation.Confirmation(self.folder, winners, self.search.seeds, seeds)
-            self._repeats = queue.repeats
-            self._work_through(queue, "winner")
-        return self._publish()
 
-    def _publish(self) -> Ranking:
-        finished = self.search.finished
-        ranking = Ranking.of_sweep(self.plan.settings, self.metric, finished, self._repeats)
-        sweep_folder.write_results(self.folder, ranking, self.plan.keys)
-        return ranking
+def _with_pipeline(tables: dict[str, Any], pipeline: Any) -> dict[str, Any]:
+    """Records a pipeline that is given in Python."""
+    named = dict(experiment_file.flatten(tables)).get("sweep.pipeline")
+    if pipeline is None and named == names.FROM_PYTHON:
+        raise InputError("This sweep's pipeline came from Python; pass `pipeline=` again.")
+    if pipeline is None and named is not None and not user_code.is_reference(named):
+        raise InputError(f'`sweep.pipeline` is written "module:function", found {named!r}.')
+    if pipeline is not None:
+        if not callable(pipeline):
+            raise InputError("`pipeline=` takes the function itself, which each trial then calls.")
+        if named not in (None, names.FROM_PYTHON):
+            log.warning("`sweep.pipeline` is not used: `pipeline=` takes its place.")
+        experiment_file.set_key(tables, "sweep.pipeline", names.FROM_PYTHON)
+    return tables
 
-    def _work_through(self, queue: trial_runner.TrialQueue, unit: str) -> None:
-        done = queue.total - queue.remaining
-        with progress_bars.make(queue.total, done, unit, self.progress) as bar:
 
-            def show() -> None:
-                if best := self._publish().best:
-                    note = f"best {best.score:.4g}: trial {best.name}, {best.optimizers}"
-                    bar.set_postfix_str(note, refresh=False)
-                bar.update(queue.total - queue.remaining - bar.n)
+def _piped(plan: Plan, function: Any) -> _Subject:
+    sweep, metric = plan.settings, None
+    if sweep.metric is not None:
+        if sweep.metric.startswith("test_"):
+            raise InputError("Test figures never rank trials; name a validation figure instead.")
+        metric = Metric.named(pipelines.column_of(sweep.metric), sweep.direction).name
+    code = own_code.record(plan.probes(), Given(), function or sweep.pipeline)
+    training = pipelines.Pipeline(sweep, function)
+    return _Subject(lambda _: training, metric, resuming.Inputs([], code), {})
 
-            queue.on_finish = show
-            show()
-            if self.ray is None:
-                local_pool.run(
-                    queue, self.resources, self.metric.name, self.plan.can_run_side_by_side
-                )
-            elif queue.remaining:
-                cores = int(self.plan.base.get("threads", 1))
-                ray_pool.run(self.ray, queue, self._job_for_ray(queue.seeds), cores)
 
-    def _job_for_ray(self, seeds: int) -> ray_pool.Job:
-        given = dataclasses.replace(self.resources.given, data=None)
-        registered = own_code.registered(self.plan.probes(), given)
-        return ray_pool.Job(self.resources.data.loaded, given, registered, seeds, self.metric.name)
+def _simulated(plan: Plan, resources: Resources) -> _Subject:
+    split, inputs = _load_inputs(plan, resources)
+    metric = _metric(plan, resources).name
+    return _Subject(functools.partial(Simulation, metric=metric), metric, inputs, split.summary())
 
 
 def _load_inputs(plan: Plan, resources: Resources) -> tuple[FederatedData, resuming.Inputs]:
@@ -228,9 +255,11 @@ def _first_evaluator(plan: Plan, resources: Resources) -> Evaluator:
     raise errors[0]
 
 
-def _describe(plan: Plan, split: FederatedData, search: Search) -> None:
-    print(f"Data: {split.description()}")
-    print(f"Search: {plan.settings.sampler}, {search.total} trials, {search.seeds} seed(s) each")
+def _describe(plan: Plan, data: Mapping[str, Any], search: Search) -> None:
+    if data:
+        print(f"Data: {data['description']}")
+    amount = f"{search.progress[1]:,} {'rounds' if plan.settings.budget else 'trials'}"
+    print(f"Search: {plan.settings.sampler}, {amount}, {search.seeds} seed(s) in each trial")
     for candidate in plan.candidates:
         title = " + ".join(candidate.names) + (": " if candidate.names else "")
         print(f"  {title}" + "; ".join(f"{k} {d}" for k, d in candidate.space.items()), flush=True)

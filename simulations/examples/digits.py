@@ -23,8 +23,13 @@ def model_fn() -> tff.learning.models.VariableModel:
 
 
 def train(process: tff.learning.templates.LearningProcess, state: object, rounds: int) -> float:
-    """Trains from `state`, and returns the accuracy on digits that no client holds."""
+    """Trains from `state`, and returns the accuracy."""
     for _ in range(rounds):
         state = process.next(state, CLIENTS).state
+    return accuracy(process, state)
+
+
+def accuracy(process: tff.learning.templates.LearningProcess, state: object) -> float:
+    """Returns the accuracy on digits that no client holds."""
     kernel, bias = process.get_model_weights(state).trainable
     return float(np.mean((_x[1500:] @ kernel + bias).argmax(axis=1) == _y[1500:]))

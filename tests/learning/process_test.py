@@ -204,3 +204,12 @@ def test_snippet_of_a_report_gives_the_simulators_weights(tff, overrides, builde
 def test_bad_arguments_are_refused(tff, builder, arguments, message):
     with pytest.raises(fo.InputError, match=message):
         getattr(fo.learning, builder)(functional_model(tff), SGD, **arguments)
+
+
+def test_start_of_adaptive_clipping_can_be_set(tff):
+    aggregator = fo.aggregators.Clip(target_quantile=0.5)
+    process = fo.learning.build_process(variable_model(tff), SGD, model_aggregator=aggregator)
+    hparams = process.get_hparams(state := process.initialize())
+    hparams["aggregator"]["clip_norm"] = 0.01
+    state = train(process, [[3]], process.set_hparams(state, hparams))[0]
+    assert_close(np.linalg.norm(kernel(state) - 1), 0.01)

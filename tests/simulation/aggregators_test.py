@@ -152,3 +152,14 @@ def test_unweighted_tff_factory_is_named_in_a_file(tmp_path):
     named = {**ROUNDS, "aggregator.name": f"{tmp_path}/mine.py:plain"}
     uniform = run(CLIENTS, {**ROUNDS, "aggregator.weighting": "uniform"})
     assert_close(run(CLIENTS, named, engine="tff").weights, uniform.weights, 1e-5)
+
+
+@pytest.mark.tff
+def test_secure_aggregation_gives_the_mean(tff):
+    secure = tff.aggregators.MeanFactory(tff.aggregators.SecureSumFactory(100.0))
+    assert_close(run(CLIENTS, aggregator=secure, engine="tff").weights, run(CLIENTS).weights, 1e-4)
+
+
+def test_run_that_trims_nothing_or_hears_from_no_client_says_so(caplog):
+    run(CLIENTS, {"aggregator.name": "trimmed_mean", "cohort.drop_rate": 0.9999})
+    assert "trims none" in caplog.text and "No client reported" in caplog.text

@@ -38,7 +38,7 @@ def test_algorithms_are_compared_with_their_own_keywords_and_reported(tmp_path, 
     assert by_name["fedavg"] == pytest.approx(by_server_rate[1:])
     assert len(by_name["scaffold"]) == 1 and by_name["scaffold"] != by_name["fedavg"]
     page = fo.sweep.report(tmp_path).read_text()
-    assert len(result.winners) == 3 and "scaffold" in page and "damped" in page
+    assert len(result.winners) == 3 and "SCAFFOLD" in page and "damped" in page
 
 
 def test_declared_range_of_an_algorithm_is_searched():
@@ -52,7 +52,7 @@ def test_runs_that_differ_in_their_algorithm_stand_apart_in_a_report(tmp_path):
     for name, algorithm in (("a", None), ("b", Damped(0.5))):
         fo.simulation.run(tables, algorithm=algorithm, out=tmp_path / name)
     page = fo.sweep.report([tmp_path / "a", tmp_path / "b"]).read_text()
-    assert "It leads sgdm clients, sgdm server, damped by" in page
+    assert "<h2>FedAvg</h2>" in page and "It leads damped by" in page
 
 
 def test_namesakes_in_two_files_are_ranked_apart(tmp_path):
@@ -76,6 +76,14 @@ def test_baselines_and_a_fixed_server_step_are_not_searched_over_the_server():
     assert [trial["status"] for trial in result.trials] == ["completed"] * 4
     searched = [trial["server.learning_rate"] is not None for trial in result.trials]
     assert searched == [True, False, False, False]
+
+
+def test_baseline_runs_once_beside_all_aggregators_and_the_snippet_is_a_federated_one(tmp_path):
+    space = {"algorithm.name": ["fedavg", "pooled"], "aggregator.name": ["mean", "top_k"]}
+    result = sweep({**space, "client.epochs": [1]}, out=tmp_path)
+    assert [row["method"] for row in result.winners] == ["Pooled", "FedAvg", "FedAvg, top_k"]
+    assert len(result.trials) == 3
+    assert "best that has one: FedAvg." in fo.sweep.report(tmp_path).read_text()
 
 
 def test_trials_are_scored_after_fine_tuning_and_show_their_epsilon(tmp_path):

@@ -1,5 +1,6 @@
 """Named candidates, fresh seeds for the winners, and what is measured against a target."""
 
+import functools
 import shutil
 
 import numpy as np
@@ -10,14 +11,14 @@ import federated_opt as fo
 from federated_opt.simulation.experiment import experiment_file
 from federated_opt.sweep.execution import trial_runner
 from federated_opt.sweep.planning import plan
-from federated_opt.sweep.reporting import text_tables
-from federated_opt.sweep.results import outcomes
+from federated_opt.sweep.reporting import notes
 from federated_opt.sweep.results.outcomes import Metric, Outcome
 from federated_opt.sweep.results.ranking import Ranking
 from federated_opt.sweep.storage import sweep_folder
 from tests.helpers import read_csv
 from tests.sweep.grids import GRID, sweep
 
+ACCURACY = Metric.named("validation_accuracy")
 MOMENTUM = "=<i>FedAvgM"
 COMPARISON = {
     **GRID,
@@ -128,8 +129,8 @@ def test_fresh_seeds_decide_the_ranking_and_a_divergence_there_is_shown():
         ("A", None),
     ]
     assert (rows[-1]["status"], rows[-1]["test_accuracy"]) == ("diverged", None)
-    assert text_tables.warnings(ranking, [{"fixed": {}, "space": {}}]) == [
-        "For A, the best trial diverged on a fresh seed: round 3."
+    assert notes.of_sweep(ranking, [{"fixed": {}, "space": {}}]) == [
+        ("For A, the best trial diverged on a fresh seed: round 3.", False)
     ]
 
 
@@ -151,17 +152,31 @@ def test_rounds_to_the_target_and_good_rates(metric, sign):
 
 
 @pytest.mark.parametrize("count", [3, 5])
-def test_confidence_agrees_with_scipy(count):
-    """As many seeds on both sides are paired. These have one variance, as the other test takes."""
+def test_gap_agrees_with_scipy(count):
+    """The same seeds are paired, and others take Welch's test."""
     best = [0.8, 0.9, 1.0]
-    noise = {3: [-0.11, 0.02, 0.09], 5: [-0.1, -0.1, 0.0, 0.1, 0.1]}[count]
-    test = stats.ttest_rel if count == 3 else stats.ttest_ind
+    noise = {3: [-0.11, 0.02, 0.09], 5: [-0.2, -0.1, 0.0, 0.1, 0.2]}[count]
+    test = stats.ttest_rel if count == 3 else functools.partial(stats.ttest_ind, equal_var=False)
     verdicts = set()
-    for mean in np.linspace(0.6, 0.89, 30):
-        rival = [mean + offset for offset in noise]
-        sentence = outcomes.confidence(
-            [trial(0, "A", best), trial(1, "B", rival)], Metric.named("accuracy")
-        )
+    for mean in np.linspace(0.5, 0.89, 30):
+        rival = np.add(mean, noise)
+        ranking = Ranking([trial(0, "A", best), trial(1, "B", list(rival))], ACCURACY)
         verdicts.add(clear := test(best, rival).pvalue < 0.05)
-        assert sentence.endswith("a clear lead." if clear else "too close to call.")
+        assert ("clear lead" in ranking.confidence()) == clear
+        assert ranking.verdict(ranking.trials[1]) == ("behind" if clear else "undecided")
+        for end in ranking.gap(ranking.trials[1]).interval:
+            assert test(best, rival + end).pvalue == pytest.approx(0.05)
     assert verdicts == {True, False}
+
+
+def test_lead_is_clear_only_over_all_rivals_and_seeds_that_differ():
+    best, near = trial(0, "A", [0.9, 0.91, 0.92]), trial(1, "Near", [0.88, 0.891, 0.899])
+    erratic = trial(2, "Erratic", [0.89, 0.89, 0.38])
+    assert "clear lead" in Ranking([best, near], ACCURACY).confidence()
+    ranking = Ranking([best, near, erratic], ACCURACY)
+    assert "Its lead over Erratic is undecided" in ranking.confidence()
+    rows = sweep_folder.winner_rows(ranking, [])
+    assert [row["verdict"] for row in rows] == ["best", "behind", "undecided"]
+    assert rows[2]["gap_low"] < 0 < rows[2]["gap"] == pytest.approx(0.19)
+    unseeded = Ranking([trial(0, "A", [0.9] * 3), trial(1, "B", [0.8] * 3)], ACCURACY)
+    assert "undecided" in unseeded.confidence()

@@ -90,3 +90,16 @@ def test_command_connects_by_address(address, grid, tmp_path):
 def test_address_that_would_start_a_cluster_is_refused():
     with pytest.raises(fo.InputError, match="not HOST:PORT"):
         sweep(ray="local")
+
+
+def test_budgeted_pipeline_gives_the_table_of_one_machine(address):
+    def train(trial):
+        rate = trial.client_optimizer.get_config()["learning_rate"]
+        for number in range(1, trial.rounds + 1):
+            yield {"loss": rate + (1 + rate) ** -number}
+
+    tables = {"rounds": 6, "sweep": {"budget": 250}}
+    assert (
+        fo.sweep.run(tables, pipeline=train, ray=address).trials
+        == fo.sweep.run(tables, pipeline=train).trials
+    )

@@ -3,11 +3,14 @@
 import base64
 import html
 import re
+import shutil
 
+import pandas as pd
 import pytest
 
 import federated_opt as fo
 from federated_opt.simulation.storage import files
+from tests.helpers import snapshot
 from tests.sweep.grids import sweep
 
 HOSTILE = "<script>alert(1)</script>$\\frac$"
@@ -25,9 +28,9 @@ def test_sweep_report_is_self_contained(grid, tmp_path):
     }
     assert embedded == {
         (tmp_path / f"page-{n}.png").read_bytes()
-        for n in ("curves", "sensitivity", "rates", "labels")
+        for n in ("curves", "bytes", "sensitivity", "rates", "labels")
     }
-    assert page.count("src=") == 4 and "href=" not in page
+    assert page.count("src=") == 5 and "href=" not in page
     assert f"{grid.winners[0]['score']:.4f} \u00b1 {grid.winners[0]['score_std']:.4f}" in page
     assert "3 completed, 3 diverged" in page
 
@@ -98,3 +101,63 @@ def test_csv_cells_are_never_formulas():
     assert (
         files.csv_lines([["=1+1", "@x", " -x", "+x", -1.5, "x"]]) == "'=1+1,'@x,' -x,'+x,-1.5,x\n"
     )
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Two rates with one seed run twice, and one run that holds out other rows."""
+    folder, tables = tmp_path_factory.mktemp("runs"), {"rounds": 12, "eval_every": 2}
+    changes = {"a": {}, "b": {"client.learning_rate": 0.06}, "other": {"data.test_seed": 1}}
+    for name, overrides in changes.items():
+        fo.simulation.run(
+            {**tables, "model": {"name": "linear"}}, overrides=overrides, out=folder / name
+        )
+    for name in "ab":
+        shutil.copytree(folder / name, folder / f"{name}_again")
+    return folder
+
+
+def test_seed_counts_once_and_other_rows_are_pointed_out(runs, tmp_path):
+    page = fo.sweep.report(
+        [runs / n for n in ("a", "a_again", "b", "b_again")], out=tmp_path / "r.html"
+    )
+    text = page.read_text()
+    assert "clear lead" not in text and "left out: a_again, b_again" in text
+    assert "Model: linear." in text and "different rows" not in text
+    assert "different rows" in fo.sweep.report([runs / "a", runs / "other"], out=page).read_text()
+
+
+def test_resorted_tables_give_the_same_report(runs, tmp_path):
+    folder = shutil.copytree(runs / "a", tmp_path / "a")
+    before = fo.sweep.report(folder).read_text()
+    for name in ("metrics.csv", "clients.csv"):
+        header, *rows = (folder / name).read_text().splitlines()
+        (folder / name).write_text("\r\n".join([header, *reversed(rows), ",,"]), "utf-8-sig")
+    assert fo.sweep.report(folder).read_text() == before
+
+
+@pytest.mark.parametrize("name", ["page.html", "page-table.tex", "page-curves.png"])
+def test_file_that_is_not_a_reports_is_never_overwritten(runs, tmp_path, name):
+    (tmp_path / name).write_text("My notes on federated-opt.")
+    with pytest.raises(fo.InputError, match="is not from a report"):
+        fo.sweep.report(runs / "a", out=tmp_path / "page.html")
+    assert snapshot(tmp_path) == {name: b"My notes on federated-opt."}
+
+
+def test_parts_for_a_paper_hold_the_sweeps_figures(grid, tmp_path):
+    fo.sweep.report(grid.folder, out=tmp_path / "r.html")
+    best, curves = grid.winners[0], pd.read_csv(grid.folder / "curves.csv")
+    last = curves[(curves["trial"] == best["trial"]) & (curves["round"] == 4)]
+    assert last["seed"].tolist() == [0, 1]
+    assert last["validation_accuracy"].mean() == pytest.approx(best["score"])
+    # Four clients get and send 650 weights of 4 bytes, in each of four rounds.
+    assert set(last["bytes"]) == {4 * 2 * 650 * 4 * 4}
+    pd.testing.assert_frame_equal(grid.history_frame(), curves)
+    assert grid.trials_frame()["rounds"].max() == 8
+    assert grid.leaderboard_frame()["method"].tolist() == ["FedAvg, adamw server", "FedAvg"]
+    table = (tmp_path / "r-table.tex").read_text()
+    assert rf"FedAvg, adamw server & {best['score']:.4f} $\pm$" in table and r"95\%" in table
+    assert (tmp_path / "r-curves.pdf").read_bytes().startswith(b"%PDF")
+    assert grid.figures().keys() == fo.sweep.figures(grid.folder).keys()
+    line = grid.figures()["curves"].axes[0].lines[0]
+    assert line.get_ydata()[-1] == pytest.approx(best["score"])

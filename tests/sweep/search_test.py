@@ -11,6 +11,7 @@ import tensorflow as tf
 import tomli_w
 
 import federated_opt as fo
+from federated_opt.simulation.experiment import experiment_file
 from federated_opt.sweep.planning import plan
 from tests import helpers
 from tests.helpers import ROOT, read_csv, snapshot
@@ -270,5 +271,6 @@ def test_sweep_stored_in_format_1_extends(tmp_path):
     stored = shutil.copytree(ROOT / "tests/stored/sweep-1", tmp_path / "sweep")
     rows = read_csv(stored / "trials.csv")
     fo.sweep.run(stored / "experiment.toml", out=stored, overrides={"sweep.trials": 4})
-    assert read_csv(stored / "trials.csv")[:-2] == rows
+    rounds = str(experiment_file.load(stored / "experiment.toml")["rounds"])
+    assert read_csv(stored / "trials.csv")[:-2] == [{**row, "rounds": rounds} for row in rows]
     assert fo.sweep.report(stored).exists()

@@ -179,6 +179,7 @@ class FederatedData:
             "client_sizes": np.diff(self.offsets).tolist()
             if len(shown) == self.num_clients
             else None,
+            "held_out_rows": self.held_out_hashes,
             "classes": self.classes,
             "preprocessing": self.encoded.preprocessing,
             "label_distribution": {
@@ -189,6 +190,17 @@ class FederatedData:
                 ],
             },
         }
+
+    @functools.cached_property
+    def held_out_hashes(self) -> dict[str, str]:
+        """For each held-out set, a hash that is equal where runs are scored on the same rows."""
+        hashes = {}
+        for name, rows in self.held_out.items():
+            labels = self.encoded.y[rows]
+            if self.classes is None:  # Their order outlasts the scaling, which the seed changes.
+                labels = np.argsort(labels.reshape(len(rows), -1)[:, 0], kind="stable")
+            hashes[name] = digest([rows, labels], ())[:16]
+        return hashes
 
     def fingerprint(self) -> str:
         """Returns a hash of everything that training and evaluation read."""

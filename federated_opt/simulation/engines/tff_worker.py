@@ -5,6 +5,7 @@ on every network interface, without authentication.
 """
 
 import contextlib
+import functools
 import socket
 import subprocess
 import time
@@ -28,7 +29,35 @@ _START_SECONDS = 120
 
 @contextlib.contextmanager
 def execution_context(threads: int) -> Iterator[Any]:
-    """Starts a worker, and yields a TFF context that runs computations on it."""
+    """Yields a TFF context, which starts a worker when it first runs a computation."""
+    with contextlib.ExitStack() as running:
+        worker = functools.cache(lambda: running.enter_context(_worker(threads)))
+
+        def executor(cardinalities: dict[Any, int]) -> Any:
+            port, channel = worker()
+            # TFF comes back here after a lost connection, and would retry for ever.
+            _await(port, 1, "has stopped; it may have run out of memory")
+            remote = tff.framework.RemoteExecutor(tff.framework.RemoteExecutorGrpcStub(channel))
+            remote.set_cardinalities({tff.CLIENTS: 0, **cardinalities})
+            return remote
+
+        yield tff.framework.SyncExecutionContext(
+            tff.framework.ResourceManagingExecutorFactory(executor),
+            compiler_fn=_compile,
+            transform_args=tff.tensorflow.transform_args,
+            transform_result=tff.tensorflow.transform_result,
+        )
+
+
+def _compile(computation: Any) -> Any:
+    """The worker has no secure sums, so plain ones with the same bounds take their place."""
+    plain = tff.backends.test.replace_secure_intrinsics_with_bodies(computation)
+    return tff.backends.native.desugar_and_transform_to_native(plain)
+
+
+@contextlib.contextmanager
+def _worker(threads: int) -> Iterator[tuple[int, Any]]:
+    """Yields the port of a new worker, and a channel to it."""
     binary, port = (
         Path(tff.__file__).parent / "data" / "worker_binary",
         portpicker.pick_unused_port(),
@@ -47,18 +76,7 @@ def execution_context(threads: int) -> Iterator[Any]:
         _await(port, _START_SECONDS, "did not start")
         # TFF would start a thread to watch the channel, which can raise when the channel closes.
         channel.subscribe = lambda *args, **kwargs: None
-
-        def executor(cardinalities: dict[Any, int]) -> Any:
-            # TFF comes back here after a lost connection, and would retry for ever.
-            _await(port, 1, "has stopped; it may have run out of memory")
-            remote = tff.framework.RemoteExecutor(tff.framework.RemoteExecutorGrpcStub(channel))
-            remote.set_cardinalities({tff.CLIENTS: 0, **cardinalities})
-            return remote
-
-        yield tff.framework.SyncExecutionContext(
-            tff.framework.ResourceManagingExecutorFactory(executor),
-            compiler_fn=tff.backends.native.desugar_and_transform_to_native,
-        )
+        yield port, channel
 
 
 def _await(port: int, seconds: float, failure: str) -> None:

@@ -271,6 +271,7 @@ class Experiment(Table):
     algorithm: Algorithm = dataclasses.field(default_factory=Algorithm)
     aggregator: Aggregator = dataclasses.field(default_factory=Aggregator)
     fine_tune: FineTune = dataclasses.field(default_factory=FineTune)
+    params: dict | None = None  # For a sweep's pipeline.
 
     def to_dict(self) -> dict[str, Any]:
         """Leaves out the defaults of the keys and tables that folders of format 1 lack."""
@@ -305,6 +306,7 @@ NAME_KEYS = (
     "model.loss",
     "model.metrics",
     "sweep.metric",
+    "sweep.pipeline",
     *METHOD_KEYS,
 )
 PATH_KEYS = ("data.path", "model.weights")

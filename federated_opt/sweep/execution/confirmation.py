@@ -15,9 +15,18 @@ class Confirmation:
     ) -> None:
         self._folder, self._searched_seeds, self.seeds = folder, searched_seeds, seeds
         self.repeats, winners = repeats.read(folder, seeds), list(winners)
-        self._waiting = [winner for winner in winners if winner.name not in self.repeats]
-        self.total, self.remaining = len(winners), len(self._waiting)
-        self.on_finish: Callable[[], object] = lambda: None
+        done = {name for name, repeat in self.repeats.items() if repeat.status != "failed"}
+        self._waiting = [winner for winner in winners if winner.name not in done]
+        self._total, self._remaining = len(winners), len(self._waiting)
+        self.on_finish: Callable[..., object] = lambda _: None
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        return self._total - self._remaining, self._total
+
+    @property
+    def most_at_once(self) -> int:
+        return self._remaining
 
     def ask(self) -> Outcome | None:
         if not self._waiting:
@@ -26,11 +35,11 @@ class Confirmation:
         seed = (winner.experiment["seed"] + self._searched_seeds) % 2**31
         return Outcome(winner.name, winner.point, {**winner.experiment, "seed": seed})
 
-    def should_prune(self, name: str, observation: object) -> bool:
-        return False
+    def should_prune(self, name: str, observation: object) -> str | None:
+        return None
 
     def finish(self, outcome: Outcome) -> None:
         self.repeats[outcome.name] = outcome
         repeats.write(self._folder, self.seeds, self.repeats.values())
-        self.remaining -= 1
-        self.on_finish()
+        self._remaining -= 1
+        self.on_finish(outcome)

@@ -2,39 +2,63 @@
 
 import concurrent.futures
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from federated_opt.simulation.resources import Resources
-from federated_opt.sweep.execution.trial_runner import Observation, TrialQueue, TrialRunner
+from federated_opt.sweep.execution.trial_runner import (
+    Observation,
+    Training,
+    TrialQueue,
+    TrialRunner,
+)
+from federated_opt.sweep.results.outcomes import Outcome
 
 
-def run(queue: TrialQueue, resources: Resources, metric: str, side_by_side: bool) -> None:
+def run(
+    queue: TrialQueue,
+    resources: Resources,
+    training: Callable[[Resources], Training],
+    side_by_side: bool,
+) -> None:
     """Runs the queue's trials in turn or, if `side_by_side`, one on each core.
 
     That keeps the cores busier than sharing out a cohort does: a round waits for its largest
     client, and for the server.
     """
-    queue_lock = threading.Lock()
+    # A lane with nothing to do waits for the running trials, whose ends may bring more.
+    changed, busy = threading.Condition(), set[TrialRunner]()
+
+    def next_trial(runner: TrialRunner) -> Outcome | None:
+        with changed:
+            while not runner.interrupted:
+                if (trial := queue.ask()) is not None:
+                    busy.add(runner)
+                    return trial
+                if not busy:
+                    break
+                changed.wait()
+        return None
 
     def work(runner: TrialRunner) -> None:
-        while True:
-            with queue_lock:
-                trial = queue.ask()
-            if trial is None:
-                return
+        while (trial := next_trial(runner)) is not None:
             answer = runner.start(trial)
             while isinstance(answer, Observation):
-                answer = runner.advance(queue.should_prune(trial.name, answer))
-            with queue_lock:
+                with changed:
+                    reason = queue.should_prune(trial.name, answer)
+                answer = runner.advance(reason)
+            with changed:
                 queue.finish(answer)
+                busy.remove(runner)
+                changed.notify_all()
 
-    lanes = min(resources.cores, queue.remaining) if side_by_side else 1
+    lanes = min(resources.cores, queue.most_at_once) if side_by_side else 1
     if lanes <= 1:
-        return work(TrialRunner(resources, queue.seeds, metric))
+        return work(TrialRunner(training(resources), queue.seeds))
     runners = [
-        TrialRunner(resources.for_thread(resources.cores // lanes), queue.seeds, metric)
+        TrialRunner(training(resources.for_thread(resources.cores // lanes)), queue.seeds)
         for _ in range(lanes)
     ]
     policy = tf.keras.mixed_precision.global_policy()
@@ -45,6 +69,8 @@ def run(queue: TrialQueue, resources: Resources, metric: str, side_by_side: bool
         finally:
             for runner in runners:
                 runner.interrupted = True
+            with changed:
+                changed.notify_all()
 
 
 def _adopt(policy: Any) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -15,7 +15,8 @@ from federated_opt.sweep.results.outcomes import Outcome
 if TYPE_CHECKING:
     from federated_opt.simulation.data.examples import Examples
     from federated_opt.simulation.given import Given
-    from federated_opt.sweep.execution.trial_runner import TrialQueue
+    from federated_opt.simulation.resources import Resources
+    from federated_opt.sweep.execution.trial_runner import Training, TrialQueue
 
 _ATTEMPTS = 3
 # These decide rounding, so workers copy the driver's, and results do not depend on where they ran.
@@ -29,13 +30,14 @@ class Job(NamedTuple):
         loaded: The data, as `DataStore` holds it.
         given: What the program gave, without the data.
         registered: The program's own classes that the trials call by name.
+        training: Returns what trains a trial, given the worker's resources.
     """
 
     loaded: dict[str, "Examples"]
     given: "Given"
     registered: list[type[Any]]
     seeds: int
-    metric: str
+    training: Callable[["Resources"], "Training"]
 
 
 class TrialWorker:
@@ -52,22 +54,24 @@ class TrialWorker:
     def load(self, job: "Job") -> None:
         """Receives the data and what the driver's program defined."""
         from federated_opt.core import registry
+        from federated_opt.simulation import process
         from federated_opt.simulation.resources import Resources
         from federated_opt.sweep.execution.trial_runner import TrialRunner
 
+        self._for_life.enter_context(process.own_tff_worker())
         for declared in job.registered:
             registry.register(declared)
         resources = Resources(job.given)
         resources.data.loaded, resources.cores = job.loaded, 1
-        self._runner = TrialRunner(resources, job.seeds, job.metric)
+        self._runner = TrialRunner(job.training(resources), job.seeds)
 
     def start(self, trial: Outcome) -> Any:
         """See `TrialRunner.start`."""
         return self._runner.start(trial)
 
-    def advance(self, prune: bool) -> Any:
+    def advance(self, reason_to_stop: str | None) -> Any:
         """See `TrialRunner.advance`."""
-        return self._runner.advance(prune)
+        return self._runner.advance(reason_to_stop)
 
 
 def check_address(address: str) -> None:
@@ -90,7 +94,7 @@ def check_address(address: str) -> None:
 def run(address: str, queue: "TrialQueue", job: Job, cores: int) -> None:
     """Runs the queue's trials, one per `cores` cores of the cluster at a time."""
     with _connected(address) as ray:
-        count = min(int(ray.cluster_resources().get("CPU", 0)) // cores, queue.remaining)
+        count = min(int(ray.cluster_resources().get("CPU", 0)) // cores, queue.most_at_once)
         if count < 1:
             raise InputError(
                 f"A trial needs {cores} cores, and the Ray cluster has fewer; lower `threads`."
@@ -107,13 +111,20 @@ def run(address: str, queue: "TrialQueue", job: Job, cores: int) -> None:
 
         for _ in range(count):
             launch(None, 0)
-        while queue.remaining:
+        idle: list[Any] = []
+        while calls:
             (call,), _ = ray.wait(list(calls))
             actor, trial, deaths = calls.pop(call)
             try:
                 answer = ray.get(call)
+            except InputError as error:  # Ray has put the worker's traceback into its message.
+                raise getattr(error, "cause", error) from None
             except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
                 ray.kill(actor)
+                if trial is not None and idle and deaths + 1 < _ATTEMPTS:
+                    actor = idle.pop()  # A new one might find no free core.
+                    calls[actor.start.remote(trial)] = actor, trial, deaths + 1
+                    continue
                 if deaths + 1 < _ATTEMPTS:
                     launch(trial, deaths + 1)
                     continue
@@ -127,17 +138,20 @@ def run(address: str, queue: "TrialQueue", job: Job, cores: int) -> None:
             if isinstance(answer, Outcome):
                 queue.finish(answer)
                 trial = None
-            if trial is None:
-                deaths = 0
             if actor is None:
                 launch(None, 0)
-            elif trial is not None and answer is not None:
-                prune = queue.should_prune(trial.name, answer)
-                calls[actor.advance.remote(prune)] = actor, trial, deaths
-            elif trial := trial or queue.ask():
+            elif trial is None:
+                idle.append(actor)
+            elif answer is None:  # This actor has just taken the place of one that died.
                 calls[actor.start.remote(trial)] = actor, trial, deaths
             else:
-                ray.kill(actor)  # Frees its cores for a retry.
+                reason = queue.should_prune(trial.name, answer)
+                calls[actor.advance.remote(reason)] = actor, trial, deaths
+            while idle and (trial := queue.ask()):
+                actor = idle.pop()
+                calls[actor.start.remote(trial)] = actor, trial, 0
+            if idle and not any(trial for _, trial, _ in calls.values()):
+                break  # No trial is left or running, so actors that are still starting are spare.
 
 
 @contextlib.contextmanager

@@ -10,13 +10,13 @@ from typing import Any
 
 from federated_opt.algorithms import Algorithm
 from federated_opt.core import config, registry
-from federated_opt.core.declarations import Declared, whole_number_keywords
-from federated_opt.core.errors import check_names, log
+from federated_opt.core.declarations import Declared, is_built_in, whole_number_keywords
+from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.simulation import lookup
-from federated_opt.simulation.experiment import experiment_file, settings
+from federated_opt.simulation.experiment import experiment_file, names, settings
 from federated_opt.simulation.given import Given
 from federated_opt.sweep.planning import dimensions
-from federated_opt.sweep.planning.dimensions import CANDIDATE, Dimension, Interval
+from federated_opt.sweep.planning.dimensions import CANDIDATE, Dimension, Interval, as_param
 from federated_opt.sweep.planning.requests import Entries, Request
 
 _GRID_POINTS = 5  # For a declared range.
@@ -36,17 +36,30 @@ class Candidate:
             `[sweep.candidates]` table and the values that it sets.
         space: The other swept keys.
         widenings: How often the sweep's grid had been widened when it had this space.
+        is_declared: Whether the space holds declared ranges, as opposed to the user's.
+        defaults: The values that the swept keys would have if they were not swept, where known.
     """
 
     base: dict[str, Any]
     fixed: Point
     space: dict[str, Dimension]
     widenings: int = 0
+    is_declared: bool = False
+    defaults: Point = dataclasses.field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
         """What tells this candidate from the others."""
         return [self.fixed[CANDIDATE]] if CANDIDATE in self.fixed else list(self.fixed.values())
+
+    @property
+    def title(self) -> str:
+        """Those names in a sentence."""
+        return " + ".join(map(names.short, self.names)) or "the experiment"
+
+    def has(self, point: Point) -> bool:
+        """Returns whether a trial's point is this candidate's."""
+        return all(point.get(key) == value for key, value in self.fixed.items())
 
     def tables(self, point: Point) -> dict[str, Any]:
         """Returns the experiment at a point."""
@@ -60,9 +73,8 @@ class Candidate:
     def covers(self, other: "Candidate") -> bool:
         """Returns whether this grid has every trial of the other."""
         return self.space.keys() == other.space.keys() and all(
-            value in self.space[name].grid()
+            set(map(as_param, dimension.grid())) <= set(map(as_param, self.space[name].grid()))
             for name, dimension in other.space.items()
-            for value in dimension.grid()
         )
 
     def to_plain(self) -> dict[str, Any]:
@@ -95,10 +107,24 @@ def make_candidates(
         for table, key in zip(settings.NAMING_TABLES, settings.METHOD_KEYS, strict=True)
         if any(key in request.values for request in requests)
     ]
-    return [
-        _candidate(base, request, by_table, shared, compared, is_grid)
-        for request, by_table in zip(requests, classes, strict=True)
-    ]
+    candidates: dict[str, Candidate] = {}
+    for request, by_table in zip(requests, classes, strict=True):
+        if request.name is None and "algorithm" in compared and _algorithm(by_table).baseline:
+            # It has neither a server nor an aggregator, so it runs once beside all their choices.
+            request = request._replace(values=_without_federation(request.values))
+            by_table = _classes(base, request, given)
+        candidate = _candidate(base, request, by_table, shared, compared, is_grid)
+        candidates.setdefault(repr(candidate.fixed), candidate)
+    return list(candidates.values())
+
+
+def _algorithm(classes: _Classes) -> type[Algorithm]:
+    return typing.cast(type[Algorithm], classes["algorithm"])
+
+
+def _without_federation(by_key: Mapping[str, Any]) -> dict[str, Any]:
+    unused = ("clients_per_round", *settings.FEDERATION_TABLES)
+    return {key: value for key, value in by_key.items() if key.split(".")[0] not in unused}
 
 
 def _classes(base: dict[str, Any], request: Request, given: Given) -> _Classes:
@@ -137,17 +163,16 @@ def _candidate(
             for key, entry in entries.items()
             if not key.startswith(layout.prefix) or key.split(".")[1] in valid
         }
-    algorithm = typing.cast(type[Algorithm], classes["algorithm"])
+    algorithm = _algorithm(classes)
     if algorithm.baseline is not None and "algorithm" in compared:
-        # What is swept for the others would only repeat this candidate's trials.
-        unused = ("clients_per_round", *settings.FEDERATION_TABLES)
-        entries = {key: entry for key, entry in entries.items() if key.split(".")[0] not in unused}
+        entries = _without_federation(entries)  # They would only repeat this candidate's trials.
     base = _with_values(base, request.values)
     space = {
-        key: dimensions.parse(key, entry, _takes_whole_numbers(key, classes))
+        key: dimensions.parse(key, entry, _takes_whole_numbers(key, entry, classes))
         for key, entry in {**entries, **request.space}.items()
     }
-    if not shared and not request.space:
+    is_declared = not shared and not request.space
+    if is_declared:
         unsearched = settings.FEDERATION_TABLES if algorithm.baseline else ()
         for table, declared in classes.items():
             if table in unsearched or (table == "server" and algorithm.fixes_server_step):
@@ -155,11 +180,38 @@ def _candidate(
             has_own_rate = "learning_rate" in _keywords_in(request.values, table)
             is_compared = (table in compared or not compared) and not has_own_rate
             space.update(_declared_space(declared, table, base[table], is_compared, is_grid))
+            _warn_if_unsearched(declared, table, base[table], compared)
     name = {} if request.name is None else {CANDIDATE: request.name}
-    return Candidate(base, {**name, **request.values}, space)
+    return Candidate(base, {**name, **request.values}, space, is_declared=is_declared)
 
 
-def _takes_whole_numbers(key: str, classes: _Classes) -> bool:
+def _warn_if_unsearched(
+    declared: type[Declared], table: str, values: Mapping[str, Any], compared: list[str]
+) -> None:
+    hparams = declared.declarations()
+    if table in settings.ROLES:
+        is_open = table in compared or "learning_rate" not in values
+        has_range = any(table in hparam.search for hparam in hparams.values())
+    else:
+        is_open = table in compared and bool(hparams.keys() - values.keys())
+        has_range = is_built_in(declared) or any(hparam.search for hparam in hparams.values())
+    if is_open and not has_range:
+        log.warning(
+            "In [%s], %s has no range to search, so it runs untuned. Give its keywords ranges in "
+            "`sweep.space`, or declare them with `fo.hparam(..., search=(low, high))`.",
+            table,
+            declared.name,
+        )
+
+
+def _takes_whole_numbers(key: str, entry: Any, classes: _Classes) -> bool:
+    if key.startswith("params.") and isinstance(entry, Mapping) and "integer" not in entry:
+        # Only the way in which the range is written can show what a pipeline takes.
+        ends = [entry.get("low"), entry.get("high")]
+        is_whole = all(type(end) is int for end in ends)
+        if is_whole and ends == [0, 1]:
+            raise InputError(f"Is `{key}` a fraction? Write its range as low = 0.0, high = 1.0.")
+        return is_whole
     if (kind := dict(settings.Experiment.keys()).get(key)) is not None:
         return kind is int
     table, *path = key.split(".")
@@ -200,7 +252,7 @@ def _declared_space(
         is_scheduled = isinstance(values.get(name), Mapping) and "value" in values[name]
         key = f"{table}.{name}" + (".value" if is_scheduled else "")
         points = _GRID_POINTS if is_grid else None
-        space[key] = Interval(low, high, is_log, hparam.valid.integer, points)
+        space[key] = Interval(low, high, is_log, name in whole_number_keywords(declared), points)
     return space
 
 

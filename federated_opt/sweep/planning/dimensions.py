@@ -24,7 +24,7 @@ class Sweep(Table):
 
     prefix = "sweep."
 
-    sampler: str | None = option(None, choices=("grid", "random", "tpe"))
+    sampler: str | None = option(None, choices=("grid", "random", "tpe", "gp"))
     trials: int | None = option(None, between(1, MAX_TRIALS))
     seeds: int = option(1, between(1, 100))
     confirm_seeds: int | None = option(None, between(1, 100))
@@ -35,10 +35,19 @@ class Sweep(Table):
     target: float | None = option(None, validation.FINITE)
     space: dict = dataclasses.field(default_factory=dict)
     candidates: dict | None = None
+    budget: int | None = option(None, between(1, 10**12))
+    widen: bool | None = None
+    pipeline: str | None = None
 
 
 # Keys that may change when a sweep is resumed: no finished trial depends on them.
-FREE_KEYS = ("sweep.trials", "sweep.confirm_seeds", "sweep.score_window", "sweep.target")
+FREE_KEYS = (
+    "sweep.trials",
+    "sweep.budget",
+    "sweep.confirm_seeds",
+    "sweep.score_window",
+    "sweep.target",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +55,11 @@ class Choice:
     """A list of values."""
 
     values: list[Any]
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether the values have an order."""
+        return all(map(_is_number, self.values))
 
     def grid(self) -> list[Any]:
         """Returns the values that a grid tries."""
@@ -62,7 +76,7 @@ class Choice:
 
     def edge(self, value: Any) -> str | None:
         """Returns "lower" or "upper" if a wider range might hold a better value than this."""
-        if len(self.values) < 2 or not all(map(_is_number, self.values)):
+        if len(self.values) < 2 or not self.is_numeric:
             return None
         if value == max(self.values):
             return "upper"
@@ -98,9 +112,26 @@ class Interval:
         suggest = trial.suggest_int if self.integer else trial.suggest_float
         return suggest(name, self.low, self.high, log=self.log)
 
-    def edge(self, value: Any) -> str | None:
+    def place_of(self, value: float) -> float:
+        """Returns 0 for `low` and 1 for `high`, and goes on beyond them."""
+        if self.log and value <= 0:
+            return -math.inf
         low, point, high = (math.log(v) if self.log else v for v in (self.low, value, self.high))
-        place = (point - low) / (high - low)
+        return (point - low) / (high - low)
+
+    def value_at(self, place: float) -> float:
+        """Undoes `place_of`, to a whole number or to three digits."""
+        low, high = self.low, self.high
+        value = low * (high / low) ** place if self.log else low + (high - low) * place
+        if self.integer:
+            return round(value)
+        short = float(f"{value:.3g}")
+        is_close = abs(self.place_of(short) - place) < 0.002
+        value = short if is_close else float(value)
+        return min(max(value, low), high) if 0 <= place <= 1 else value
+
+    def edge(self, value: Any) -> str | None:
+        place = self.place_of(value)
         return "upper" if place > 1 - _EDGE else "lower" if place < _EDGE and self.low else None
 
     def to_plain(self) -> Any:

@@ -11,14 +11,16 @@ from typing import Any
 
 from federated_opt.core.errors import InputError, log
 from federated_opt.simulation import trainer
-from federated_opt.simulation.experiment import metric_names, user_code
+from federated_opt.simulation.experiment import experiment_file, metric_names, user_code
 from federated_opt.simulation.experiment.settings import VALIDATION_FRACTION_IN_SWEEPS, Experiment
 from federated_opt.simulation.given import Given
-from federated_opt.sweep.planning import dimensions, requests
+from federated_opt.sweep.planning import dimensions, pipelines, requests
 from federated_opt.sweep.planning.candidates import Candidate, Point, make_candidates
 from federated_opt.sweep.planning.dimensions import Interval, Sweep
 
 _TRIALS = 20
+_FEW_TRIALS = 5
+_LOOKS_UNDER_A_BUDGET = 10  # Evaluations in a trial, at each of which it may be stopped.
 
 # What `Candidate.to_plain` gave for each candidate: at first, and after each widening.
 RecordedSpaces = Sequence[Sequence[Mapping[str, Any]]]
@@ -53,10 +55,27 @@ class Plan:
 
     @property
     def can_run_side_by_side(self) -> bool:
-        """Whether no trial learns from another, starts TFF's worker, or has its `threads` set."""
-        is_adaptive = self.settings.sampler == "tpe" or self.settings.prune
+        """Whether that changes no result, and no trial has TFF's worker or its `threads` set."""
+        if self.settings.pipeline is not None:
+            return False
+        settings = self.settings
+        is_adaptive = not self.takes_turns and (settings.sampler == "tpe" or settings.prune)
         is_plain = self.base.get("engine", "local") == "local" and "threads" not in self.base
         return is_plain and not is_adaptive and not {"engine", "threads"} & set(self.keys)
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether a trial waits for the evidence that it is chosen on, whatever runs beside it."""
+        return self.settings.budget is not None or self.settings.sampler == "gp"
+
+    def widens(self, candidate: Candidate) -> bool:
+        """Returns whether the search may leave this candidate's ranges."""
+        widen = self.settings.widen
+        return self.settings.sampler == "gp" and (candidate.is_declared if widen is None else widen)
+
+    def cost_of_a_trial(self, candidate: Candidate) -> int:
+        """Returns the rounds of a trial that runs to its end, over all its seeds."""
+        return Experiment.parse(candidate.base).rounds * self.settings.seeds
 
     def schedule(self) -> list[tuple[Candidate, Point]]:
         """Returns each trial's candidate and, for a grid, its point. Candidates take turns."""
@@ -77,6 +96,13 @@ class Plan:
                 identity = frozenset((name, dimensions.as_param(v)) for name, v in values)
                 trials.setdefault(identity, (candidate, point))
         return list(trials.values())
+
+    def spaces(self) -> list[dict[str, Any]]:
+        """Returns what a sweep folder records of each candidate."""
+        return [
+            {**candidate.to_plain(), **({"widens": True} if self.widens(candidate) else {})}
+            for candidate in self.candidates
+        ]
 
     def probes(self) -> list[Experiment]:
         """Returns experiments that together use every listed value, the first trial's first."""
@@ -136,29 +162,99 @@ def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
             "Trials write no run folders, so `tensorboard` and `checkpoint_every` only reach "
             "best.toml."
         )
-    base.setdefault("data", {}).setdefault("validation_fraction", VALIDATION_FRACTION_IN_SWEEPS)
-
-    if _needs_asking_for(sweep.metric, experiment.model.metrics or []):
-        base.setdefault("model", {})["metrics"] = [*(experiment.model.metrics or []), sweep.metric]
+    asked, shared = requests.read(sweep)
+    pipelines.check_keys(tables, sweep)
+    if sweep.pipeline is None:
+        base.setdefault("data", {}).setdefault("validation_fraction", VALIDATION_FRACTION_IN_SWEEPS)
+        if _needs_asking_for(sweep.metric, metrics := experiment.model.metrics or []):
+            base.setdefault("model", {})["metrics"] = [*metrics, sweep.metric]
+        if sweep.budget is not None:
+            base.setdefault("eval_every", math.ceil(experiment.rounds / _LOOKS_UNDER_A_BUDGET))
 
     given = given or Given()
-    asked, shared = requests.read(sweep)
-    is_a_grid = requests.is_a_grid(asked, shared) and sweep.trials is None
-    sampler = sweep.sampler or ("grid" if is_a_grid else "tpe")
+    sampler = _sampler(sweep, requests.is_a_grid(asked, shared))
     candidates = make_candidates(base, asked, shared, sampler == "grid", given)
     trials = _count_trials(candidates, sweep, sampler)
     for candidate in candidates:
         for probe in candidate.probes():
-            checked, _ = trainer.prepare(Experiment.parse(probe), given)
-            if checked.fine_tune.steps is not None and sweep.score_window > 1:
-                raise InputError(
-                    "A trial is scored once, after [fine_tune]; remove `sweep.score_window`."
-                )
-            if not checked.data.validation_fraction:
-                raise InputError(
-                    "Trials are ranked on validation data; set `data.validation_fraction` above 0."
-                )
-    return Plan(base, dataclasses.replace(sweep, sampler=sampler, trials=trials), candidates)
+            _check(probe, sweep, given)
+        if not candidate.space and sampler != "grid":
+            log.warning("There is nothing to search for %s: it has no range.", candidate.title)
+    if sampler == "gp":
+        candidates = [_with_defaults(candidate, given) for candidate in candidates]
+    plan = Plan(base, dataclasses.replace(sweep, sampler=sampler, trials=trials), candidates)
+    if sweep.budget is not None:
+        _check_budget(plan, sweep.budget)
+    return plan
+
+
+def is_valid(tables: Mapping[str, Any], given: Given) -> bool:
+    """Returns whether an experiment's settings are in their ranges."""
+    try:
+        trainer.prepare(Experiment.parse(tables), given)
+    except InputError:
+        return False
+    return True
+
+
+def _sampler(sweep: Sweep, is_a_grid: bool) -> str:
+    if sweep.budget is not None and sweep.trials is not None:
+        raise InputError("`sweep.budget` takes the place of `sweep.trials`; remove one.")
+    if sweep.budget is not None and sweep.sampler == "grid":
+        raise InputError("A grid runs all of its trials; remove `sweep.budget` or `sweep.sampler`.")
+    if sweep.widen and sweep.sampler not in (None, "gp"):
+        raise InputError(
+            f"The {sweep.sampler} sampler keeps to its ranges; remove `sweep.widen` or "
+            "`sweep.sampler`."
+        )
+    if sweep.sampler is None and (sweep.budget is not None or sweep.widen):
+        return "gp"
+    return sweep.sampler or ("grid" if is_a_grid and sweep.trials is None else "tpe")
+
+
+def _check(tables: Mapping[str, Any], sweep: Sweep, given: Given) -> None:
+    checked, method = trainer.prepare(Experiment.parse(tables), given)
+    if sweep.pipeline is not None:
+        return pipelines.check_method(method)
+    if checked.fine_tune.steps is not None and sweep.score_window > 1:
+        raise InputError("A trial is scored once, after [fine_tune]; remove `sweep.score_window`.")
+    if not checked.data.validation_fraction:
+        raise InputError(
+            "Trials are ranked on validation data; set `data.validation_fraction` above 0."
+        )
+
+
+def _with_defaults(candidate: Candidate, given: Given) -> Candidate:
+    try:
+        resolved, _ = trainer.prepare(Experiment.parse(candidate.base), given)
+    except InputError:  # A keyword may be required, and given in the space only.
+        return candidate
+    values = dict(experiment_file.flatten(resolved.to_dict()))
+    defaults = {key: values[key] for key in candidate.space if key in values}
+    return dataclasses.replace(candidate, defaults=defaults)
+
+
+def _check_budget(plan: Plan, budget: int) -> None:
+    if any("rounds" in candidate.space for candidate in plan.candidates):
+        raise InputError("`sweep.budget` compares trials of one length; do not sweep `rounds`.")
+    least = max(map(plan.cost_of_a_trial, plan.candidates)) * len(plan.candidates)
+    if budget < least:
+        raise InputError(
+            f"`sweep.budget` counts training rounds, and one whole trial of each candidate takes "
+            f"{least:,}. Raise it, to about {_TRIALS * least:,} for a good search."
+        )
+    if budget > dimensions.MAX_TRIALS * min(map(plan.cost_of_a_trial, plan.candidates)):
+        raise InputError(f"`sweep.budget` is over the limit of {dimensions.MAX_TRIALS:,} trials.")
+    if budget < _FEW_TRIALS * least:
+        log.warning(
+            "`sweep.budget` gives each candidate only %d whole trial(s). About %s rounds make a "
+            "good search.",
+            budget // least,
+            f"{_TRIALS * least:,}",
+        )
+    experiment = Experiment.parse(plan.base)
+    if plan.settings.pipeline is None and experiment.eval_every > max(1, experiment.rounds / 3):
+        log.warning("With so few evaluations no trial can be stopped early; remove `eval_every`.")
 
 
 def _needs_asking_for(metric: str | None, asked: Sequence[str]) -> bool:
@@ -196,6 +292,8 @@ def _count_trials(candidates: list[Candidate], sweep: Sweep, sampler: str) -> in
                 min(sizes),
                 max(sizes),
             )
+        return None
+    if sweep.budget is not None:
         return None
     trials = math.ceil((sweep.trials or _TRIALS) / len(candidates)) * len(candidates)
     if sweep.trials not in (None, trials):

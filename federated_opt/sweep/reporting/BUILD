@@ -7,7 +7,6 @@ python_package(
         "//federated_opt/sweep:__pkg__",
     ],
     deps = [
-        "//federated_opt/aggregators",
         "//federated_opt/algorithms",
         "//federated_opt/core",
         "//federated_opt/simulation/experiment",

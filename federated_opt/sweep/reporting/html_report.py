@@ -2,16 +2,20 @@
 
 import base64
 import os
-import warnings
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import jinja2
+from matplotlib.figure import Figure
 
-from federated_opt.core.errors import InputError
+from federated_opt.core.errors import InputError, listing
 from federated_opt.simulation.storage import files
-from federated_opt.sweep.reporting import plots, report_input, snippet, text_tables
-from federated_opt.sweep.results import outcomes
+from federated_opt.sweep.reporting import figures as plots
+from federated_opt.sweep.reporting import latex, report_input, snippet, text_tables
+from federated_opt.sweep.results import labels, outcomes
+from federated_opt.sweep.storage import sweep_folder
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("federated_opt.sweep.reporting", ""),
@@ -21,13 +25,17 @@ _TEMPLATES = jinja2.Environment(
 _MOST_ROWS = 15
 _MOST_PROBLEMS = 200
 
+Folders: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
 
 def report(
-    folders: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    folders: Folders,
     *,
     out: str | os.PathLike[str] | None = None,
 ) -> Path:
-    """Writes one HTML file that opens offline, with its plots also as PNG files beside it.
+    """Writes one HTML file that opens offline, and beside it the parts for a paper.
+
+    Those are each plot as PNG and as PDF, the leaderboard as LaTeX, and the curves as CSV.
 
     Args:
         folders: One sweep folder, or one or more run folders. Runs that differ only in their seed
@@ -38,62 +46,84 @@ def report(
         The path of the HTML file.
 
     Raises:
-        InputError: If a folder holds no finished run or trial.
+        InputError: If a folder holds no finished run or trial, or a file that is no report's would
+            be overwritten.
     """
-    paths = (
-        [Path(folders)] if isinstance(folders, str | os.PathLike) else [Path(f) for f in folders]
-    )
+    paths = _paths(folders)
     found = report_input.read(paths)
     target = paths[0] / "report.html" if out is None else Path(out)
     if target.suffix.lower() not in (".html", ".htm") or target.is_dir():
         raise InputError(f"`--out` must name an .html file, found {str(target)!r}.")
-    target.parent.mkdir(parents=True, exist_ok=True)
 
-    images = {}
-    for name, png in _draw(found).items():
-        with files.replacing(target.with_name(f"{target.stem}-{name}.png")) as file:
-            file.write(png)
-        images[name] = base64.b64encode(png).decode()
+    ranking, drawn = found.ranking, plots.draw(found)
+    parts = {
+        f"{n}.{kind}": plots.saved(f, kind) for n, f in drawn.items() for kind in ("png", "pdf")
+    }
+    if ranking.best is not None:
+        parts["table.tex"] = latex.table(ranking).encode()
+        parts["curves.csv"] = sweep_folder.as_csv(sweep_folder.curve_rows(ranking)).encode()
+    images = {name: base64.b64encode(parts[f"{name}.png"]).decode() for name in drawn}
+    contents = {target.with_name(f"{target.stem}-{name}"): part for name, part in parts.items()}
+    contents = {target: _page(found, images).encode(), **contents}
+    for path in contents:
+        if path.exists() and not _is_of_a_report(path, target):
+            raise InputError(f"{path} exists, and is not from a report. Choose another `--out`.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    for path, content in contents.items():
+        with files.replacing(path) as file:
+            file.write(content)
+    return target
+
+
+def figures(folders: Folders) -> dict[str, Figure]:
+    """Returns the plots of `report` as Matplotlib figures, by name. It writes nothing."""
+    return plots.draw(report_input.read(_paths(folders)))
+
+
+def _paths(folders: Folders) -> list[Path]:
+    return [Path(folders)] if isinstance(folders, str | os.PathLike) else list(map(Path, folders))
+
+
+def _is_of_a_report(path: Path, page: Path) -> bool:
+    if not path.is_file():
+        return False
+    content = path.read_bytes()
+    if path == page:
+        return f": {plots.MAKER} report</title>".encode() in content
+    if path.suffix == ".csv":
+        return re.match(rb"(trial|run),method,seed,round,", content) is not None
+    # The images of version 0.1.0 bear no mark, but their page holds a copy.
+    is_in_the_page = (
+        page.is_file() and b'base64,%s"' % base64.b64encode(content) in page.read_bytes()
+    )
+    marks = (
+        f"{start}{plots.MAKER}".encode() for start in ("Software\0", "/Creator (", "% Written by ")
+    )
+    return is_in_the_page or any(mark in content for mark in marks)
+
+
+def _page(found: report_input.ReportInput, images: dict[str, str]) -> str:
     ranking, best = found.ranking, found.ranking.best
-    page = _TEMPLATES.get_template("report.html.jinja").render(
+    completed = outcomes.ranked(ranking.finalists, ranking.metric) or ranking.winners.values()
+    pasted = next(filter(snippet.is_federated, completed), None)
+    has_finalists = text_tables.has_finalist_table(ranking)
+    models = dict.fromkeys(labels.model(outcome) for outcome in ranking.finalists or ranking.trials)
+    return _TEMPLATES.get_template("report.html.jinja").render(
         found=found,
+        ranking=ranking,
+        method=labels.method,
+        model=listing(models, most=4),
         metric=ranking.metric.name,
         trivial=text_tables.trivial_figures(ranking),
         tally=text_tables.tally(ranking.trials),
+        rounds=sum(trial.rounds_trained for trial in ranking.trials),
         best=best,
-        best_figures=best and text_tables.figures(best, ranking.metric),
-        snippet=best and snippet.for_tff(best, found.data.get("client_sizes")),
-        confidence=ranking.confidence(),
-        rows=text_tables.trial_table(ranking, _MOST_ROWS, found.is_sweep),
-        finalists=text_tables.finalist_table(ranking) if found.is_sweep else [],
+        best_figures=best and text_tables.figures(best, ranking),
+        pasted=pasted,
+        snippet=pasted and snippet.for_tff(pasted, found.data.get("client_sizes")),
+        rows=text_tables.trial_table(ranking, _MOST_ROWS) if ranking.is_sweep else [],
+        finalists=text_tables.finalist_table(ranking) if has_finalists else [],
         finalist_title=text_tables.finalist_title(ranking),
         problems=[trial for trial in ranking.trials if trial.score is None][:_MOST_PROBLEMS],
         images=images,
     )
-    files.write_text(target, page)
-    return target
-
-
-def _draw(found: report_input.ReportInput) -> dict[str, bytes]:
-    ranking = found.ranking
-    finished, metric = ranking.trials, ranking.metric
-    shown = outcomes.ranked(ranking.finalists, metric)
-    labels = [outcome.optimizers for outcome in shown]
-    if len(ranking.winners) == 1 or not found.is_sweep:
-        shown = outcomes.ranked(finished, metric)[: 6 if found.is_sweep else None]
-        labels = [f"trial {o.name}" if found.is_sweep else o.name for o in shown]
-    images = {}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # The page lists the names as text.
-        if shown:
-            images["curves"] = plots.render(plots.learning_curves, ranking, shown, labels)
-        if ranking.winners and ranking.roles_with_swept_rate:
-            images["sensitivity"] = plots.render(plots.rate_sensitivity, ranking)
-        if sum(outcome.status != "failed" for outcome in finished) > 1:
-            images["rates"] = plots.render(plots.heat_maps, finished, metric)
-        if found.clients:
-            images["clients"] = plots.render(
-                plots.client_scores, found.clients.metric, found.clients.scores
-            )
-        images["labels"] = plots.render(plots.label_distribution, found.data["label_distribution"])
-    return images

@@ -2,16 +2,19 @@
 
 import csv
 import dataclasses
+import itertools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from federated_opt.core.errors import InputError
+from federated_opt.core.errors import InputError, listing
 from federated_opt.simulation.experiment import experiment_file, metric_names, settings, verdicts
 from federated_opt.simulation.storage import code_copies, files
 from federated_opt.sweep.planning.dimensions import Sweep
-from federated_opt.sweep.reporting import text_tables
+from federated_opt.sweep.reporting import notes
+from federated_opt.sweep.reporting.notes import Note
 from federated_opt.sweep.results import outcomes
 from federated_opt.sweep.results.outcomes import Metric, Outcome
 from federated_opt.sweep.results.ranking import Ranking
@@ -31,9 +34,8 @@ class ReportInput:
     """Ranked outcomes, and the content of `data.json`."""
 
     title: str
-    is_sweep: bool
     ranking: Ranking
-    warnings: list[str]
+    notes: list[Note]
     data: dict[str, Any]
     clients: ClientScores | None = None
 
@@ -52,12 +54,12 @@ def _read_sweep(folder: Path) -> ReportInput:
         raise InputError(f"No trial in {folder} has finished yet.")
     sweep = Sweep.parse(record["experiment"]["sweep"])
     repeated = repeats.read(folder, sweep.confirm_seeds)
-    ranking = Ranking.of_sweep(
-        sweep, Metric.named(record["metric"], sweep.direction), finished, repeated
-    )
-    warnings = text_tables.warnings(ranking, record["spaces"])
+    metric = outcomes.metric_of(record["metric"], sweep.direction, finished)
+    ranking = Ranking.of_sweep(sweep, metric, finished, repeated)
     data = files.read_json(folder / "data.json")
-    return ReportInput(folder.resolve().name, True, ranking, warnings, data)
+    return ReportInput(
+        folder.resolve().name, ranking, notes.of_sweep(ranking, record["spaces"]), data
+    )
 
 
 def _read_runs(folders: Sequence[Path]) -> ReportInput:
@@ -76,14 +78,19 @@ def _read_runs(folders: Sequence[Path]) -> ReportInput:
 
     groups: dict[tuple[str, str], Outcome] = {}
     first_folders: dict[str, Path] = {}
+    repeated = []
     # In the order of their seeds, so that the scores of two outcomes pair up.
     for folder, (experiment, result, rows) in sorted(runs.items(), key=lambda r: r[1][0]["seed"]):
         point = {name: flat[folder][name] for name in differing if name in flat[folder]}
         fresh = Outcome(folder.name if unique else str(folder), point, experiment)
         outcome = groups.setdefault((json.dumps(flat[folder], sort_keys=True), code[folder]), fresh)
-        outcome.curves.append(
-            [[int(row["round"]), float(row[metric])] for row in rows if row[metric]]
-        )
+        if experiment["seed"] in outcome.seeds:
+            repeated.append(folder.name)
+            continue
+        outcome.seeds.append(experiment["seed"])
+        _add_curve(outcome, rows, metric, folder)
+        hashes = files.read_json(folder / "data.json").get("held_out_rows", {})
+        outcome.rows += [hashes[name] for name in hashes if metric.startswith(name)]
         outcome.tests.append(_defined(metric_names.after_fine_tuning(result["metrics"])))
         outcome.privacy = result.get("privacy")
         outcome.scores.append(outcome.tests[-1].get(metric, outcome.curves[-1][-1][1]))
@@ -92,24 +99,42 @@ def _read_runs(folders: Sequence[Path]) -> ReportInput:
         if result["status"] != "completed":
             outcome.status, outcome.reason = result["status"], result["reason"]
 
-    ranking = Ranking(list(groups.values()), Metric.named(metric))
-    warnings = text_tables.caveats(ranking)
+    ranking = Ranking(list(groups.values()), Metric.named(metric), is_sweep=False)
+    found = notes.of_any(ranking)
     if len(groups) > 1 and not metric.startswith("validation"):
-        warnings.append(
-            f"These runs have no validation data, so they are ranked on {metric}, which flatters "
-            "the winner."
-        )
+        text = f"These runs have no validation data, so they are ranked on {metric}, which"
+        found.append(Note(f"{text} flatters the winner."))
+    if repeated:
+        text = f"A seed counts once, so these repeats are left out: {listing(repeated, most=8)}."
+        found.append(Note(text, False))
     if any(name.startswith("data.") for name in differing):
-        warnings.append(
-            "These runs differ in their data settings; the first run's clients are shown."
-        )
+        # Folders of format 1 do not record their rows, so this may be all that can be said.
+        is_all = not all(outcome.rows for outcome in groups.values())
+        text = "These runs differ in their data settings; the first run's clients are shown."
+        found.append(Note(text, is_all))
     if len({setting for setting, _ in groups}) < len(groups):
-        warnings.append("Some runs have the same settings but other code, so they stand apart.")
+        text = "Some runs have the same settings but other code, so they stand apart."
+        found.append(Note(text, False))
     title = next(iter(runs)).name if len(runs) == 1 else f"{len(runs)} runs"
     data = files.read_json(folders[0] / "data.json")
-    return ReportInput(
-        title, False, ranking, warnings, data, _client_scores(ranking, first_folders)
-    )
+    return ReportInput(title, ranking, found, data, _client_scores(ranking, first_folders))
+
+
+def _add_curve(outcome: Outcome, rows: Sequence[dict[str, str]], metric: str, folder: Path) -> None:
+    try:
+        sent = [
+            float(row.get("bytes_up") or "nan") + float(row.get("bytes_down") or "nan")
+            for row in rows
+        ]
+        evaluated = [
+            (row, total)
+            for row, total in zip(rows, itertools.accumulate(sent), strict=True)
+            if row[metric]
+        ]
+        outcome.curves.append([[int(row["round"]), float(row[metric])] for row, _ in evaluated])
+    except ValueError as error:
+        raise _changed(folder / "metrics.csv") from error
+    outcome.traffic.append([] if math.isnan(sum(sent)) else [int(total) for _, total in evaluated])
 
 
 def _shared_metric(runs: Sequence[tuple[dict[str, Any], Any, list[dict[str, str]]]]) -> str:
@@ -132,7 +157,7 @@ def _client_scores(ranking: Ranking, folders: Mapping[str, Path]) -> ClientScore
     for outcome in outcomes.ranked(ranking.trials, ranking.metric):
         path = folders[outcome.name] / "clients.csv"
         table = map(metric_names.after_fine_tuning, _read_table(path) if path.exists() else ())
-        rows = [row for row in table if row.get(metric.name)]
+        rows = sorted((r for r in table if r.get(metric.name)), key=lambda r: r.get("client", ""))
         try:
             for row in rows:
                 row.update({name: float(row[name]) for name in (metric.name, "test_examples")})
@@ -140,8 +165,8 @@ def _client_scores(ranking: Ranking, folders: Mapping[str, Path]) -> ClientScore
         except (KeyError, ValueError) as error:
             raise _changed(path) from error
         if summary:
-            scores[outcome.name] = {row["client"]: row[metric.name] for row in rows}
-            summaries.append(f"{outcome.name}: {summary}")
+            scores[ranking.label(outcome)] = {row["client"]: row[metric.name] for row in rows}
+            summaries.append(f"{ranking.label(outcome)}: {summary}")
     return ClientScores(metric, scores, summaries[0]) if scores else None
 
 
@@ -163,14 +188,18 @@ def _read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any], list[dict[s
         raise InputError(f"The run in {folder} has not finished; resume it with `fedopt run`.")
     result = files.read_json(folder / "result.json")
     rows = _read_table(folder / "metrics.csv")
-    if len(rows) != result.get("rounds") or "train_loss" not in rows[0]:
+    # A spreadsheet may have sorted the rows otherwise.
+    by_round = {row.get("round"): row for row in rows}
+    numbers = [str(number) for number in range(1, result.get("rounds", 0) + 1)]
+    if not numbers or by_round.keys() != set(numbers) or "train_loss" not in rows[0]:
         raise _changed(folder / "metrics.csv")
+    rows = [by_round[number] for number in numbers]
     return experiment_file.read_toml(folder / "experiment.toml"), result, rows
 
 
 def _read_table(path: Path) -> list[dict[str, Any]]:
     with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
+        return [row for row in csv.DictReader(file) if any(row.values())]
 
 
 def _changed(path: Path) -> InputError:

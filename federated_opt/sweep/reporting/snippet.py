@@ -5,22 +5,26 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from federated_opt.simulation.experiment import names, settings
+from federated_opt.sweep.results import labels
 from federated_opt.sweep.results.outcomes import Outcome
 
 Table = Mapping[str, Any]
 _IMPORTS = ["import tensorflow_federated as tff", "import federated_opt as fo"]
 
 
+def is_federated(outcome: Outcome) -> bool:
+    """Returns whether there is a process to write, which a baseline lacks."""
+    return getattr(labels.built_in(outcome.experiment, "algorithm"), "baseline", None) is None
+
+
 def for_tff(outcome: Outcome, client_sizes: Sequence[int] | None) -> str:
     """Returns code that builds the process for the user's `model_fn`, and notes what it lacks."""
     experiment = _with_algorithm_apart(outcome.experiment)
     client, server = experiment["client"], experiment["server"]
-    algorithm = _built_in(experiment, "algorithm")
-    if algorithm is not None and algorithm.baseline is not None:
-        return (
-            f"# The baseline {algorithm.name} has no server, so there is no federated process to "
-            "paste.\n# Its optimizer:\n"
-        ) + "\n".join([_IMPORTS[1], *_own_imports(experiment), *_optimizer("optimizer", client)])
+    if outcome.is_of_a_pipeline:
+        lines = [_IMPORTS[1], *_own_imports(experiment), ""]
+        lines += _optimizer("client_optimizer", client) + _optimizer("server_optimizer", server)
+        return "\n".join([*lines, f"params = {experiment.get('params', {})!r}"])
     lines = [*_IMPORTS, *_own_imports(experiment), "", *(f"# {n}" for n in _notes(experiment))]
     lines += _optimizer("client_optimizer", client) + _optimizer("server_optimizer", server)
     has_parts = any(table in experiment for table in settings.ROUND_TABLES)
@@ -46,17 +50,6 @@ def _with_algorithm_apart(experiment: Table) -> Table:
     keywords = Algorithm.registry.built_in[server["optimizer"]].declarations()
     algorithm = {"name": server["optimizer"], **{key: server.pop(key) for key in keywords}}
     return {**experiment, "server": {**server, "optimizer": "sgdm"}, "algorithm": algorithm}
-
-
-def _built_in(experiment: Table, table: str) -> Any:
-    """Returns the class that a table names, if it is this package's. A user's is never loaded."""
-    if table not in experiment:
-        return None
-    from federated_opt.aggregators import Aggregator
-    from federated_opt.algorithms import Algorithm
-
-    registry: Any = Algorithm.registry if table == "algorithm" else Aggregator.registry
-    return registry.built_in.get(experiment[table]["name"].removeprefix("federated_opt:"))
 
 
 def _own_imports(experiment: Table) -> list[str]:
@@ -91,7 +84,8 @@ def _notes(experiment: Table) -> list[str]:
         notes.append(f"When you choose clients, bring about: {_arguments(cohort)}.")
     if "fine_tune" in experiment:
         notes.append("It was scored after fine-tuning, which this process leaves out.")
-    if server["optimizer"] == "schedule_free_adamw" or "average_weights" in server:
+    is_averaged = server["optimizer"] == "schedule_free_adamw" or "average_weights" in server
+    if is_averaged and not _is_stateful(experiment):
         notes.append(
             "Evaluate server_optimizer.evaluation_weights(state.finalizer, trainable_weights)."
         )
@@ -103,7 +97,7 @@ def _own_process(
 ) -> list[str]:
     """Returns the call of `fo.learning`, for what TFF's FedAvg cannot do."""
     client = experiment["client"]
-    algorithm, aggregator = (_built_in(experiment, table) for table in settings.ROUND_TABLES)
+    algorithm, aggregator = (labels.built_in(experiment, table) for table in settings.ROUND_TABLES)
     lines, arguments = [], ["model_fn", "client_optimizer", "server_optimizer"]
     if "algorithm" in experiment:
         lines.append(_part("algorithm", experiment["algorithm"], algorithm))
@@ -127,8 +121,7 @@ def _own_process(
         lines.append(f"client_sizes = {counts}")
         arguments.append("client_sizes=client_sizes")
 
-    remembers = _defines(algorithm, "memory") or _defines(aggregator, "memory")
-    is_stateful = client["keep_state"] or remembers or _defines(algorithm, "private")
+    is_stateful = _is_stateful(experiment)
     builder = "build_stateful_process" if is_stateful else "build_process"
     lines += [f"process = fo.learning.{builder}(", *(f"    {a}," for a in arguments), ")"]
     if is_stateful:
@@ -138,6 +131,12 @@ def _own_process(
             "# Evaluate process.get_client_weights(state, client_state).",
         ]
     return lines
+
+
+def _is_stateful(experiment: Table) -> bool:
+    algorithm, aggregator = (labels.built_in(experiment, t) for t in settings.ROUND_TABLES)
+    remembers = _defines(algorithm, "memory") or _defines(aggregator, "memory")
+    return experiment["client"]["keep_state"] or remembers or _defines(algorithm, "private")
 
 
 def _defines(declared: Any, method: str) -> bool:

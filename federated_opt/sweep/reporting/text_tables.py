@@ -2,42 +2,36 @@
 
 import collections
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from federated_opt.simulation.experiment import verdicts
 from federated_opt.sweep.planning import dimensions
-from federated_opt.sweep.results import outcomes
-from federated_opt.sweep.results.outcomes import Metric, Outcome
+from federated_opt.sweep.results import labels, outcomes
+from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
 
 
-def trial_table(ranking: Ranking, most: int, is_sweep: bool = True) -> list[dict[str, str]]:
-    """Returns the `most` best outcomes. Of a sweep's trials, only a sole winner shows its test."""
-    metric = ranking.metric
+def trial_table(ranking: Ranking, most: int) -> list[dict[str, str]]:
+    """Returns a sweep's `most` best trials. Only a sole winner shows its test figure."""
     tested = () if has_finalist_table(ranking) else ranking.winners
     rows = []
-    for rank, outcome in enumerate(outcomes.ranked(ranking.trials, metric), 1):
-        if rank <= most or (not is_sweep and outcome.name in ranking.winners):
-            shows_test = not is_sweep or outcome.name in tested
-            row = {"rank": str(rank), **figures(outcome, metric, is_sweep, shows_test)}
-            rows.append({**row, "settings": outcome.settings_text()})
+    for rank, outcome in enumerate(outcomes.ranked(ranking.trials, ranking.metric)[:most], 1):
+        row = {"rank": str(rank), **figures(outcome, ranking, outcome.name in tested)}
+        rows.append({**row, "settings": outcome.settings_text()})
     return _without_empty_columns(rows)
 
 
 def has_finalist_table(ranking: Ranking) -> bool:
     """Returns whether a sweep's winners have more to show than the table of trials does."""
     is_judged = ranking.is_confirmed or ranking.target is not None
-    return len(ranking.winners) > (0 if is_judged else 1)
+    return len(ranking.winners) > (0 if is_judged or not ranking.is_sweep else 1)
 
 
 def finalist_table(ranking: Ranking) -> list[dict[str, str]]:
     """Returns each optimizer's best trial, against the best of all and against the target."""
     rows = []
-    for finalist in ranking.finalists if has_finalist_table(ranking) else ():
-        row = figures(finalist, ranking.metric)
-        words = {True: "behind", False: "tied", None: ""}
-        is_best = finalist is ranking.best
-        row["verdict"] = "best" if is_best else words[ranking.is_clearly_behind(finalist)]
+    for finalist in ranking.finalists:
+        row = figures(finalist, ranking)
+        row["gap (95% interval)"] = str(ranking.gap(finalist) or "")
+        row["verdict"] = ranking.verdict(finalist) if len(ranking.finalists) > 1 else ""
         if ranking.target is not None:
             rounds = ranking.rounds_to_target(finalist)
             row[f"rounds to {ranking.target:g}"] = str(rounds or "never")
@@ -50,18 +44,18 @@ def finalist_table(ranking: Ranking) -> list[dict[str, str]]:
 
 def finalist_title(ranking: Ranking) -> str:
     """Says what the finalists' figures are."""
-    return "Each optimizer's best trial" + (", on fresh seeds" if ranking.is_confirmed else "")
+    return "Each candidate's best trial" + (", on fresh seeds" if ranking.is_confirmed else "")
 
 
-def figures(
-    outcome: Outcome, metric: Metric, is_sweep: bool = True, shows_test: bool = True
-) -> dict[str, str]:
+def figures(outcome: Outcome, ranking: Ranking, shows_test: bool = True) -> dict[str, str]:
     """Returns the columns that both tables have."""
+    metric = ranking.metric
+    shows_test = shows_test and metric.name != metric.on_test
     completed = outcome.score is not None
     tests = outcome.test_scores(metric) if completed and shows_test else []
     return {
-        "trial" if is_sweep else "run": outcome.name,
-        "optimizers": outcome.optimizers,
+        "trial" if ranking.is_sweep else "run": outcome.name,
+        "method": labels.method(outcome),
         metric.name: outcomes.mean_and_spread(outcome.scores) if completed else outcome.status,
         "test": outcomes.mean_and_spread(tests),
     }
@@ -84,44 +78,6 @@ def trivial_figures(ranking: Ranking) -> dict[str, str]:
     return {name: outcomes.mean_and_spread([baseline[name]]) for name in columns}
 
 
-def caveats(ranking: Ranking) -> list[str]:
-    """Returns what a reader must know of the figures, for a sweep or for runs alike."""
-    sentences = []
-    if warning := ranking.best and ranking.best.against_baseline(ranking.metric):
-        sentences.append(warning)
-    if any("fine_tune" in trial.experiment for trial in ranking.trials):
-        sentences.append("Where [fine_tune] is set, the final figures are those after it.")
-    private = [winner for winner in ranking.winners.values() if winner.privacy]
-    return sentences + [
-        f"{w.optimizers}. {verdicts.about_privacy(w.privacy or {})}" for w in private
-    ]
-
-
-def warnings(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Returns a sentence for each winner that did not hold, or that is at the end of a range.
-
-    Args:
-        ranking: The sweep's results.
-        spaces: For each candidate, its `fixed` values and its `space`.
-    """
-    sentences = caveats(ranking) + [
-        f"For {repeat.optimizers}, the best trial {repeat.status} on a fresh seed: {repeat.reason}."
-        for repeat in ranking.finalists
-        if repeat.score is None
-    ]
-    for winner in ranking.winners.values():
-        candidate = next(
-            candidate for candidate in spaces if candidate["fixed"].items() <= winner.point.items()
-        )
-        for name, entry in candidate["space"].items():
-            if side := dimensions.parse(name, entry).edge(value := winner.point[name]):
-                sentences.append(
-                    f"For {winner.optimizers}, the best {name} ({dimensions.show(value)}) is on "
-                    f"the {side} edge of its range; widen the range."
-                )
-    return sentences
-
-
 def text(ranking: Ranking, warnings: Sequence[str]) -> str:
     """Returns the summary with which `fedopt sweep` ends."""
     lines = [f"Trials: {tally(ranking.trials)}."]
@@ -132,11 +88,13 @@ def text(ranking: Ranking, warnings: Sequence[str]) -> str:
     if ranking.window > 1:
         lines[0] += f" Validation figures average the last {ranking.window} evaluations."
     lines += _aligned(trial_table(ranking, most=10))
-    if finalists := finalist_table(ranking):
-        lines += ["", f"{finalist_title(ranking)}:", *_aligned(finalists)]
+    if has_finalist_table(ranking):
+        lines += ["", f"{finalist_title(ranking)}:", *_aligned(finalist_table(ranking))]
     if trivial := [f"{name} {figure}" for name, figure in trivial_figures(ranking).items()]:
         lines.append(f"The trivial predictor has {' and '.join(trivial)}.")
-    lines.append(f"Best: trial {ranking.best.name}. {ranking.confidence()}")
+    lines.append(
+        f"Best: trial {ranking.best.name}, {labels.method(ranking.best)}. {ranking.confidence()}"
+    )
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in warnings)])
 
 

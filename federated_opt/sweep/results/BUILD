@@ -10,6 +10,8 @@ python_package(
         "//federated_opt/sweep/storage:__pkg__",
     ],
     deps = [
+        "//federated_opt/aggregators",
+        "//federated_opt/algorithms",
         "//federated_opt/core",
         "//federated_opt/simulation/experiment",
         "//federated_opt/sweep/planning",

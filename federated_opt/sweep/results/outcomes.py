@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -27,6 +28,11 @@ class Metric:
                 f'Is a higher {name} better? Set sweep.direction = "maximize" or "minimize".'
             )
         return cls(name, bool(known) if direction is None else direction == "maximize")
+
+    @property
+    def sign(self) -> int:
+        """Turns a figure into one that is better when it is lower."""
+        return -1 if self.higher_is_better else 1
 
     @property
     def on_test(self) -> str:
@@ -55,6 +61,11 @@ class Outcome:
         baselines: Per seed, the trivial predictor's figures.
         kept_rounds: Per seed, the round of the best weights, if those are kept and not the last.
         privacy: Under `dp`, what one run spends.
+        rounds: The rounds that it trained, over all seeds.
+        traffic: Per seed, the bytes sent both ways by each point of its curve, if that is known.
+        rows: Per seed, a hash of the rows that it was ranked on.
+        seeds: Its seeds, unless they count up from the experiment's.
+        metric: For a pipeline, the name of the figure in `scores`.
     """
 
     name: str
@@ -68,6 +79,31 @@ class Outcome:
     baselines: list[dict[str, float]] = dataclasses.field(default_factory=list)
     kept_rounds: list[int] = dataclasses.field(default_factory=list)
     privacy: dict[str, Any] | None = None
+    rounds: int | None = None
+    traffic: list[list[int]] = dataclasses.field(default_factory=list)
+    rows: list[str] = dataclasses.field(default_factory=list)
+    seeds: list[int] = dataclasses.field(default_factory=list)
+    metric: str | None = None
+
+    @property
+    def rounds_trained(self) -> int:
+        """`rounds` or, for a trial from before that was recorded, what its curves show."""
+        if self.rounds is not None:
+            return self.rounds
+        if failed_in := re.match(r"round (\d+)", self.reason):
+            return int(sum(curve[-1][0] for curve in self.curves[:-1]) + int(failed_in[1]))
+        return int(sum(curve[-1][0] for curve in self.curves if curve))
+
+    @property
+    def seed_numbers(self) -> list[int]:
+        """The seed of each curve and score."""
+        first, count = self.experiment.get("seed", 0), max(len(self.curves), len(self.scores))
+        return self.seeds or [(first + repeat) % 2**31 for repeat in range(count)]
+
+    @property
+    def is_of_a_pipeline(self) -> bool:
+        """Whether the user's own loop trained it."""
+        return "sweep" in self.experiment
 
     @property
     def score(self) -> float | None:
@@ -81,17 +117,18 @@ class Outcome:
 
     @property
     def optimizers(self) -> str:
-        """Names the candidate: by its table, or by its optimizers, algorithm and aggregator."""
+        """Tells the candidates apart: by their tables, or by the names that they train with."""
         if CANDIDATE in self.point:
             return self.point[CANDIDATE]
-        parts = [f"{self._named('client')} clients", f"{self._named('server')} server"]
+        parts = [f"{self.named('client')} clients", f"{self.named('server')} server"]
         for table in settings.ROUND_TABLES:
-            is_default = self._named(table) == settings.NAMING_TABLES[table].default_name
+            is_default = self.named(table) == settings.NAMING_TABLES[table].default_name
             if f"{table}.name" in self.point or not is_default:
-                parts.append(self._named(table))
+                parts.append(self.named(table))
         return ", ".join(parts)
 
-    def _named(self, table: str) -> str:
+    def named(self, table: str) -> str:
+        """Returns the name in one of `settings.NAMING_TABLES`."""
         layout = settings.NAMING_TABLES[table]
         name = self.setting(table, layout.name_key) or layout.default_name
         is_compared = layout.prefix + layout.name_key in self.point
@@ -139,6 +176,12 @@ class Outcome:
         )
 
 
+def metric_of(name: str | None, direction: str | None, finished: Iterable[Outcome]) -> Metric:
+    """Returns a sweep's metric. A pipeline that was told of none shows it in its first figures."""
+    shown = (outcome.metric for outcome in finished if outcome.metric)
+    return Metric.named(name or next(shown, None) or "validation_loss", direction)
+
+
 def _means(by_seed: Sequence[Mapping[str, float]]) -> dict[str, float]:
     names = dict.fromkeys(name for figures in by_seed for name in figures)
     return {n: statistics.fmean(one[n] for one in by_seed if n in one) for n in names}
@@ -146,9 +189,8 @@ def _means(by_seed: Sequence[Mapping[str, float]]) -> dict[str, float]:
 
 def ranked(outcomes: Iterable[Outcome], metric: Metric) -> list[Outcome]:
     """Returns the completed outcomes, best first. Of equals, the earlier comes first."""
-    sign = -1 if metric.higher_is_better else 1
     completed = [outcome for outcome in outcomes if outcome.score is not None]
-    return sorted(completed, key=lambda outcome: sign * statistics.fmean(outcome.scores))
+    return sorted(completed, key=lambda outcome: metric.sign * statistics.fmean(outcome.scores))
 
 
 def winners(outcomes: Iterable[Outcome], metric: Metric) -> list[Outcome]:
@@ -172,36 +214,3 @@ def mean_and_spread(values: Sequence[float]) -> str:
     mean = statistics.fmean(values)
     digits = ".4f" if 0.01 <= abs(mean) < 100 else ".4g"
     return f"{mean:{digits}}" + ("" if deviation is None else f" +/- {deviation:{digits}}")
-
-
-def chance_margin(one: Outcome, other: Outcome) -> float | None:
-    """Returns the largest difference that a t-test at 95% puts down to the seeds.
-
-    A seed gives both the same data and cohorts, so the test is paired wherever it can be.
-    """
-    counts = len(one.scores), len(other.scores)
-    if min(counts) < 2:
-        return None
-    from scipy import special  # Slow to import, and needed with several seeds only.
-
-    samples = [one.scores, other.scores]
-    if counts[0] == counts[1]:
-        samples = [[a - b for a, b in zip(*samples, strict=True)]]
-    noise = math.hypot(*((spread(sample) or 0) / math.sqrt(len(sample)) for sample in samples))
-    return noise * float(special.stdtrit(sum(len(sample) - 1 for sample in samples), 0.975))
-
-
-def confidence(outcomes: Sequence[Outcome], metric: Metric) -> str:
-    """Says how sure the best one's lead is, over the next optimizer or else the runner-up."""
-    rivals = winners(outcomes, metric)
-    rivals = rivals if len(rivals) > 1 else ranked(outcomes, metric)
-    if len(rivals) < 2:
-        return "Nothing else completed, so there is nothing to compare it with."
-    best, second = rivals[:2]
-    rival = second.optimizers if second.optimizers != best.optimizers else "the runner-up"
-    lead = abs(statistics.fmean(best.scores) - statistics.fmean(second.scores))
-    start = f"It leads {rival} by {lead:.4g}" if lead else f"It ties with {rival}"
-    if (margin := chance_margin(best, second)) is None:
-        return f"{start}. One seed cannot tell that from chance: use 3 or more."
-    verdict = "a clear lead" if lead > margin else "too close to call"
-    return f"{start}, and chance between seeds explains up to {margin:.2g} (95%): {verdict}."

@@ -1,13 +1,16 @@
 """How the optimizers of a sweep stand against each other, and against a target."""
 
+import collections
 import dataclasses
 import functools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 
+from federated_opt.core.errors import listing
 from federated_opt.sweep.planning.dimensions import Sweep
-from federated_opt.sweep.results import outcomes
+from federated_opt.sweep.results import gaps, labels, outcomes
+from federated_opt.sweep.results.gaps import Gap
 from federated_opt.sweep.results.outcomes import Metric, Outcome
 
 
@@ -21,6 +24,7 @@ class Ranking:
         target: A value of the metric that counts as good enough.
         repeats: Trials that were run again on fresh seeds, by name.
         window: How many of the last evaluations the scores average.
+        is_sweep: Whether these are a sweep's trials. Separate runs are all rivals.
     """
 
     trials: Sequence[Outcome]
@@ -28,6 +32,7 @@ class Ranking:
     target: float | None = None
     repeats: Mapping[str, Outcome] = dataclasses.field(default_factory=dict)
     window: int = 1
+    is_sweep: bool = True
 
     @classmethod
     def of_sweep(
@@ -41,7 +46,8 @@ class Ranking:
     @functools.cached_property
     def winners(self) -> dict[str, Outcome]:
         """Each optimizer's best trial by its name, best first."""
-        return {winner.name: winner for winner in outcomes.winners(self.trials, self.metric)}
+        choose = outcomes.winners if self.is_sweep else outcomes.ranked
+        return {winner.name: winner for winner in choose(self.trials, self.metric)}
 
     @property
     def is_confirmed(self) -> bool:
@@ -62,18 +68,51 @@ class Ranking:
         completed = [finalist for finalist in self.finalists if finalist.score is not None]
         return next(iter(completed or self.winners.values()), None)
 
-    def confidence(self) -> str:
-        """Says how sure the best one's lead is."""
-        has_rival = len(outcomes.ranked(self.finalists, self.metric)) > 1
-        is_fresh = self.is_confirmed and (has_rival or len(self.winners) > 1)
-        return outcomes.confidence(self.finalists if is_fresh else self.trials, self.metric)
+    def label(self, outcome: Outcome) -> str:
+        """Returns the outcome's method, with its own name if another winner is called the same."""
+        text = labels.method(outcome)
+        if self._methods[text] < 2:
+            return text
+        return f"{text} ({'trial ' * self.is_sweep}{outcome.name})"
 
-    def is_clearly_behind(self, finalist: Outcome) -> bool | None:
-        """Returns whether the best one leads by more than chance, or `None` with too few seeds."""
-        if self.best is None or self.best.score is None or finalist.score is None:
+    def gap(self, outcome: Outcome) -> Gap | None:
+        """Returns how far a completed outcome is behind the best, unless it is the best."""
+        best = self.best
+        if best is None or outcome.name == best.name or outcome.score is None:
             return None
-        margin = outcomes.chance_margin(self.best, finalist)
-        return None if margin is None else abs(self.best.score - finalist.score) > margin
+        return gaps.between(best, outcome, self.metric)
+
+    def verdict(self, outcome: Outcome) -> str:
+        """Returns "best", "behind" or "undecided", or nothing for one that did not complete."""
+        if (gap := self.gap(outcome)) is None:
+            return "" if outcome.score is None else "best"
+        return "behind" if gap.is_clear else "undecided"
+
+    def confidence(self) -> str:
+        """Says how sure the best one's lead is over all rivals, or else over its other trials."""
+        has_rivals = len(self.winners) > 1
+        completed = outcomes.ranked(self.finalists if has_rivals else self.trials, self.metric)
+        if len(completed) < 2:
+            return "Nothing else completed, so there is nothing to compare it with."
+        best, *rivals = completed
+        found = [gaps.between(best, rival, self.metric) for rival in rivals]
+        named = [self.label(r) if has_rivals else f"trial {r.name}" for r in rivals]
+        if all(gap.interval is None for gap in found):
+            return (
+                f"It leads {named[0]} by {found[0]}. Whether that is chance is undecided: it takes "
+                "3 or more seeds, with results that differ."
+            )
+        still_open = [name for name, gap in zip(named, found, strict=True) if not gap.is_clear]
+        if not still_open:
+            return f"It has a clear lead over every rival, and over {named[0]} by {found[0]}."
+        return (
+            f"It leads {named[0]} by {found[0]}, with a 95% interval over the seeds. Its lead over "
+            f"{listing(still_open, most=4)} is undecided; more seeds may settle that."
+        )
+
+    @functools.cached_property
+    def _methods(self) -> Mapping[str, int]:
+        return collections.Counter(map(labels.method, self.winners.values()))
 
     def rounds_to_target(self, finalist: Outcome) -> int | None:
         """Returns the first evaluated round by which half of the seeds had met the target."""

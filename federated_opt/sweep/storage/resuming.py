@@ -8,7 +8,7 @@ from federated_opt.simulation.data import examples
 from federated_opt.simulation.experiment import experiment_file, moves, settings
 from federated_opt.simulation.experiment.code_record import CodeRecord
 from federated_opt.simulation.storage import code_copies, files, run_folder
-from federated_opt.sweep.planning import dimensions
+from federated_opt.sweep.planning import dimensions, pipelines
 from federated_opt.sweep.planning.plan import Plan
 from federated_opt.sweep.storage import journal, repeats, sweep_folder
 
@@ -28,19 +28,26 @@ class Inputs(NamedTuple):
     code: CodeRecord
 
 
-def open_folder(folder: Path, plan: Plan, metric: str, inputs: Inputs) -> Plan:
+def open_folder(folder: Path, plan: Plan, metric: str | None, inputs: Inputs) -> Plan:
     """Returns the plan to follow in a claimed folder, after refusing one that does not fit it."""
-    experiment = {
-        **settings.Experiment.parse(plan.base).to_dict(),
-        "sweep": plan.settings.to_dict(),
-    }
+    parsed, pipeline = settings.Experiment.parse(plan.base), plan.settings.pipeline
+    tables = parsed.to_dict() if pipeline is None else pipelines.settings_of(parsed, pipeline)
+    experiment = {**tables, "sweep": plan.settings.to_dict()}
     if (folder / sweep_folder.RECORD).exists():
-        plan = _continue(folder, plan, experiment, inputs)
+        journal.check_present(folder)
+        journal.drop_torn_line(folder)
+        if any(trial.status != "failed" for trial in journal.read_outcomes(folder)):
+            plan = _continue(folder, plan, experiment, inputs)
+        else:
+            # Nothing would be lost, and mending what failed may take other settings or code.
+            sweep_folder.read_record(folder)
+            for name in (journal.TRIALS, journal.FILE):
+                (folder / name).unlink(missing_ok=True)
     record = {
         "format_version": sweep_folder.FORMAT_VERSION,
         "experiment": experiment,
         "metric": metric,
-        "spaces": [candidate.to_plain() for candidate in plan.candidates],
+        "spaces": plan.spaces(),
         "earlier_spaces": [
             [candidate.to_plain() for candidate in candidates]
             for candidates in plan.earlier_candidates
@@ -73,6 +80,10 @@ def _continue(folder: Path, plan: Plan, experiment: dict[str, Any], inputs: Inpu
         done = max((int(trial.name) + 1 for trial in journal.read_outcomes(folder)), default=0)
         if done > (plan.settings.trials or done):
             changes.append(f"it has run {done} trials, and `sweep.trials` is now lower")
+    if (plan.settings.budget or 0) < (budget := stored["experiment"]["sweep"].get("budget", 0)):
+        changes.append(f"it had a `sweep.budget` of {budget}, which can be raised but not lowered")
+    elif plan.settings.budget and not budget:
+        changes.append("it was counted in trials, and now has a `sweep.budget`")
     files.refuse_changes(folder, "sweep", changes)
 
     # The record is rewritten last, so a crash here leaves a move that is found again.

@@ -1,6 +1,7 @@
 """The files of a sweep, beside its journal. Loads no TensorFlow."""
 
 import contextlib
+import itertools
 import json
 import statistics
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from federated_opt.core.errors import InputError
 from federated_opt.simulation.experiment import experiment_file
 from federated_opt.simulation.storage import code_copies, files
 from federated_opt.sweep.planning import dimensions
-from federated_opt.sweep.results import outcomes
+from federated_opt.sweep.results import labels, outcomes
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
 from federated_opt.sweep.storage import journal, repeats
@@ -19,7 +20,8 @@ from federated_opt.sweep.storage import journal, repeats
 FORMAT_VERSION = 2
 RECORD = "sweep.json"
 _OUTPUTS = (
-    "trials.csv",
+    journal.TRIALS,
+    "curves.csv",
     "leaderboard.csv",
     "best.toml",
     "experiment.toml",
@@ -56,9 +58,25 @@ def trial_rows(finished: Sequence[Outcome], keys: Sequence[str]) -> list[dict[st
             "score_std": outcome.spread,
             **({"epsilon": (outcome.privacy or {}).get("epsilon")} if has_privacy else {}),
             "reason": outcome.reason,
+            "rounds" if "rounds" not in keys else "rounds_trained": outcome.rounds_trained,
         }
         for outcome in finished
     ]
+
+
+def curve_rows(ranking: Ranking) -> list[dict[str, Any]]:
+    """Returns the rows of `curves.csv`: one for each evaluation of each seed of each trial."""
+    rows = []
+    for outcome in (*ranking.trials, *ranking.repeats.values()):
+        name: Any = {"trial": int(outcome.name)} if ranking.is_sweep else {"run": outcome.name}
+        first = {**name, "method": labels.method(outcome)}
+        traffic = outcome.traffic + [[]] * len(outcome.curves)
+        for seed, curve, sent in zip(outcome.seed_numbers, outcome.curves, traffic, strict=False):
+            rows += [
+                {**first, "seed": seed, "round": number, ranking.metric.name: value, "bytes": size}
+                for (number, value), size in itertools.zip_longest(curve, sent)
+            ]
+    return rows
 
 
 def winner_rows(ranking: Ranking, keys: Sequence[str]) -> list[dict[str, Any]]:
@@ -67,10 +85,15 @@ def winner_rows(ranking: Ranking, keys: Sequence[str]) -> list[dict[str, Any]]:
     for row, finalist in zip(rows, ranking.finalists, strict=True):
         winner = ranking.winners[finalist.name]
         for name in winner.tests[0]:
-            values = [test[name] for test in finalist.tests if finalist.score is not None]
+            values = [t[name] for t in finalist.tests if finalist.score is not None and name in t]
             row[name] = statistics.fmean(values) if values else None
             row[f"{name}_std"] = outcomes.spread(values)
-        row["clearly_behind"] = ranking.is_clearly_behind(finalist)
+        gap = ranking.gap(finalist)
+        low, high = (gap and gap.interval) or (None, None)
+        is_tested = finalist is ranking.best and len(finalist.scores) > 1
+        row["clearly_behind"] = False if is_tested else gap and gap.is_clear
+        row.update(method=ranking.label(finalist), verdict=ranking.verdict(finalist))
+        row.update(gap=gap and gap.size, gap_low=low, gap_high=high)
         if ranking.target is not None:
             row["rounds_to_target"] = ranking.rounds_to_target(finalist)
             for role in ranking.roles_with_swept_rate:
@@ -85,7 +108,8 @@ def winner_rows(ranking: Ranking, keys: Sequence[str]) -> list[dict[str, Any]]:
 
 def write_results(folder: Path, ranking: Ranking, keys: Sequence[str]) -> None:
     """Writes the tables and `best.toml`, all of which derive from the journal and the repeats."""
-    _write_table(folder / "trials.csv", trial_rows(ranking.trials, keys))
+    _write_table(folder / journal.TRIALS, trial_rows(ranking.trials, keys))
+    _write_table(folder / "curves.csv", curve_rows(ranking))
     _write_table(folder / "leaderboard.csv", winner_rows(ranking, keys))
     if ranking.best is not None:
         best = ranking.winners[ranking.best.name]
@@ -96,14 +120,18 @@ def write_results(folder: Path, ranking: Ranking, keys: Sequence[str]) -> None:
         )
 
 
-def _write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Returns a table with the columns of its first row."""
+
     def cell(value: Any) -> Any:
         if value is None:
             return ""
         return json.dumps(value) if isinstance(value, bool) else dimensions.as_param(value)
 
+    columns = list(rows[0])
+    return files.csv_lines([columns, *([cell(row.get(c)) for c in columns] for row in rows)])
+
+
+def _write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     if rows:
-        columns = list(rows[0])
-        files.write_text(
-            path, files.csv_lines([columns, *([cell(row.get(c)) for c in columns] for row in rows)])
-        )
+        files.write_text(path, as_csv(rows))

@@ -1,0 +1,80 @@
+"""A trial's training in the simulator."""
+
+import dataclasses
+import math
+import threading
+from collections.abc import Generator
+
+from federated_opt.core.errors import InputError
+from federated_opt.simulation.experiment import metric_names, settings
+from federated_opt.simulation.resources import Resources
+from federated_opt.simulation.round.progress import Row
+from federated_opt.simulation.trainer import Trainer
+from federated_opt.sweep.results.outcomes import Outcome
+
+# Keras's seed is global, and so is the data that the threads share.
+_SETTING_UP = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulation:
+    """The simulator's `Training`."""
+
+    resources: Resources
+    metric: str
+
+    def __call__(
+        self, experiment: settings.Experiment, outcome: Outcome
+    ) -> Generator[None, None, None]:
+        with _SETTING_UP:
+            trainer = Trainer(experiment, self.resources, test_while_training=False)
+            trainer.engine()
+            baseline = trainer.evaluator.baseline
+        if len(outcome.curves) == 1:
+            outcome.experiment = trainer.experiment.to_dict()
+        traffic: list[int] = []
+        curve, sent = outcome.curves[-1], 0.0
+        outcome.traffic.append(traffic)
+        while not trainer.finished:
+            row = trainer.step()
+            outcome.rounds = outcome.rounds_trained + 1
+            sent += row.get("bytes_up", math.nan) + row["bytes_down"]
+            if _has_diverged(trainer, outcome):
+                return
+            if "validation_loss" in row:
+                curve.append([row["round"], self._value_in(row)])
+                traffic += [] if math.isnan(sent) else [int(sent)]
+            yield
+        figures = trainer.metrics()
+        if fine_tuned := trainer.fine_tuned():
+            figures, last = fine_tuned[1], trainer.kept().round
+            if _has_diverged(trainer, outcome):
+                return
+            next(point for point in curve if point[0] == last)[1] = figures[self.metric]
+        outcome.scores.append(figures[self.metric])
+        outcome.tests.append(metric_names.of_set("test", figures))
+        outcome.baselines.append(baseline)
+        outcome.rows.append(trainer.data.held_out_hashes["validation"])
+        outcome.privacy = trainer.privacy(experiment.rounds)
+        if trainer.progress.best is not None:
+            outcome.kept_rounds.append(trainer.progress.best.round)
+
+    def _value_in(self, row: Row) -> float:
+        if self.metric not in row:
+            raise InputError(f"This model has no {self.metric}; change `sweep.metric`.")
+        if not math.isfinite(row[self.metric]):
+            raise InputError(
+                f"{self.metric} is undefined in round {row['round']}. The validation rows may "
+                "lack a class; raise `data.validation_fraction`."
+            )
+        return row[self.metric]
+
+
+def _has_diverged(trainer: Trainer, outcome: Outcome) -> bool:
+    """Returns whether the run has blown up, and marks the outcome if so."""
+    if reason := trainer.progress.divergence:
+        outcome.status = "diverged"
+        outcome.reason = (
+            f"round {trainer.progress.rounds}, seed {trainer.experiment.seed}: {reason}"
+        )
+    return reason is not None

@@ -1,0 +1,90 @@
+"""Runs the search and then the confirmation, and keeps the folder's tables current."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from federated_opt.simulation import own_code, progress_bars
+from federated_opt.simulation.resources import Resources
+from federated_opt.sweep.execution import confirmation, local_pool, ray_pool
+from federated_opt.sweep.execution.search import Search
+from federated_opt.sweep.execution.trial_runner import Training, TrialQueue
+from federated_opt.sweep.planning.plan import Plan
+from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.ranking import Ranking
+from federated_opt.sweep.storage import repeats, sweep_folder
+
+# The tables take longer to write as they grow, so trials run this many times as long in between.
+_TRAINING_PER_PUBLICATION = 20
+
+
+@dataclasses.dataclass
+class Stages:
+    """The work of one call of `run`."""
+
+    plan: Plan
+    folder: Path
+    search: Search
+    resources: Resources
+    training: Callable[[Resources], Training]
+    ray: str | None
+    progress: bool
+    on_trial: Callable[[dict[str, Any]], object] | None
+
+    def __post_init__(self) -> None:
+        self._repeats = repeats.read(self.folder, self.plan.settings.confirm_seeds)
+        self._next_publication = 0.0
+
+    def run(self) -> Ranking:
+        """Runs all that the folder still lacks."""
+        try:
+            self._work_through(self.search, "round" if self.plan.settings.budget else "trial")
+            if seeds := self.plan.settings.confirm_seeds:
+                winners = self._publish().winners.values()
+                queue = confirmation.Confirmation(self.folder, winners, self.search.seeds, seeds)
+                self._repeats = queue.repeats
+                self._work_through(queue, "winner")
+        except BaseException:
+            with contextlib.suppress(OSError):  # The journal still stands.
+                self._publish()
+            raise
+        return self._publish()
+
+    def _publish(self) -> Ranking:
+        start, search = time.perf_counter(), self.search
+        ranking = Ranking.of_sweep(
+            self.plan.settings, search.metric, search.finished, self._repeats
+        )
+        sweep_folder.write_results(self.folder, ranking, self.plan.keys)
+        now = time.perf_counter()
+        self._next_publication = now + _TRAINING_PER_PUBLICATION * (now - start)
+        return ranking
+
+    def _work_through(self, queue: TrialQueue, unit: str) -> None:
+        done, total = queue.progress
+        with progress_bars.make(total, done, unit, self.progress) as bar:
+
+            def show(outcome: Outcome) -> None:
+                if time.perf_counter() >= self._next_publication:
+                    ranking = self._publish()
+                    if best := ranking.best:
+                        note = f"best {best.score:.4g}: trial {best.name}, {ranking.label(best)}"
+                        bar.set_postfix_str(note, refresh=False)
+                bar.update(queue.progress[0] - bar.n)
+                if self.on_trial is not None and queue is self.search:
+                    self.on_trial(sweep_folder.trial_rows([outcome], self.plan.keys)[0])
+
+            queue.on_finish = show
+            if self.ray is None:
+                local_pool.run(queue, self.resources, self.training, self.plan.can_run_side_by_side)
+            elif queue.most_at_once:
+                cores = int(self.plan.base.get("threads", 1))
+                ray_pool.run(self.ray, queue, self._job_for_ray(queue.seeds), cores)
+
+    def _job_for_ray(self, seeds: int) -> ray_pool.Job:
+        given = dataclasses.replace(self.resources.given, data=None)
+        registered = own_code.registered(self.plan.probes(), given)
+        return ray_pool.Job(self.resources.data.loaded, given, registered, seeds, self.training)

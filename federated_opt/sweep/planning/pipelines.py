@@ -1,0 +1,49 @@
+"""What an experiment may say when the user's own loop does the training."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from federated_opt.algorithms import FedAvg
+from federated_opt.core.errors import InputError
+from federated_opt.simulation.builders import Method
+from federated_opt.simulation.experiment import experiment_file, settings
+from federated_opt.sweep.planning import dimensions
+from federated_opt.sweep.planning.dimensions import Sweep
+
+
+def check_keys(tables: Mapping[str, Any], sweep: Sweep) -> None:
+    """Refuses keys that would reach neither the simulator nor the pipeline."""
+    written = [key for key, _ in experiment_file.flatten(tables) if not key.startswith("sweep")]
+    for space in (sweep.space, *(sweep.candidates or {}).values()):
+        written += [key for key, _ in dimensions.entries(space)]
+    for key in written:
+        table, _, name = key.partition(".")
+        if sweep.pipeline is None and table == "params":
+            raise InputError(f"Only a pipeline reads `{key}`; set `sweep.pipeline`, or remove it.")
+        is_an_optimizers = table in settings.ROLES and name not in settings.Client.own_keys()
+        if sweep.pipeline and not is_an_optimizers and table not in ("seed", "rounds", "params"):
+            raise InputError(
+                f"The pipeline does its own training, so `{key}` would have no effect. Remove it, "
+                f"or call it `params.{name or table}` and read it from `trial.params`."
+            )
+
+
+def check_method(method: Method) -> None:
+    """Refuses an algorithm that was named as the server's optimizer."""
+    if type(method.algorithm) is not FedAvg:
+        raise InputError(
+            f"{method.algorithm.name} is more than an optimizer, so a pipeline cannot be handed "
+            "it. Give it to `fo.learning.build_process` inside the pipeline."
+        )
+
+
+def settings_of(experiment: settings.Experiment, pipeline: str) -> dict[str, Any]:
+    """Returns the record of a trial, without the simulator's keys."""
+    return {
+        "seed": experiment.seed,
+        "rounds": experiment.rounds,
+        "client": experiment.client.config,
+        "server": experiment.server.config,
+        **({"params": experiment.params} if experiment.params else {}),
+        "sweep": {"pipeline": pipeline},
+    }

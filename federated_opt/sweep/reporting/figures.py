@@ -1,0 +1,54 @@
+"""Chooses the plots that suit a sweep or some runs, and saves them."""
+
+import dataclasses
+import io
+import warnings
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from federated_opt.sweep.reporting import client_plots, curve_plots, plot_style, rate_plots
+from federated_opt.sweep.reporting.report_input import ReportInput
+from federated_opt.sweep.results import outcomes
+
+MAKER = "federated-opt"  # Every file of a report says so, which lets a later report replace it.
+_TRIALS_SHOWN = 6
+
+
+def draw(found: ReportInput) -> dict[str, Figure]:
+    """Returns the figures by name."""
+    ranking, figures = found.ranking, {}
+    shown = outcomes.ranked(ranking.finalists, ranking.metric)
+    labels = [ranking.label(outcome) for outcome in shown]
+    if ranking.is_sweep and len(ranking.winners) == 1:
+        shown = outcomes.ranked(ranking.trials, ranking.metric)[:_TRIALS_SHOWN]
+        labels = [f"trial {outcome.name}" for outcome in shown]
+    # By rate, runs that differ in nothing else are one candidate too.
+    by_rate = dataclasses.replace(ranking, is_sweep=True)
+    with matplotlib.rc_context(plot_style.STYLE):
+        if shown:
+            figures["curves"] = curve_plots.by_round(ranking, shown, labels)
+        if any(map(curve_plots.sends, shown[: len(plot_style.MARKERS)])):
+            figures["bytes"] = curve_plots.by_bytes(ranking, shown, labels)
+        if ranking.winners and ranking.roles_with_swept_rate:
+            figures["sensitivity"] = rate_plots.sensitivity(by_rate)
+        if rate_plots.has_maps(by_rate):
+            figures["rates"] = rate_plots.maps(by_rate)
+        if found.clients:
+            figures["clients"] = client_plots.client_scores(*found.clients[:2])
+        if "label_distribution" in found.data:
+            figures["labels"] = client_plots.label_distribution(found.data["label_distribution"])
+    return figures
+
+
+def saved(figure: Figure, kind: str) -> bytes:
+    """Returns a figure as a "png" or a "pdf" file, which is the same every time."""
+    metadata: Any = (
+        {"Software": MAKER} if kind == "png" else {"Creator": MAKER, "CreationDate": None}
+    )
+    with matplotlib.rc_context(plot_style.STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The page lists the names as text.
+        file = io.BytesIO()
+        figure.savefig(file, format=kind, dpi=130, metadata=metadata)
+    return file.getvalue()

@@ -1,0 +1,84 @@
+"""What a reader must know beside the figures."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from federated_opt.simulation.experiment import verdicts
+from federated_opt.sweep.planning import dimensions
+from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.ranking import Ranking
+
+# Less privacy always scores better, so their best value is no finding.
+_PRIVACY_KEYS = ("aggregator.epsilon", "aggregator.noise_multiplier", "aggregator.delta")
+
+
+class Note(NamedTuple):
+    """A sentence, and whether it bears on the recommendation itself."""
+
+    text: str
+    is_about_the_winner: bool = True
+
+
+def of_any(ranking: Ranking) -> list[Note]:
+    """Returns what holds for a sweep and for runs alike."""
+    best, found = ranking.best, []
+    if warning := best and best.against_baseline(ranking.metric):
+        found.append(Note(warning))
+    if (
+        len(
+            {
+                frozenset(trial.rows)
+                for trial in ranking.trials
+                if trial.score is not None and trial.rows
+            }
+        )
+        > 1
+    ):
+        found.append(
+            Note(
+                "These were scored on different rows, so their figures cannot be ranked against "
+                "each other. Give all the same data, split and seeds."
+            )
+        )
+    if any("fine_tune" in trial.experiment for trial in ranking.trials):
+        found.append(Note("Where [fine_tune] is set, the final figures are those after it.", False))
+    for winner in ranking.winners.values():
+        if winner.privacy:
+            found.append(_about(ranking, winner, verdicts.about_privacy(winner.privacy)))
+    return found
+
+
+def of_sweep(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[Note]:
+    """Adds a note for each winner that did not hold, or that is at the end of a range.
+
+    Args:
+        ranking: The sweep's results.
+        spaces: What `Plan.spaces` gives.
+    """
+    found = of_any(ranking) + [
+        _about(ranking, repeat, f"the best trial {repeat.status} on a fresh seed: {repeat.reason}.")
+        for repeat in ranking.finalists
+        if repeat.score is None
+    ]
+    for winner in ranking.winners.values():
+        candidate = next(c for c in spaces if c["fixed"].items() <= winner.point.items())
+        own = [trial for trial in ranking.trials if trial.optimizers == winner.optimizers]
+        for key, entry in candidate["space"].items():
+            value, dimension = winner.point[key], dimensions.parse(key, entry)
+            if key in _PRIVACY_KEYS or not (side := dimension.edge(value)):
+                continue
+            start = f"the best {key} ({dimensions.show(value)}) is"
+            tried = {trial.point[key] for trial in own}
+            if not candidate.get("widens") or isinstance(dimension, dimensions.Choice):
+                text = f"{start} on the {side} edge of its range; widen the range."
+            elif len(tried) > 1 and value and value == (max if side == "upper" else min)(tried):
+                text = f"{start} at the {side} end of what was tried; a larger search may go on."
+            else:
+                continue
+            found.append(_about(ranking, winner, text))
+    return found
+
+
+def _about(ranking: Ranking, outcome: Outcome, text: str) -> Note:
+    is_best = ranking.best is not None and outcome.name == ranking.best.name
+    return Note(f"For {ranking.label(outcome)}, {text[0].lower()}{text[1:]}", is_best)

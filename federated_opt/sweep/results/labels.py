@@ -1,0 +1,58 @@
+"""Calls methods and models what the field calls them."""
+
+from typing import Any
+
+from federated_opt.simulation.experiment import names, settings
+from federated_opt.sweep.planning.dimensions import CANDIDATE
+from federated_opt.sweep.results.outcomes import Outcome
+
+_BY_SERVER = {"fed_adam": "FedAdam", "fed_yogi": "FedYogi", "fed_adagrad": "FedAdagrad"}
+
+
+def method(outcome: Outcome) -> str:
+    """Returns a name such as "FedAvgM", or "FedAvg, adamw server"."""
+    if CANDIDATE in outcome.point or outcome.is_of_a_pipeline:
+        return outcome.optimizers
+    client, server, algorithm, aggregator = map(outcome.named, settings.NAMING_TABLES)
+    has_momentum = server == "sgdm" and outcome.setting("server", "momentum")
+    by_server = "FedAvgM" if has_momentum else _BY_SERVER.get(server)
+    if algorithm != settings.Algorithm.default_name:
+        declared = built_in(outcome.experiment, "algorithm")
+        parts = [(declared.title or declared.__name__) if declared else algorithm]
+    else:
+        parts = [] if by_server else ["FedAvg"]
+    if "proximal" in outcome.experiment.get("client", {}):
+        parts = [*(part for part in parts if part != "FedAvg"), "FedProx"]
+    parts += [by_server] if by_server else [f"{server} server"] * (server != "sgdm")
+    parts += [f"{client} clients"] * (client != "sgdm")
+    if aggregator != settings.Aggregator.default_name:
+        parts.append(aggregator)
+    elif outcome.point.get("aggregator.weighting") == "uniform":
+        parts.append("uniform")
+    return ", ".join(parts)
+
+
+def model(outcome: Outcome) -> str:
+    """Says what was trained."""
+    if outcome.is_of_a_pipeline:
+        name = outcome.experiment["sweep"]["pipeline"]
+        return "your pipeline" + (
+            "" if name == names.FROM_PYTHON else f" {names.with_module(name)}"
+        )
+    table = outcome.experiment.get("model", {})
+    name = table.get("name", settings.Model.name)
+    if name == names.FROM_PYTHON:
+        return "a Keras model given in Python"
+    return names.with_module(name) + (f" with {table['units']} units" if "units" in table else "")
+
+
+def built_in(experiment: Any, table: str) -> Any:
+    """Returns the class that a table names, if it is this package's. A user's is never loaded."""
+    if table not in experiment:
+        return None
+    # These load TensorFlow, which a report on plain optimizers does without.
+    from federated_opt.aggregators import Aggregator
+    from federated_opt.algorithms import Algorithm
+
+    registry: Any = Algorithm.registry if table == "algorithm" else Aggregator.registry
+    return registry.built_in.get(experiment[table]["name"].removeprefix("federated_opt:"))
