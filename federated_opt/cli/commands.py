@@ -68,6 +68,8 @@ def report(arguments: argparse.Namespace) -> int:
     """`fedopt report`."""
     from federated_opt.sweep.reporting import html_report
 
+    if any(map(_mentions_a_round_table, arguments.folders)):
+        process.tune_process()  # Looking up its class imports TensorFlow, which this keeps quiet.
     print(f"Wrote {html_report.report(arguments.folders, out=arguments.out)}")
     return 0
 
@@ -176,6 +178,12 @@ def _print_keywords(keywords: dict[str, dict[str, Any]], prefix: str, by_role: b
         )
         search = f"search: {', '.join(ranges)}" if ranges else ""
         print(f"  {prefix + name:30} {default:9} {keyword.get('valid', ''):13} {search}".rstrip())
+
+
+def _mentions_a_round_table(folder: str) -> bool:
+    path = Path(folder, "experiment.toml")
+    content = path.read_bytes() if path.is_file() else b""
+    return any(table.encode() in content for table in settings.ROUND_TABLES)
 
 
 def _overrides(arguments: argparse.Namespace) -> dict[str, Any]:

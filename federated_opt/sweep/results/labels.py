@@ -10,7 +10,7 @@ _BY_SERVER = {"fed_adam": "FedAdam", "fed_yogi": "FedYogi", "fed_adagrad": "FedA
 
 
 def method(outcome: Outcome) -> str:
-    """Returns a name such as "FedAvgM", or "FedAvg, adamw server"."""
+    """Returns a name such as "FedAvgM", or "FedAvg (adamw server)"."""
     if CANDIDATE in outcome.point or outcome.is_of_a_pipeline:
         return outcome.optimizers
     client, server, algorithm, aggregator = map(outcome.named, settings.NAMING_TABLES)
@@ -29,7 +29,8 @@ def method(outcome: Outcome) -> str:
         parts.append(aggregator)
     elif outcome.point.get("aggregator.weighting") == "uniform":
         parts.append("uniform")
-    return ", ".join(parts)
+    first, *others = parts
+    return f"{first} ({', '.join(others)})" if others else first
 
 
 def model(outcome: Outcome) -> str:
