@@ -4,6 +4,9 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+# The command sets this where it can do without TFF, which takes seconds to import.
+defers_tff = False
+
 
 def exports(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
     """Returns a module `__getattr__` that finds each name in its submodule of `package`."""

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 
 def run(arguments: argparse.Namespace) -> int:
     """`fedopt run`."""
-    model = settings.Model.parse(_read(arguments).get("model", {}))
-    process.tune_process()
+    tables = _read(arguments)
+    model = settings.Model.parse(tables.get("model", {}))
+    process.tune_for_command(_uses_tff(tables, arguments.engine))
     from federated_opt.simulation import api
 
     with contextlib.ExitStack() as stack:
@@ -52,10 +53,11 @@ def sweep(arguments: argparse.Namespace) -> int:
     tables = _read(arguments)
     if arguments.out is None:
         arguments.out = default_folders.of_sweep(arguments.experiment, tables, arguments.engine)
-    process.tune_process()
+    uses_tff = _uses_tff(tables, arguments.engine)
+    process.tune_for_command(uses_tff)
     from federated_opt.sweep import api
 
-    with process.own_tff_worker():
+    with process.own_tff_worker() if uses_tff else contextlib.nullcontext():
         result = api.run(
             tables, engine=arguments.engine, out=arguments.out, ray=arguments.ray, progress=True
         )
@@ -69,7 +71,7 @@ def report(arguments: argparse.Namespace) -> int:
     from federated_opt.sweep.reporting import html_report
 
     if any(map(_mentions_a_round_table, arguments.folders)):
-        process.tune_process()  # Looking up its class imports TensorFlow, which this keeps quiet.
+        process.tune_for_command()  # Its class needs TensorFlow, whose import this keeps quiet.
     print(f"Wrote {html_report.report(arguments.folders, out=arguments.out)}")
     return 0
 
@@ -83,7 +85,7 @@ def predict(arguments: argparse.Namespace) -> int:
         tables = (Path(arguments.run, name) for name in ("metrics.csv", "clients.csv"))
         if out.resolve() in [path.resolve() for path in (Path(arguments.input), *tables)]:
             raise InputError(f"`--out` would overwrite {out}, which is an input; choose another.")
-    process.tune_process()
+    process.tune_for_command()
     from federated_opt.simulation.storage import files
     from federated_opt.simulation.trained import loading
 
@@ -102,7 +104,7 @@ def predict(arguments: argparse.Namespace) -> int:
 
 def optimizers(arguments: argparse.Namespace) -> int:
     """`fedopt optimizers`."""
-    process.tune_process()
+    process.tune_for_command()
     from federated_opt.core import registry
     from federated_opt.optimizers import catalog
     from federated_opt.simulation import lookup
@@ -122,7 +124,7 @@ def optimizers(arguments: argparse.Namespace) -> int:
 
 def algorithms(arguments: argparse.Namespace) -> int:
     """`fedopt algorithms`."""
-    process.tune_process()
+    process.tune_for_command()
     from federated_opt.simulation import catalog
 
     for table, methods in catalog.list_methods().items():
@@ -178,6 +180,15 @@ def _print_keywords(keywords: dict[str, dict[str, Any]], prefix: str, by_role: b
         )
         search = f"search: {', '.join(ranges)}" if ranges else ""
         print(f"  {prefix + name:30} {default:9} {keyword.get('valid', ''):13} {search}".rstrip())
+
+
+def _uses_tff(tables: dict[str, Any], engine: str | None) -> bool:
+    named = dict(experiment_file.flatten(tables))
+    return (
+        "tff" in (engine, named.get("engine"))
+        or "sweep.pipeline" in named
+        or str(named.get("data.source")).startswith("tff:")
+    )
 
 
 def _mentions_a_round_table(folder: str) -> bool:

@@ -4,12 +4,15 @@ import abc
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+import wrapt
+
+from federated_opt import _lazy
 from federated_opt.core.errors import InputError
 
 # Looking TFF up, instead of catching ImportError, lets a broken installation raise.
 HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
 
-if not TYPE_CHECKING and HAS_TFF:
+if not TYPE_CHECKING and HAS_TFF and not _lazy.defers_tff:
     import tensorflow_federated as tff
 
     Optimizer = tff.learning.optimizers.Optimizer
@@ -33,6 +36,12 @@ else:
         @abc.abstractmethod
         def set_hparams(self, state: Any, hparams: Any) -> Any:
             """Returns a copy of `state` with these hyperparameters."""
+
+    if HAS_TFF:  # Should the user's code import TFF after all, it has to accept these optimizers.
+        wrapt.register_post_import_hook(
+            lambda module: module.learning.optimizers.Optimizer.register(Optimizer),
+            "tensorflow_federated",
+        )
 
 
 def require_tff(feature: str) -> Any:

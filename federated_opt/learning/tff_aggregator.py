@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -58,7 +59,7 @@ class TffAggregator(Aggregator):
 
 def is_factory(value: Any) -> bool:
     """Returns whether a value is one of TFF's aggregation factories."""
-    if not protocol.HAS_TFF:
+    if "tensorflow_federated" not in sys.modules:
         return False
     kinds = protocol.require_tff("A TFF aggregator").aggregators
     return isinstance(value, kinds.WeightedAggregationFactory | kinds.UnweightedAggregationFactory)

@@ -135,7 +135,7 @@ def _finish(
     folder: Path | None,
 ) -> RunResult:
     """Scores the weights that are kept, and hands them over."""
-    kept, task, metrics = trainer.kept(), trainer.tasks.first, trainer.metrics()
+    kept, task, metrics = trainer.kept(), trainer.tasks.task, trainer.metrics()
     clients = trainer.evaluator.by_client(personal.weights_of(kept, trainer.sharing))
     if fine_tuned := trainer.fine_tuned():
         tuned, figures = fine_tuned
@@ -213,7 +213,7 @@ def _open_folder(folder: Path, trainer: Trainer, resources: Resources) -> run_fo
     record = resources.enter_context(
         run_folder.RunFolder(folder, identity, trainer.evaluator.names)
     )
-    has_own_loss = trainer.tasks.first.plan.source is not LossSource.DEFAULT
+    has_own_loss = trainer.tasks.task.plan.source is not LossSource.DEFAULT
     trainer.progress = record.resume(trainer.progress, has_own_loss)
     record.begin(trainer.progress, trainer.finished)
     return record

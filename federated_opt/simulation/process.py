@@ -10,6 +10,8 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+from federated_opt import _lazy
+
 _DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "GRPC_VERBOSITY": "NONE",
@@ -54,6 +56,13 @@ def tune_process() -> None:
         finally:
             os.dup2(original, 2)
             os.close(original)
+
+
+def tune_for_command(uses_tff: bool = False) -> None:
+    """Like `tune_process`, but imports TFF only for a command that is known to use it."""
+    if "tensorflow" not in sys.modules:
+        _lazy.defers_tff = not uses_tff
+    tune_process()
 
 
 @contextlib.contextmanager

@@ -68,7 +68,7 @@ class Resources(contextlib.ExitStack):
         return self.data.resolve(keys), data
 
     def tasks(self, experiment: settings.Experiment, data: FederatedData) -> TaskPool:
-        """Returns the model's copies: one per thread, and no more than the cohort can use."""
+        """Returns the model with its threads, of which there are no more than a cohort can use."""
         shape, chosen = DataShape.of(data.encoded, data.classes), experiment.model
         threads = min(
             experiment.threads or self.cores, experiment.clients_per_round, data.num_clients
@@ -98,9 +98,9 @@ class Resources(contextlib.ExitStack):
         rows = np.flatnonzero(~data.encoded.is_finite)
         if not models.is_built_in(experiment.model):
             tasks = self.tasks(experiment, data)
-            examples = feeding.training_rows(data, tasks.first.plan, experiment.model.class_weight)
+            examples = feeding.training_rows(data, tasks.task.plan, experiment.model.class_weight)
             sample = nests.take(examples, rows[:: 1 + len(rows) // _SAMPLE])
-            if tasks.first.can_learn_from(tasks.initial_weights(experiment.seed), sample):
+            if tasks.task.can_learn_from(tasks.initial_weights(experiment.seed), sample):
                 return data
         log.warning(
             "%d examples hold NaN or infinity. Evaluation skips them, and their clients will be "

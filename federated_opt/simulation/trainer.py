@@ -49,7 +49,7 @@ class Trainer:
     Attributes:
         experiment: The settings, with every default filled in.
         data: The data, split for the experiment's seed.
-        tasks: The model's copies.
+        tasks: The model, with the threads that train it.
         evaluator: Scores weights on the data.
         sharing: Which weights each client keeps to itself.
         progress: What the rounds so far have produced. Replace it to resume a run.
@@ -73,15 +73,13 @@ class Trainer:
         self.tasks = resources.tasks(self.experiment, self.data)
         self.evaluator = resources.evaluator(self.experiment, self.data, self.tasks)
         self._host, self._test_while_training = resources.host, test_while_training
-        rows = feeding.training_rows(
-            self.data, self.tasks.first.plan, experiment.model.class_weight
-        )
+        rows = feeding.training_rows(self.data, self.tasks.task.plan, experiment.model.class_weight)
         self._inputs = Inputs.of(rows, resources.data.input_tensors(self.data.encoded))
 
         untrained = self.tasks.initial_weights(experiment.seed)
         with faults.explained():
             self._round = self._define_round(method)
-            self._start = self._round.start(self.tasks.first, untrained)
+            self._start = self._round.start(self.tasks.task, untrained)
         self.sharing = self._round.client.sharing
         self._bytes_down = self._round.bytes_down(self._start.server)
         self._engine: Engine | None = None
@@ -148,7 +146,7 @@ class Trainer:
         is_last = row["round"] == self.experiment.rounds or divergence is not None
         best, store = before.best, before.clients.with_states(clients, client_states)
         if is_last or row["round"] % self.experiment.eval_every == 0:
-            weights = self._round.server.evaluation_weights(self.tasks.first, server)
+            weights = self._round.server.evaluation_weights(self.tasks.task, server)
             now = Best(row["round"], weights, before.clients.private_after(clients, client_states))
             with_test = is_last or self._test_while_training
             row.update(self._evaluate(personal.weights_of(now, self.sharing), with_test))
@@ -164,12 +162,12 @@ class Trainer:
         progress = self.progress
         if progress.best is not None:
             return progress.best
-        weights = self._round.server.evaluation_weights(self.tasks.first, progress.server)
+        weights = self._round.server.evaluation_weights(self.tasks.task, progress.server)
         return Best(progress.rounds, weights, progress.clients.private_after([], ClientState()))
 
     def weights(self) -> list[np.ndarray]:
         """Returns those weights as the model's `set_weights` takes them."""
-        return self.tasks.first.for_set_weights(self.kept().weights)
+        return self.tasks.task.for_set_weights(self.kept().weights)
 
     def metrics(self) -> dict[str, float]:
         """Returns the validation and test figures of those weights."""
@@ -202,7 +200,7 @@ class Trainer:
 
     def noise_warning(self) -> str | None:
         """Describes any noise in the user's own maths that the seed does not decide."""
-        return noise_check.warning(self._round, self.tasks.first, self._start)
+        return noise_check.warning(self._round, self.tasks.task, self._start)
 
     def _define_round(self, method: Method) -> Round:
         client = self.experiment.client
@@ -218,7 +216,7 @@ class Trainer:
                     "`aggregator.delta` is not below 1 over the number of clients, so even "
                     "publishing a random client's data would meet it. Lower it."
                 )
-        task, server = self.tasks.first, method.server
+        task, server = self.tasks.task, method.server
         return Round(
             *sides(task, optimizer, server, method.algorithm, aggregator, zeros_of(server)),
             self.experiment.seed,
@@ -235,7 +233,7 @@ class Trainer:
         if not self.data.held_out:
             raise InputError("[fine_tune] is scored on held-out rows; set `data.test_fraction`.")
         personal.check_owners(self.data, "[fine_tune]")
-        return personal.FineTuning(self.experiment, method.client, self.tasks.first, self._host)
+        return personal.FineTuning(self.experiment, method.client, self.tasks.task, self._host)
 
     def _traffic(self, chosen: int, metrics: RoundMetrics) -> dict[str, int]:
         """Returns the bytes that were sent each way, as far as they are known."""

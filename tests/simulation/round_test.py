@@ -54,12 +54,12 @@ def test_both_engines_and_tffs_fed_avg_agree(tff):
     }
     plan = Trainer(settings.Experiment.parse(tables), Resources())
     x, y = plan.data.encoded.x, plan.data.encoded.y
-    shape = models.shape_for(settings.Model(), plan.tasks.first.shape)
+    shape = models.shape_for(settings.Model(), plan.tasks.task.shape)
     process = tff.learning.algorithms.build_weighted_fed_avg(
         lambda: tff.learning.models.from_keras_model(
             models.factory(settings.Model("mlp"), shape)(),
             tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-            plan.tasks.first.specs[:2],
+            plan.tasks.task.specs[:2],
         ),
         tff.learning.optimizers.build_sgdm(0.05),
         tff.learning.optimizers.build_adam(**server),

@@ -1,6 +1,7 @@
 """Tracing that happens once."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -45,6 +46,23 @@ class FlatFunction:
             return tf.nest.flatten(result)
 
         self.traced = trace(on_leaves, *tf.nest.flatten(specs))
+        self._dtypes = [spec.dtype for spec in tf.nest.flatten(specs)]
+        self._captured = list(self.traced.captured_inputs)
 
     def __call__(self, *arguments: Any) -> Any:
-        return tf.nest.pack_sequence_as(self.result, self.traced(*tf.nest.flatten(arguments)))
+        return tf.nest.pack_sequence_as(self.result, self.on_leaves(tf.nest.flatten(arguments)))
+
+    def on_leaves(self, leaves: Sequence[Any]) -> list[tf.Tensor]:
+        """Runs the function from a flat list of tensors or arrays to another."""
+        tensors = [
+            leaf if isinstance(leaf, tf.Tensor) else tf.constant(leaf, dtype)
+            for leaf, dtype in zip(leaves, self._dtypes, strict=True)
+        ]
+        # The public call spends longer on binding its arguments than a small round takes.
+        return self.traced._call_flat(tensors, self._captured)
+
+    def with_variables(self, handles: Mapping[int, tf.Tensor]) -> "FlatFunction":
+        """Returns the same graph on other variables, given their handles by the old ones' `id`."""
+        other = copy.copy(self)
+        other._captured = [handles.get(id(tensor), tensor) for tensor in self._captured]
+        return other

@@ -122,9 +122,13 @@ def _trace_clients(
     broadcast, state = specs_of((start.broadcast, start.client))
     surveys = []
     if work.has_survey:
-        surveys = [_trace_lane(survey, task, broadcast, state) for task in tasks.all]
+        surveys = tasks.for_each_thread(_trace_lane(survey, tasks.task, broadcast, state))
         broadcast = broadcast.with_survey(surveys[0].result.totals)
-    return surveys, [_trace_lane(work.run, task, broadcast, state) for task in tasks.all], broadcast
+    return (
+        surveys,
+        tasks.for_each_thread(_trace_lane(work.run, tasks.task, broadcast, state)),
+        broadcast,
+    )
 
 
 def _trace_lane(
@@ -195,6 +199,6 @@ def _trace_server(
     def step(
         state: ServerState, settings: RoundSettings, totals: list[Totals], stack: Stack
     ) -> tuple[ServerState, RoundMetrics]:
-        return work.run(tasks.first, state, settings, add_totals(*totals), stack)
+        return work.run(tasks.task, state, settings, add_totals(*totals), stack)
 
-    return FlatFunction(step, state, settings, [lane.totals] * len(tasks.all), lane.stack)
+    return FlatFunction(step, state, settings, [lane.totals] * tasks.threads, lane.stack)

@@ -36,7 +36,7 @@ class TffEngine(Engine):
             ("tff", tasks, descriptions.graph_keys(definition, start)),
             lambda: _federated_round(definition, start, tasks),
         )
-        self._context = host.service("tff", lambda: tff_worker.execution_context(len(tasks.all)))
+        self._context = host.service("tff", lambda: tff_worker.execution_context(tasks.threads))
 
     def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:
         # The weights and the shared states are in the broadcast, and need not travel twice.
@@ -67,7 +67,7 @@ def _flat(structure: Nest) -> tuple[np.ndarray, ...]:
 
 
 def _federated_round(definition: Round, start: Start, tasks: TaskPool) -> Any:
-    task = tasks.first
+    task = tasks.task
 
     def for_clients(function: Callable[..., Nest], *specs: Nest) -> Computation:
         return traced_outside(functools.partial(function, task), *specs, model=task.model)

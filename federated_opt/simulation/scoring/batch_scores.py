@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
-from federated_opt.learning.round.graphs import FlatFunction, specs_of, trace
+from federated_opt.learning.round.graphs import FlatFunction, specs_of
 from federated_opt.learning.round.task import Batch, Rows
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.scoring.metrics import Metrics
@@ -43,35 +43,38 @@ class ScoringGraphs:
     """
 
     def __init__(self, tasks: TaskPool, chosen: settings.Model) -> None:
-        self.tasks, first = tasks, tasks.first
-        self.metrics = Metrics(chosen, first.plan, first.shape)
-        # Compiled metrics gather their state in one copy of the model.
-        threads = 1 if first.compiled_metrics.names else len(tasks.all)
-        self.lanes = [self._trace(task, constants=[]) for task in tasks.all[:threads]]
-        self._load = trace(self._load_lanes, *specs_of(first.read()))
+        self.tasks, task = tasks, tasks.task
+        self.metrics = Metrics(chosen, task.plan, task.shape)
+        # Compiled metrics gather their state in the first thread's variables.
+        threads = 1 if task.compiled_metrics.names else tasks.threads
+        self.lanes = tasks.for_each_thread(self._trace(constants=[]))[:threads]
+        load = FlatFunction(self._load, specs_of(task.read()))
+        self._loads = tasks.for_each_thread(load)[:threads]
 
     def load(self, weights: Sequence[tf.Tensor]) -> None:
         """Sets the weights that the lanes score."""
-        self._load(*weights)
+        for load in self._loads:
+            load.on_leaves(weights)
 
     @functools.cached_property
     def with_constants(self) -> FlatFunction:
         """The first thread's graph, for a constant in place of each output."""
-        outputs = tf.nest.flatten(self.tasks.first.plan.outputs)
-        return self._trace(self.tasks.first, [tf.TensorSpec(s.shape[1:], s.dtype) for s in outputs])
+        outputs = tf.nest.flatten(self.tasks.task.plan.outputs)
+        return self._trace([tf.TensorSpec(s.shape[1:], s.dtype) for s in outputs])
 
     @property
     def are_rows_independent(self) -> bool:
         """Whether the figures of some rows can be taken from a batch that holds others too."""
-        first = self.tasks.first
-        is_plain = isinstance(first.objective, objectives.PlainLoss)
-        return is_plain and not first.compiled_metrics.names
+        task = self.tasks.task
+        is_plain = isinstance(task.objective, objectives.PlainLoss)
+        return is_plain and not task.compiled_metrics.names
 
-    def _load_lanes(self, *weights: tf.Tensor) -> None:
-        for task in self.tasks.all[: len(self.lanes)]:
-            task.load(weights)
+    def _load(self, weights: Sequence[tf.Tensor]) -> tuple[()]:
+        self.tasks.task.load(weights)
+        return ()
 
-    def _trace(self, task: KerasTask, constants: list[tf.TensorSpec]) -> FlatFunction:
+    def _trace(self, constants: list[tf.TensorSpec]) -> FlatFunction:
+        task = self.tasks.task
         examples = feeding.scoring_specs(task.shape, task.plan)
         specs = tf.TensorSpec([None], tf.int32), examples, tf.TensorSpec([2]), constants
         with model_call.explained("The model's evaluation cannot be traced into a graph"):

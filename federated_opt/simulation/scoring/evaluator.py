@@ -56,7 +56,7 @@ class Evaluator:
     ) -> None:
         """Takes the inputs as tensors in `x`."""
         self._graphs, self._chosen, self._data = graphs, experiment.model, data
-        self._task = task = graphs.tasks.first
+        self._task = task = graphs.tasks.task
         self._inputs = Inputs.of(feeding.scoring_rows(data.encoded, task.plan), x)
         self._units = tf.constant([data.encoded.target_mean, data.encoded.target_scale], tf.float32)
         self._latest: _Evaluation | None = None
@@ -182,7 +182,8 @@ class Evaluator:
 
         def run_lane(lane: int) -> None:
             for index in range(lane, len(batches), len(lanes)):
-                results[index] = [t.numpy() for t in lanes[lane].traced(batches[index], *arguments)]
+                scores = lanes[lane].on_leaves([batches[index], *arguments])
+                results[index] = [tensor.numpy() for tensor in scores]
 
         if compiled.names and not continues:
             self._task.model.reset_metrics()

@@ -26,7 +26,7 @@ from federated_opt.simulation.tasks.task_plan import LossSource
 
 
 class KerasTask(VariableTask):
-    """A `Task` whose variables belong to one thread.
+    """A `Task` that holds its weights in a Keras model.
 
     Attributes:
         call: Calls the model.
@@ -57,6 +57,13 @@ class KerasTask(VariableTask):
             self.statistics, self.described = first.statistics, first.described
         else:
             self._inspect(self._trace_pass())
+
+    @property
+    def own_variables(self) -> list[Any]:
+        """The variables that threads must not share."""
+        of_metrics = [variable for metric in self.model.metrics for variable in metric.variables]
+        scale = [] if self._loss_scale is None else [self._loss_scale.variable]
+        return [*self._variables, *self._other_buffers, *of_metrics, *scale]
 
     def for_set_weights(self, all_weights: Sequence[tf.Tensor]) -> list[np.ndarray]:
         """Returns weights as the model's `set_weights` takes them."""

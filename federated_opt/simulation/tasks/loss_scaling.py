@@ -17,7 +17,7 @@ class LossScale:
     """
 
     def __init__(self) -> None:
-        self._scale = tf.Variable(_FIRST_SCALE, trainable=False, name="loss_scale")
+        self.variable = tf.Variable(_FIRST_SCALE, trainable=False, name="loss_scale")
 
     @staticmethod
     def is_needed(model: Any) -> bool:
@@ -27,11 +27,11 @@ class LossScale:
 
     def read(self) -> tf.Tensor:
         """Returns the factor."""
-        return self._scale.read_value()
+        return self.variable.read_value()
 
     def reset(self) -> None:
         """Starts anew, for another client."""
-        self._scale.assign(_FIRST_SCALE)
+        self.variable.assign(_FIRST_SCALE)
 
     def without_overflow(
         self, loss: tf.Tensor, gradient: Gradient, repeat: Callable[[], tuple[Any, Gradient]]
@@ -43,7 +43,7 @@ class LossScale:
             return ~is_finite & tf.math.is_finite(loss) & (self.read() > 1)
 
         def with_half_the_scale(*_: tf.Tensor) -> list[tf.Tensor]:
-            self._scale.assign(self.read() / 2)
+            self.variable.assign(self.read() / 2)
             return [part for part in repeat()[1] if part is not None]
 
         first = [part for part in gradient if part is not None]

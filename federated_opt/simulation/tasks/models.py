@@ -188,7 +188,7 @@ def _function_of(model: settings.Model | Callable[..., Any]) -> tuple[Any, list[
     function = user_code.load(model.name) if isinstance(model, settings.Model) else model
     if isinstance(function, tf.keras.Model) or not callable(function):
         raise InputError(
-            "Give a function that returns a new Keras model: every thread needs its own."
+            "Give a function that returns a new Keras model: every seed needs its own."
         )
     return function, [
         p.name for p in inspect.signature(function).parameters.values()

@@ -1,4 +1,4 @@
-"""A copy of the model for each thread, and the threads."""
+"""A task, the threads that train it, and variables for each of them."""
 
 import concurrent.futures
 import random
@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError, log
+from federated_opt.learning.round.graphs import FlatFunction
 from federated_opt.simulation.data import examples
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.tasks import private_weights, weights_file
@@ -20,20 +21,33 @@ _T = TypeVar("_T")
 
 
 class TaskPool:
-    """Copies of one task, each used by one thread at a time."""
+    """One task, whose graphs are traced once and then run by each thread on its own variables.
+
+    Attributes:
+        task: The task. Its own variables are the first thread's.
+        threads: The number of threads.
+    """
 
     def __init__(
         self, make_model: Callable[[], Any], shape: DataShape, chosen: settings.Model, threads: int
     ) -> None:
         self._make_model, self._chosen = make_model, chosen
-        self.first = KerasTask(make_model(), shape, chosen)
-        self.all = [self.first, *(self._new_task() for _ in range(threads - 1))]
+        self.task, self.threads = KerasTask(make_model(), shape, chosen), threads
+        self._copies = [
+            {id(v.handle): tf.Variable(tf.convert_to_tensor(v)) for v in self.task.own_variables}
+            for _ in range(threads - 1)
+        ]
         self._pool = concurrent.futures.ThreadPoolExecutor(threads, "federated_opt")
         self._initial_weights: dict[int, tuple[tf.Tensor, ...]] = {}
 
+    def for_each_thread(self, function: FlatFunction) -> list[FlatFunction]:
+        """Returns a graph of the task in a form for each thread."""
+        handles = [{key: v.handle for key, v in copies.items()} for copies in self._copies]
+        return [function, *map(function.with_variables, handles)]
+
     def _new_task(self) -> KerasTask:
-        task = KerasTask(self._make_model(), self.first.shape, self._chosen, self.first)
-        if {id(w) for w in task.model.weights} & {id(w) for w in self.first.model.weights}:
+        task = KerasTask(self._make_model(), self.task.shape, self._chosen, self.task)
+        if {id(w) for w in task.model.weights} & {id(w) for w in self.task.model.weights}:
             raise InputError("The model function must build new layers every time it is called.")
         return task
 
@@ -68,7 +82,7 @@ class TaskPool:
                 getattr(layer, "rate", None),
                 getattr(getattr(layer, "activation", None), "__name__", None),
             )
-            for layer in self.first.model.layers
+            for layer in self.task.model.layers
         ]
         return examples.digest([weight.numpy() for weight in self.initial_weights(seed)], settings)
 
@@ -78,4 +92,4 @@ class TaskPool:
         try:
             return [jobs[0](), *(future.result() for future in others)]
         finally:
-            concurrent.futures.wait(others)  # No task may still be in use after an error.
+            concurrent.futures.wait(others)  # No variable may still be in use after an error.
