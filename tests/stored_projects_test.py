@@ -41,7 +41,7 @@ def test_sweep_extends_and_then_notices_an_edit(project):
     rows = read_csv(project / "sweep/trials.csv")
     assert fo.sweep.report(project / "sweep").exists()
     assert sweep().best["model"]["name"] == f"{project}/net.py:build"
-    assert read_csv(project / "sweep/trials.csv")[:-1] == rows
+    assert read_csv(project / "sweep/trials.csv")[:-1] == [{**row, "rounds": "2"} for row in rows]
     edit_the_model(project)
     with pytest.raises(fo.InputError, match=r"net.py has changed"):
         sweep()
