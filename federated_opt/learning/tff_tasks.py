@@ -65,7 +65,7 @@ class TffTask(VariableTask):
     def loss_sum(self, batch: Batch) -> tf.Tensor:
         return _times_size(self._forward(batch.x, training=False), batch)
 
-    def _training_pass(self, batch: Batch) -> tuple[tf.Tensor, Gradient]:
+    def training_pass(self, batch: Batch) -> tuple[tf.Tensor, Gradient]:
         with tf.GradientTape() as tape:
             loss = self._forward(batch.x, training=True)
         return _times_size(loss, batch), self._dense(tape.gradient(loss, self._trainable_variables))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import logging
 import os
@@ -60,9 +61,16 @@ def tune_process() -> None:
 
 def tune_for_command(uses_tff: bool = False) -> None:
     """Like `tune_process`, but imports TFF only for a command that is known to use it."""
-    if "tensorflow" not in sys.modules:
-        _lazy.defers_tff = not uses_tff
-    tune_process()
+    if "tensorflow" in sys.modules:
+        return
+    _lazy.defers_tff = not uses_tff
+    # The imports make a million objects that stay for good, which need never be searched.
+    gc.disable()
+    try:
+        tune_process()
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextlib.contextmanager

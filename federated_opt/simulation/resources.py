@@ -2,18 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import joblib
 import numpy as np
 
 from federated_opt.core.cache import Cache
 from federated_opt.core.errors import log
+from federated_opt.learning.round.task import Inputs
 from federated_opt.simulation.data import nests
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.data.store import DataStore
 from federated_opt.simulation.engines.engine import Host
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.given import Given
+from federated_opt.simulation.round import cohorts
 from federated_opt.simulation.scoring.batch_scores import ScoringGraphs
 from federated_opt.simulation.scoring.evaluator import Evaluator
 from federated_opt.simulation.tasks import feeding, implied_settings, models
@@ -42,6 +46,7 @@ class Resources(contextlib.ExitStack):
         self.cores = joblib.cpu_count()  # This respects affinity and container quotas.
         self._task_pools, self._evaluators = Cache(_MODELS_KEPT), Cache(_MODELS_KEPT)
         self._implied, self._usable = Cache(_MODELS_KEPT), Cache(_MODELS_KEPT)
+        self._inputs, self._draws = Cache(_MODELS_KEPT), Cache(_MODELS_KEPT)
 
     def for_thread(self, cores: int) -> "Resources":
         """Returns resources with the same data and their own models, to train beside these.
@@ -79,6 +84,30 @@ class Resources(contextlib.ExitStack):
             return TaskPool(make_model, shape, chosen, threads)
 
         return self._task_pools.get(repr((chosen, shape, threads)), make_pool)
+
+    def inputs(
+        self, experiment: settings.Experiment, data: FederatedData, tasks: TaskPool
+    ) -> Inputs:
+        """Returns the training examples, as one object for all runs that have the same."""
+
+        def make() -> tuple[FederatedData, Inputs]:
+            rows = feeding.training_rows(data, tasks.task.plan, experiment.model.class_weight)
+            # Keeping the split beside its result stops its id from being reused.
+            return data, Inputs.of(rows, self.data.input_tensors(data.encoded))
+
+        return self._inputs.get((tasks, id(data)), make)[1]
+
+    def draws(
+        self, experiment: settings.Experiment, data: FederatedData
+    ) -> Callable[[int], cohorts.Draw]:
+        """Returns `cohorts.draw` by round. Runs that go round by round together share each draw."""
+        client = dataclasses.replace(experiment.client, config={})
+        key = (
+            id(data),
+            repr((experiment.seed, experiment.clients_per_round, experiment.cohort, client)),
+        )
+        draw = functools.partial(cohorts.draw, data, experiment)  # It keeps the data's id in use.
+        return self._draws.get(key, lambda: functools.lru_cache(maxsize=1)(draw))
 
     def evaluator(
         self, experiment: settings.Experiment, data: FederatedData, tasks: TaskPool

@@ -9,22 +9,22 @@ import numpy as np
 
 from federated_opt.aggregators import DP, Sampling
 from federated_opt.core.errors import InputError, log
+from federated_opt.core.round_part import count_bytes
 from federated_opt.learning.round import faults
 from federated_opt.learning.round.client_optimizer import ClientOptimizer, zeros_of
 from federated_opt.learning.round.definition import Round, sides
 from federated_opt.learning.round.state import ClientState, RoundMetrics
-from federated_opt.learning.round.task import Inputs
 from federated_opt.simulation import builders, engines, memory_limits, personal
 from federated_opt.simulation.builders import Method
 from federated_opt.simulation.divergence import Watch
-from federated_opt.simulation.engines.engine import Cohort, Engine, RoundResult
+from federated_opt.simulation.engines.engine import Cohort, Engine, PendingRound, RoundResult
 from federated_opt.simulation.experiment import metric_names, settings
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
-from federated_opt.simulation.round import cohorts, descriptions, noise_check
+from federated_opt.simulation.round import descriptions, noise_check
 from federated_opt.simulation.round.progress import Best, ClientStore, Progress, Row
 from federated_opt.simulation.scoring.evaluator import ScoredWeights
-from federated_opt.simulation.tasks import feeding, model_call, models
+from federated_opt.simulation.tasks import model_call, models
 
 _NO_TRAINING = RoundMetrics(
     train_loss=math.nan, clients=0, weights_are_finite=True, bytes_up=0, survey_bytes=0
@@ -33,7 +33,7 @@ _NO_TRAINING = RoundMetrics(
 
 def prepare(experiment: settings.Experiment, given: Given) -> tuple[settings.Experiment, Method]:
     """Checks all that can be checked without data, and builds what the experiment names."""
-    engines.find(experiment.engine)
+    engines.check(experiment)
     models.check(experiment.model)
     if experiment.keep_weights == "best" and not experiment.data.validation_fraction:
         raise InputError(
@@ -49,6 +49,7 @@ class Trainer:
     Attributes:
         experiment: The settings, with every default filled in.
         data: The data, split for the experiment's seed.
+        inputs: The examples that clients train on.
         tasks: The model, with the threads that train it.
         evaluator: Scores weights on the data.
         sharing: Which weights each client keeps to itself.
@@ -60,7 +61,9 @@ class Trainer:
         experiment: settings.Experiment,
         resources: Resources,
         test_while_training: bool = True,
+        among_many: bool = False,
     ) -> None:
+        """With `among_many`, its rounds will be run together with those of other trainers."""
         experiment, method = prepare(experiment, resources.given)
         data_settings, self.data = resources.split(experiment)
         is_one_client = method.algorithm.baseline == "all"
@@ -72,9 +75,9 @@ class Trainer:
         )
         self.tasks = resources.tasks(self.experiment, self.data)
         self.evaluator = resources.evaluator(self.experiment, self.data, self.tasks)
+        self._among_many = among_many
         self._host, self._test_while_training = resources.host, test_while_training
-        rows = feeding.training_rows(self.data, self.tasks.task.plan, experiment.model.class_weight)
-        self._inputs = Inputs.of(rows, resources.data.input_tensors(self.data.encoded))
+        self.inputs = resources.inputs(self.experiment, self.data, self.tasks)
 
         untrained = self.tasks.initial_weights(experiment.seed)
         with faults.explained():
@@ -92,13 +95,11 @@ class Trainer:
         memory_limits.check_stack(self.experiment, self._round, self._start)
         population = self._training_data.num_clients
         capacity = memory_limits.clients_with_state(self.experiment, population, self._start)
+        self._state_bytes = capacity * count_bytes(self._start.client)
         store = ClientStore.empty(self._start.client, capacity)
         self.progress = Progress(self._start.server, store, rows=[])
-        self._watch = Watch(
-            self.experiment,
-            self._training_data,
-            lambda rows: self.evaluator.evaluate(untrained, rows)["loss"],
-        )
+        self._watch = Watch(self.experiment, self._training_data, self._untrained_loss)
+        self._draws = resources.draws(self.experiment, self._training_data)
 
     @property
     def finished(self) -> bool:
@@ -109,26 +110,41 @@ class Trainer:
     def engine(self) -> Engine:
         """Traces the round on the first call, so a fault in its maths shows here."""
         if self._engine is None:
-            engine_class = engines.find(self.experiment.engine)
+            parts = self._round, self._start, self.tasks, self._host
             with faults.explained():
-                self._engine = engine_class(self._round, self._start, self.tasks, self._host)
+                self._engine = engines.build(self.experiment, *parts, self._among_many)
             keys = descriptions.graph_keys(self._round, self._start)
             self._host.graphs.get(("noise", keys), self._check_noise)
         return self._engine
 
     def step(self) -> Row:
         """Runs one round, evaluates if it is due, and returns the round's row."""
-        before, engine = self.progress, self.engine()
+        self.engine()
         start = time.perf_counter()
-        assignments, absent = cohorts.draw(self._training_data, self.experiment, before.rounds)
-        clients = [assignment.client for assignment in assignments]
-        cohort = Cohort(self._inputs, assignments, before.clients.states_of(clients))
-        result = RoundResult(before.server, cohort.states, _NO_TRAINING)
-        if clients or self._round.server.aggregator.is_private:
-            broadcast = self._round.broadcast(before.server, before.rounds)
+        return self.end_round(self.begin_round(), start)
+
+    def begin_round(self) -> PendingRound:
+        """Draws the next round's cohort."""
+        before = self.progress
+        assignments, absent = self._draws(before.rounds)
+        states = before.clients.states_of([assignment.client for assignment in assignments])
+        broadcast = self._round.broadcast(before.server, before.rounds)
+        cohort = Cohort(self.inputs, assignments, states)
+        pending = PendingRound(
+            self.engine(), before.server, broadcast, cohort, absent, self._state_bytes
+        )
+        if not assignments and not self._round.server.aggregator.is_private:
+            pending.result = RoundResult(before.server, states, _NO_TRAINING)
+        return pending
+
+    def end_round(self, pending: PendingRound, start: float) -> Row:
+        """Runs a round that began at the time `start`, unless it has run, and records it."""
+        before, result, absent = self.progress, pending.result, pending.absent
+        if result is None:
             with model_call.failing_on_data():
-                result = engine.run_round(before.server, broadcast, cohort)
+                result = pending.engine.run_round(pending.state, pending.broadcast, pending.cohort)
         server, client_states, metrics = result
+        clients = [assignment.client for assignment in pending.cohort.assignments]
         chosen = len(clients) + absent
         row: Row = {
             "round": before.rounds + 1,
@@ -185,7 +201,7 @@ class Trainer:
         if self._fine_tuning is None or self.progress.divergence:
             return None
         final = personal.weights_of(self.kept(), self.sharing)
-        tuned = self._fine_tuning.of(final, self.data, self._inputs.tensors)
+        tuned = self._fine_tuning.of(final, self.data, self.inputs.tensors)
         with model_call.failing_on_data():
             figures = self._evaluate(tuned, with_test=True)
         for name in self.data.held_out:
@@ -242,6 +258,12 @@ class Trainer:
         survey, up = int(metrics.survey_bytes), float(metrics.bytes_up)
         known_up = {} if math.isnan(up) else {"bytes_up": int(up) + survey}
         return {**known_up, "bytes_down": chosen * self._bytes_down + survey}
+
+    def _untrained_loss(self, rows: np.ndarray) -> float:
+        return self._host.figures.get(
+            (self.evaluator, self.experiment.seed, rows.tobytes()),
+            lambda: self.evaluator.evaluate(self._start.server.weights, rows)["loss"],
+        )
 
     def _check_noise(self) -> None:
         if warning := self.noise_warning():

@@ -206,7 +206,10 @@ def _piped(plan: Plan, function: Any) -> _Subject:
 def _simulated(plan: Plan, resources: Resources) -> _Subject:
     split, inputs = _load_inputs(plan, resources)
     metric = _metric(plan, resources).name
-    return _Subject(functools.partial(Simulation, metric=metric), metric, inputs, split.summary())
+    training = functools.partial(
+        Simulation, metric=metric, among_many=plan.has_many_independent_trials
+    )
+    return _Subject(training, metric, inputs, split.summary())
 
 
 def _load_inputs(plan: Plan, resources: Resources) -> tuple[FederatedData, resuming.Inputs]:

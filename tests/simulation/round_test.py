@@ -7,7 +7,7 @@ import tensorflow as tf
 from hypothesis import strategies
 
 import federated_opt as fo
-from federated_opt.simulation.engines import local_engine
+from federated_opt.simulation.engines import client_side
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
@@ -294,6 +294,6 @@ def test_convolutional_models_learn(name):
     strategies.integers(1, 6),
 )
 def test_threads_differ_by_no_more_than_one_client(sizes, lanes):
-    shares = local_engine.balance(sizes, lanes, batch_size=0)
+    shares = client_side.balance(sizes, lanes, batch_size=0)
     assert sorted(i for share in shares for i in share) == list(range(len(sizes)))
     assert np.ptp([sum(sizes[i] for i in share) for share in shares]) <= max(sizes)

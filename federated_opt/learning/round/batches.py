@@ -75,11 +75,11 @@ class ClientData(NamedTuple):
     def batches(self, broadcast: Broadcast) -> Batches:
         """Returns the examples in batches of this round's size."""
         epoch_size, begin, end = tf.unstack(self.span)
-        return _RowBatches(self, epoch_size, begin, end, broadcast.client_settings.batch_size)
+        return RowBatches(self, epoch_size, begin, end, broadcast.client_settings.batch_size)
 
 
 @dataclasses.dataclass(frozen=True)
-class _RowBatches:
+class RowBatches:
     """Cuts a client's epochs into batches. An epoch's last batch is short, never padded."""
 
     data: ClientData
@@ -118,13 +118,17 @@ class _RowBatches:
     ) -> Nest:
         def next_batch(position: tf.Tensor, state: Nest) -> tuple[tf.Tensor, Nest]:
             size = tf.minimum(self.batch_size, self.examples - position % self.examples)
-            batch = self.data.examples.batch(tf.slice(self.data.order, [position], [size]), size)
+            batch = self.data.examples.batch(self._rows(position, size), size)
             place = Place(self._count_before(position), position)
             return position + size, step(state, batch, place)
 
-        return tf.while_loop(
-            lambda position, _: position < end, next_batch, (begin, first), parallel_iterations=1
-        )[1]
+        return self._while(lambda position, _: position < end, next_batch, (begin, first))[1]
+
+    def _rows(self, position: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+        return tf.slice(self.data.order, [position], [size])
+
+    def _while(self, condition: Nest, body: Nest, first: Nest) -> Nest:
+        return tf.while_loop(condition, body, first, parallel_iterations=1)
 
     def _count_before(self, position: tf.Tensor) -> tf.Tensor:
         """Returns the number of this round's batches before a position."""

@@ -10,9 +10,11 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
+from federated_opt.core import curves
 from federated_opt.core.errors import InputError
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.round_part import Nest, Weights, count_bytes
+from federated_opt.core.rule import Rule
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.learning.round.graphs import specs_of
 from federated_opt.learning.round.state import Broadcast
@@ -44,6 +46,10 @@ class Descent:
         hparams = self.optimizer.get_hparams(self.first_state)
         _require_rate(hparams)
         return tf.cast(hparams["learning_rate"], tf.float64)
+
+    def mean_rate(self, steps: tf.Tensor) -> tf.Tensor:
+        """Returns the mean of `rate` over a round of this many steps."""
+        return self.rate(tf.zeros_like(steps))
 
     def first_hparams(self) -> Mapping[str, tf.Tensor]:
         """Returns the hyperparameters of the round's first step."""
@@ -81,6 +87,16 @@ class _RuleDescent(Descent):
         _require_rate(self.first_state)
         clock = self.first_state["step"] + steps_taken if self.clock is None else self.clock
         return self.optimizer.learning_rate_at(self.first_state, clock)
+
+    def mean_rate(self, steps: tf.Tensor) -> tf.Tensor:
+        if self.clock is not None or _has_constant_rate(self.optimizer):
+            return super().mean_rate(steps)
+        _, total = tf.while_loop(
+            lambda taken, _: taken < steps,
+            lambda taken, total: (taken + 1, total + self.rate(taken)),
+            (tf.zeros_like(steps), tf.zeros((), tf.float64)),
+        )
+        return total / tf.cast(steps, tf.float64)
 
     def first_hparams(self) -> Mapping[str, tf.Tensor]:
         clock = self.first_state["step"] if self.clock is None else self.clock
@@ -191,6 +207,12 @@ def zeros_of(optimizer: Optimizer, state: Nest = None) -> tuple[str, ...]:
         return ()
     values = first_hparams(optimizer) if state is None else state
     return tuple(name for name in optimizer.skipped_at_zero if values[name] == 0)
+
+
+def _has_constant_rate(optimizer: RuleOptimizer) -> bool:
+    rule = optimizer.rule
+    is_plain = type(optimizer) is RuleOptimizer and type(rule).scheduled_rate is Rule.scheduled_rate
+    return is_plain and all(curve.factor is None for curve in curves.curves_of(rule).values())
 
 
 def _require_rate(hparams: Mapping[str, Nest]) -> None:

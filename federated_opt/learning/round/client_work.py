@@ -176,7 +176,7 @@ class ClientWork:
             steps=tf.cast(steps, dtype),
             weight=tf.ones((), dtype) if self.aggregator.weighting == "uniform" else examples,
             _relative_size=lambda: examples / tf.cast(settings.known("mean_examples"), dtype),
-            _mean_rate=lambda: tf.cast(_mean_rate(descent, steps), dtype),
+            _mean_rate=lambda: tf.cast(descent.mean_rate(steps), dtype),
             _hparams=lambda: hooks.floats_as(dtype, dict(descent.first_hparams())),
             _loss=lambda: tf.cast(whole.loss(), dtype),
             _full_gradient=lambda: hooks.floats_as(dtype, whole.gradient()),
@@ -224,10 +224,6 @@ class ClientWork:
 
 def _identities(structure: Nest) -> list[int]:
     return [id(tensor) for tensor in tf.nest.flatten(structure)]
-
-
-def _mean_rate(descent: Descent, steps: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_mean(tf.map_fn(descent.rate, tf.range(steps), fn_output_signature=tf.float64))
 
 
 def _times(weight: tf.Tensor, structure: Nest) -> Nest:

@@ -1,7 +1,9 @@
 """Tracing that happens once."""
 
+import collections
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -14,9 +16,9 @@ def specs_of(structure: _Nest) -> _Nest:
     return tf.nest.map_structure(lambda t: tf.TensorSpec(t.shape, t.dtype), structure)
 
 
-def stacked_specs_of(structure: _Nest) -> _Nest:
-    """The same, with a first axis of any length."""
-    return tf.nest.map_structure(lambda t: tf.TensorSpec([None, *t.shape], t.dtype), structure)
+def stacked_specs_of(structure: _Nest, rows: int | None = None) -> _Nest:
+    """The same, with a first axis of this length, or of any."""
+    return tf.nest.map_structure(lambda t: tf.TensorSpec([rows, *t.shape], t.dtype), structure)
 
 
 def trace(function: Callable[..., Any], *specs: Any) -> Any:
@@ -31,11 +33,35 @@ def operation_types(graph: tf.Graph) -> set[str]:
     return {node.op for node in (*definition.node, *inner)}
 
 
+def packer(structure: Any) -> Callable[[Iterable[Any]], Any]:
+    """Returns `tf.nest.pack_sequence_as` for one structure, which is then many times as fast."""
+    build = _builder(structure)
+    return lambda leaves: build(iter(leaves))
+
+
+def _builder(structure: Any) -> Callable[[Iterator[Any]], Any]:
+    kind = type(structure)
+    if not tf.nest.is_nested(structure):
+        return next
+    if kind in (dict, collections.OrderedDict):
+        by_key = {key: _builder(structure[key]) for key in sorted(structure)}
+        # The leaves come in sorted order, and the keys keep their own.
+        return lambda leaves: kind(
+            {**structure, **{k: build(leaves) for k, build in by_key.items()}}
+        )
+    if kind in (tuple, list) or hasattr(kind, "_make"):
+        parts, make = list(map(_builder, structure)), getattr(kind, "_make", kind)
+        return lambda leaves: make([build(leaves) for build in parts])
+    count = len(tf.nest.flatten(structure))
+    return lambda leaves: tf.nest.pack_sequence_as(structure, list(itertools.islice(leaves, count)))
+
+
 class FlatFunction:
     """Like `trace`, for calls from Python, where TensorFlow is slow to check nested arguments.
 
     Attributes:
         result: The specs of the function's result.
+        pack: Puts leaves into that structure.
         traced: The concrete function, from a flat list of tensors to another.
     """
 
@@ -46,11 +72,12 @@ class FlatFunction:
             return tf.nest.flatten(result)
 
         self.traced = trace(on_leaves, *tf.nest.flatten(specs))
+        self.pack = packer(self.result)
         self._dtypes = [spec.dtype for spec in tf.nest.flatten(specs)]
         self._captured = list(self.traced.captured_inputs)
 
     def __call__(self, *arguments: Any) -> Any:
-        return tf.nest.pack_sequence_as(self.result, self.on_leaves(tf.nest.flatten(arguments)))
+        return self.pack(self.on_leaves(tf.nest.flatten(arguments)))
 
     def on_leaves(self, leaves: Sequence[Any]) -> list[tf.Tensor]:
         """Runs the function from a flat list of tensors or arrays to another."""

@@ -22,7 +22,7 @@ class VariableTask(abc.ABC):
         self, variables: Sequence[Any], learnable: Sequence[Any], keras_models: Sequence[Any]
     ) -> None:
         """Takes all weights, those that train, and the Keras models or layers that own them."""
-        self._variables, self._keras_models = variables, keras_models
+        self.variables, self._keras_models = variables, keras_models
         identities = {id(variable) for variable in learnable}
         self.trainable: Sequence[int] = [i for i, v in enumerate(variables) if id(v) in identities]
         if not self.trainable:
@@ -37,15 +37,15 @@ class VariableTask(abc.ABC):
         self.statistics: Sequence[int] = ()
         self.described: Sequence[ModelWeight] = ()
         # Every loop and every extra evaluation shares one trace of the model.
-        self._traced_pass = tf.function(self._training_pass, autograph=False)
+        self._traced_pass = tf.function(self.training_pass, autograph=False)
 
     def read(self) -> tuple[tf.Tensor, ...]:
         """Returns the current weights, in the model's order."""
-        return read(self._variables)
+        return read(self.variables)
 
     def load(self, all_weights: Sequence[tf.Tensor]) -> None:
         """Sets all weights."""
-        assign(self._variables, all_weights)
+        assign(self.variables, all_weights)
 
     def reseed(self, seed: tf.Tensor) -> None:
         """Sets the states of the random layers."""
@@ -56,7 +56,7 @@ class VariableTask(abc.ABC):
 
     def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> None:
         for position in self._non_trainable:
-            self._variables[position].assign(all_weights[position])
+            self.variables[position].assign(all_weights[position])
         self.reseed(seed)
 
     def hold(self, weights: Weights) -> None:
@@ -83,27 +83,27 @@ class VariableTask(abc.ABC):
 
     def trained(self) -> dict[int, tf.Tensor]:
         positions = (*self.trainable, *self.statistics)
-        return {i: tf.convert_to_tensor(self._variables[i]) for i in positions}
+        return {i: tf.convert_to_tensor(self.variables[i]) for i in positions}
 
     def report(self) -> Nest:
         return ()
 
     @property
     def _buffers(self) -> list[Any]:
-        return [*(self._variables[i] for i in self.statistics), *self._other_buffers]
+        return [*(self.variables[i] for i in self.statistics), *self._other_buffers]
 
     @abc.abstractmethod
-    def _training_pass(self, batch: Batch) -> tuple[tf.Tensor, Gradient]:
+    def training_pass(self, batch: Batch) -> tuple[tf.Tensor, Gradient]:
         """Returns the batch's size times its loss in float64, and the gradient of that loss."""
 
     def _inspect(self, traced_pass: Any) -> None:
         """Reads from a traced training pass what it changes, and the order of the layers."""
-        changed = model_state.changed_by(traced_pass, self._keras_models, self._variables)
-        dtypes = [spec.dtype for spec in specs_of(self._variables)]
+        changed = model_state.changed_by(traced_pass, self._keras_models, self.variables)
+        dtypes = [spec.dtype for spec in specs_of(self.variables)]
         is_number = [dtype.is_floating or dtype in (tf.int32, tf.int64) for dtype in dtypes]
         self.statistics = [i for i in self._non_trainable if i in changed and is_number[i]]
         self.described = model_layers.describe(
-            self._variables, self.trainable, self._keras_models, traced_pass
+            self.variables, self.trainable, self._keras_models, traced_pass
         )
 
     def _dense(self, gradient: Sequence[Any]) -> Gradient:

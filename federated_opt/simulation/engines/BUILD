@@ -13,6 +13,7 @@ python_package(
         "//federated_opt/learning",
         "//federated_opt/learning/round",
         "//federated_opt/simulation/data",
+        "//federated_opt/simulation/experiment",
         "//federated_opt/simulation/round",
         "//federated_opt/simulation/tasks",
     ],

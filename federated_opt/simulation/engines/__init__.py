@@ -1,15 +1,33 @@
 """Where the clients of a round run. No engine knows a particular algorithm."""
 
 from federated_opt.core import protocol
-from federated_opt.simulation.engines.engine import Engine
+from federated_opt.core.errors import InputError
+from federated_opt.learning.round.definition import Round, Start
+from federated_opt.simulation.engines.engine import Engine, Host
 from federated_opt.simulation.engines.local_engine import LocalEngine
+from federated_opt.simulation.experiment import settings
+from federated_opt.simulation.tasks.task_pool import TaskPool
 
 
-def find(name: str) -> type[Engine]:
-    """Returns the engine that an experiment names, or says what it needs."""
-    if name == "local":
-        return LocalEngine
-    protocol.require_tff("The tff engine")
+def check(experiment: settings.Experiment) -> None:
+    """Says what the experiment's engine needs, if that is missing."""
+    if experiment.engine == "tff":
+        protocol.require_tff("The tff engine")
+        if experiment.batched:
+            raise InputError("Only the local engine batches clients; remove `batched`.")
+
+
+def build(
+    experiment: settings.Experiment,
+    definition: Round,
+    start: Start,
+    tasks: TaskPool,
+    host: Host,
+    among_many: bool,
+) -> Engine:
+    """Returns the engine that an experiment names, for a run that may be one of many."""
+    if experiment.engine == "local":
+        return LocalEngine(definition, start, tasks, host, experiment.batched, among_many)
     from federated_opt.simulation.engines.tff_engine import TffEngine  # It imports TFF.
 
-    return TffEngine
+    return TffEngine(definition, start, tasks, host)

@@ -2,15 +2,14 @@
 
 import abc
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from federated_opt.core.cache import Cache
-from federated_opt.learning.round.definition import Round, Start
 from federated_opt.learning.round.state import Broadcast, ClientState, RoundMetrics, ServerState
 from federated_opt.learning.round.task import Inputs
 from federated_opt.simulation.round.cohorts import Assignment
-from federated_opt.simulation.tasks.task_pool import TaskPool
 
 _Service = TypeVar("_Service")
 _GRAPHS_KEPT = 48
@@ -37,11 +36,12 @@ class Host(contextlib.ExitStack):
 
     Attributes:
         graphs: Traced graphs.
+        figures: Untrained models' losses.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.graphs = Cache(_GRAPHS_KEPT)
+        self.graphs, self.figures = Cache(_GRAPHS_KEPT), Cache(_GRAPHS_KEPT)
         self._services: dict[str, Any] = {}
 
     def service(
@@ -54,11 +54,33 @@ class Host(contextlib.ExitStack):
 
 
 class Engine(abc.ABC):
-    """Runs the rounds of one run. Building it traces them, so a fault in the maths shows then."""
+    """Runs the rounds of one run. Building it traces them, so a fault in the maths shows then.
 
-    @abc.abstractmethod
-    def __init__(self, definition: Round, start: Start, tasks: TaskPool, host: Host) -> None: ...
+    Attributes:
+        is_batched: Whether clients train in blocks, which those of other runs can share.
+    """
+
+    is_batched = False
 
     @abc.abstractmethod
     def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:
         """Runs each client of the cohort, and then the server."""
+
+
+@dataclasses.dataclass
+class PendingRound:
+    """A round that is ready to run.
+
+    Attributes:
+        absent: The number of clients that were chosen, but never report.
+        state_bytes: The most that the states of all the run's clients may come to take.
+        result: Its result, once it has run.
+    """
+
+    engine: Engine
+    state: ServerState
+    broadcast: Broadcast
+    cohort: Cohort
+    absent: int
+    state_bytes: int
+    result: RoundResult | None = None

@@ -1,204 +1,105 @@
-"""The `local` engine: each thread loops over its share of the cohort inside one graph."""
+"""The `local` engine: clients run in this process, one at a time on each thread or in blocks."""
 
 import functools
-import heapq
-from collections.abc import Callable, Sequence
-
-import numpy as np
-import tensorflow as tf
+from collections.abc import Hashable, Sequence
 
 from federated_opt.core.errors import InputError
-from federated_opt.core.round_part import Nest
-from federated_opt.learning.round.batches import Batches, ClientData
-from federated_opt.learning.round.client_work import ClientWork
 from federated_opt.learning.round.definition import Round, Start
-from federated_opt.learning.round.graphs import FlatFunction, specs_of, stacked_specs_of, trace
-from federated_opt.learning.round.server_work import ServerWork
-from federated_opt.learning.round.state import (
-    Broadcast,
-    ClientOutput,
-    ClientState,
-    RoundMetrics,
-    RoundSettings,
-    ServerState,
-    Stack,
-    Totals,
-    add_totals,
-    zeros,
-)
-from federated_opt.learning.round.task import Rows
+from federated_opt.learning.round.graphs import FlatFunction, specs_of
+from federated_opt.learning.round.state import Broadcast, ClientOutput, ServerState
 from federated_opt.learning.tff_aggregator import TffAggregator
-from federated_opt.simulation.engines.engine import Cohort, Engine, Host, RoundResult
+from federated_opt.simulation.engines import batching_rule
+from federated_opt.simulation.engines.batched import BatchedPhase
+from federated_opt.simulation.engines.client_side import ClientSide, Request
+from federated_opt.simulation.engines.engine import Cohort, Engine, Host, PendingRound, RoundResult
+from federated_opt.simulation.engines.threaded import ThreadedPhase
 from federated_opt.simulation.round import descriptions
-from federated_opt.simulation.round.cohorts import Assignment
-from federated_opt.simulation.tasks.keras_task import KerasTask
+from federated_opt.simulation.tasks import stateless_task
 from federated_opt.simulation.tasks.task_pool import TaskPool
 
 
 class LocalEngine(Engine):
-    """Runs clients on threads of this process."""
+    """Runs clients on threads of this process.
 
-    def __init__(self, definition: Round, start: Start, tasks: TaskPool, host: Host) -> None:
+    Attributes:
+        clients: What runs the clients' side of a round.
+    """
+
+    def __init__(
+        self,
+        definition: Round,
+        start: Start,
+        tasks: TaskPool,
+        host: Host,
+        batched: bool | None = None,
+        among_many: bool = False,
+    ) -> None:
+        """Takes the key `batched`, and whether other runs will fill this one's blocks."""
         if isinstance(definition.client.aggregator, TffAggregator):
             raise InputError('An aggregator of TFF runs on its runtime only; set engine = "tff".')
-        self._tasks = tasks
         # The two sides are kept apart, so a sweep traces each optimizer once, not each pair.
         client_key, server_key = descriptions.graph_keys(definition, start)
-        self._surveys, self._lanes, broadcast = host.graphs.get(
-            ("local clients", tasks, client_key),
-            lambda: _trace_clients(definition.client, tasks, start),
-        )
-        output, state = self._lanes[0].result, specs_of(start.server)
+        in_blocks: ClientSide | str = "it would not pay"
+        if batching_rule.pays(definition, start, among_many) if batched is None else batched:
+            in_blocks = _in_blocks(definition, start, tasks, host, client_key)
+        if isinstance(in_blocks, ClientSide):
+            self.clients, self.is_batched = in_blocks, True
+        elif batched:
+            raise InputError(f"These clients cannot be batched: {in_blocks}. Remove `batched`.")
+        else:
+            phase = functools.partial(ThreadedPhase, tasks)
+            self.clients = host.graphs.get(
+                ("threaded clients", tasks, client_key),
+                lambda: ClientSide.trace(definition.client, start, phase),
+            )
+        output, settings = self.clients.training.result, self.clients.broadcast.settings
+        step = functools.partial(definition.server.run, tasks.task)
         self._server = host.graphs.get(
             ("local server", tasks, server_key),
-            lambda: _trace_server(definition.server, tasks, state, broadcast.settings, output),
+            lambda: FlatFunction(step, specs_of(start.server), settings, *output[:2]),
         )
 
     def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:
-        sizes = [end - begin for _, begin, end in (job.span for job in cohort.assignments)]
-        busy = min(max(len(sizes), 1), len(self._lanes))  # A cohort may be empty.
-        shares = balance(sizes, busy, int(broadcast.client_settings.batch_size))
+        return self.end_round(state, *self.clients.run([Request(broadcast, cohort)])[0])
 
-        def run_on(lanes: Sequence[FlatFunction]) -> list[ClientOutput]:
-            return self._tasks.run(
-                [
-                    functools.partial(_run_lane, lane, broadcast, cohort, share)
-                    for lane, share in zip(lanes[:busy], shares, strict=True)
-                ]
-            )
-
-        if self._surveys:
-            answers: list[Nest] = [output.totals for output in run_on(self._surveys)]
-            broadcast = broadcast.with_survey(add_totals(*answers))
-        outputs = run_on(self._lanes)
-        stack, states = _in_cohort_order([(out.stack, out.state) for out in outputs], shares)
-        totals = [output.totals for output in outputs]
-        totals += [zeros(idle.result.totals) for idle in self._lanes[busy:]]
-        state, metrics = self._server(state, broadcast.settings, totals, stack)
-        return RoundResult(state, states, metrics)
+    def end_round(
+        self, state: ServerState, broadcast: Broadcast, output: ClientOutput
+    ) -> RoundResult:
+        """Runs the server, after the clients have trained on this broadcast."""
+        state, metrics = self._server(state, broadcast.settings, output.totals, output.stack)
+        return RoundResult(state, output.state, metrics)
 
 
-def balance(sizes: Sequence[int], lanes: int, batch_size: int) -> list[list[int]]:
-    """Shares out positions in the cohort: the largest client first, to the least loaded thread."""
-    shares: list[list[int]] = [[] for _ in range(lanes)]
-    loads = [(0, lane) for lane in range(lanes)]
-    for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
-        load, lane = loads[0]
-        shares[lane].append(position)
-        # Starting and finishing a client costs about as much as one more batch.
-        heapq.heapreplace(loads, (load + sizes[position] + batch_size, lane))
-    return shares
+def run_together(rounds: Sequence[PendingRound]) -> None:
+    """Fills in the results of several runs' rounds, whose clients share blocks where they can."""
+    groups: dict[Hashable, list[tuple[LocalEngine, PendingRound]]] = {}
+    for pending in rounds:
+        if isinstance(engine := pending.engine, LocalEngine) and pending.result is None:
+            key = id(engine.clients), id(pending.cohort.inputs)
+            groups.setdefault(key, []).append((engine, pending))
+    for group in groups.values():
+        requests = [Request(pending.broadcast, pending.cohort) for _, pending in group]
+        clients = group[0][0].clients
+        for (engine, pending), trained in zip(group, clients.run(requests), strict=True):
+            pending.result = engine.end_round(pending.state, *trained)
 
 
-def _run_lane(
-    lane: FlatFunction, broadcast: Broadcast, cohort: Cohort, share: list[int]
-) -> ClientOutput:
-    jobs: list[Assignment] = [cohort.assignments[position] for position in share]
-    ends = np.cumsum([0] + [len(job.order) for job in jobs]).tolist()
-    table = np.array(
-        [(ends[i], ends[i + 1], job.seed, *job.span) for i, job in enumerate(jobs)], np.int64
-    ).reshape(-1, 6)
-    order = np.concatenate([np.zeros(0, np.int32), *(job.order for job in jobs)])
-    states = tf.nest.map_structure(lambda stacked: stacked[share], cohort.states)
-    return lane(broadcast, cohort.inputs.tensors, order, table, states)
+def _in_blocks(
+    definition: Round, start: Start, tasks: TaskPool, host: Host, key: Hashable
+) -> ClientSide | str:
+    """Returns the batched clients, or the reason why there are none."""
+    if reason := stateless_task.obstacle(tasks.task):
+        return reason
+    blocks = batching_rule.blocks_for(definition, start, tasks.task)
 
+    def trace() -> ClientSide | str:
+        task = stateless_task.StatelessTask(tasks.task, blocks.rows)
+        phase = functools.partial(BatchedPhase, tasks, task, blocks.clients)
+        try:
+            return ClientSide.trace(definition.client, start, phase)
+        except Exception as error:
+            # A fault of the user's own shows here too, and is then raised as the threads raise it.
+            ClientSide.trace(definition.client, start, functools.partial(ThreadedPhase, tasks))
+            return f"TensorFlow cannot vectorize the round ({str(error).splitlines()[0]:.200})"
 
-def _in_cohort_order(by_lane: Sequence[Nest], shares: Sequence[list[int]]) -> Nest:
-    if not tf.nest.flatten(by_lane[0]):
-        return by_lane[0]
-    order = np.argsort(np.concatenate(shares))
-    return tf.nest.map_structure(lambda *rows: np.concatenate(rows)[order], *by_lane)
-
-
-def _trace_clients(
-    work: ClientWork, tasks: TaskPool, start: Start
-) -> tuple[list[FlatFunction], list[FlatFunction], Broadcast]:
-    """Returns each thread's survey, if any, and its training, with the specs of their broadcast."""
-
-    def survey(*arguments: Nest) -> ClientOutput:
-        answer: Nest = work.survey(*arguments)
-        return ClientOutput(answer, (), ClientState())
-
-    broadcast, state = specs_of((start.broadcast, start.client))
-    surveys = []
-    if work.has_survey:
-        surveys = tasks.for_each_thread(_trace_lane(survey, tasks.task, broadcast, state))
-        broadcast = broadcast.with_survey(surveys[0].result.totals)
-    return (
-        surveys,
-        tasks.for_each_thread(_trace_lane(work.run, tasks.task, broadcast, state)),
-        broadcast,
-    )
-
-
-def _trace_lane(
-    work: Callable[[KerasTask, Broadcast, Batches, ClientState], ClientOutput],
-    task: KerasTask,
-    broadcast_spec: Broadcast,
-    state_spec: ClientState,
-) -> FlatFunction:
-    """Returns a function that runs several clients, adds their totals and stacks the rest."""
-    data_spec = ClientData.specs(task.specs)
-    one_client = trace(
-        lambda broadcast, data, state: work(task, broadcast, data.batches(broadcast), state),
-        broadcast_spec,
-        data_spec,
-        state_spec,
-    )
-    output: ClientOutput = one_client.structured_outputs
-    own_specs = specs_of((output.stack, output.state))
-
-    def many_clients(
-        broadcast: Broadcast,
-        examples: Rows,
-        order: tf.Tensor,
-        table: tf.Tensor,
-        states: ClientState,
-    ) -> ClientOutput:
-        """Each line of `table` has a client's limits in `order`, its seed and its span."""
-
-        def add_client(index: tf.Tensor, totals: Totals, rows: Nest) -> Nest:
-            first, end, seed, *positions = tf.unstack(table[index])
-            span = tf.cast(tf.stack(positions), tf.int32)
-            state = tf.nest.map_structure(lambda stacked: stacked[index], states)
-            client = one_client(
-                broadcast, ClientData(examples, order[first:end], span, seed), state
-            )
-            own = tf.nest.flatten((client.stack, client.state))
-            rows = [array.write(index, row) for array, row in zip(rows, own, strict=True)]
-            return index + 1, add_totals(totals, client.totals), rows
-
-        count = tf.shape(table)[0]
-        no_rows = [
-            tf.TensorArray(spec.dtype, count, element_shape=spec.shape)
-            for spec in tf.nest.flatten(own_specs)
-        ]
-        _, totals, rows = tf.while_loop(
-            lambda index, *_: index < count,
-            add_client,
-            (0, zeros(output.totals), no_rows),
-            parallel_iterations=1,
-        )
-        stacked = tf.nest.pack_sequence_as(own_specs, [array.stack() for array in rows])
-        return ClientOutput(totals, *stacked)
-
-    table_spec = tf.TensorSpec([None, 6], tf.int64)
-    specs = data_spec.examples, data_spec.order, table_spec, stacked_specs_of(state_spec)
-    return FlatFunction(many_clients, broadcast_spec, *specs)
-
-
-def _trace_server(
-    work: ServerWork,
-    tasks: TaskPool,
-    state: ServerState,
-    settings: RoundSettings,
-    lane: ClientOutput,
-) -> FlatFunction:
-    """Returns the server's side, as a function that takes each thread's totals."""
-
-    def step(
-        state: ServerState, settings: RoundSettings, totals: list[Totals], stack: Stack
-    ) -> tuple[ServerState, RoundMetrics]:
-        return work.run(tasks.task, state, settings, add_totals(*totals), stack)
-
-    return FlatFunction(step, state, settings, [lane.totals] * tasks.threads, lane.stack)
+    return host.graphs.get(("batched clients", tasks, key, blocks), trace)

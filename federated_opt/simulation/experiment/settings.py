@@ -260,6 +260,7 @@ class Experiment(Table):
     engine: str = option("local", choices=("local", "tff"))
     divergence_factor: float = option(100.0, between(1))
     threads: int | None = option(None, between(1, 1024))
+    batched: bool | None = None
     checkpoint_every: int | None = option(None, _COUNT)
     tensorboard: bool = False
     keep_weights: str = option("last", choices=("last", "best"))

@@ -1,12 +1,13 @@
 """What the rounds of a run have produced so far."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from federated_opt.learning.round.graphs import packer
 from federated_opt.learning.round.state import ClientState, ServerState
 
 Row: TypeAlias = dict[str, Any]
@@ -21,6 +22,7 @@ class ClientStore:
     """
 
     _first: ClientState
+    _pack: Callable[[list[np.ndarray]], ClientState]
     _arrays: list[np.ndarray]
     _rows: dict[int, int]
     _waiting: tuple[Sequence[int], list[np.ndarray]] = ((), [])
@@ -33,7 +35,7 @@ class ClientStore:
             # The system supplies the memory of a row only once it is written.
             arrays.append(np.zeros((capacity + 1, *tensor.shape), tensor.dtype.as_numpy_dtype))
             arrays[-1][0] = tensor.numpy()
-        return cls(first, arrays, {})
+        return cls(first, packer(first), arrays, {})
 
     def clients(self) -> list[int]:
         """Returns the clients that have a state of their own."""
@@ -44,7 +46,7 @@ class ClientStore:
         """Returns the states of these clients, stacked along a first axis."""
         self._write_waiting()
         rows = [self._rows.get(client, 0) for client in clients]
-        return tf.nest.pack_sequence_as(self._first, [array[rows] for array in self._arrays])
+        return self._pack([array[rows] for array in self._arrays])
 
     def private_after(self, clients: Sequence[int], states: ClientState) -> "Private":
         """Returns a copy of all private weights, as they are once these states are stored.

@@ -51,10 +51,11 @@ class ScoringGraphs:
         load = FlatFunction(self._load, specs_of(task.read()))
         self._loads = tasks.for_each_thread(load)[:threads]
 
-    def load(self, weights: Sequence[tf.Tensor]) -> None:
-        """Sets the weights that the lanes score."""
-        for load in self._loads:
+    def load(self, weights: Sequence[tf.Tensor], threads: int) -> Sequence[FlatFunction]:
+        """Returns the lanes of up to this many threads, after giving them these weights."""
+        for load in self._loads[:threads]:
             load.on_leaves(weights)
+        return self.lanes[:threads]
 
     @functools.cached_property
     def with_constants(self) -> FlatFunction:

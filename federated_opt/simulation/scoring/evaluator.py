@@ -1,6 +1,7 @@
 """Scores weights on held-out rows. It runs in this process, whatever the engine."""
 
 import functools
+import math
 import operator
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -75,8 +76,7 @@ class Evaluator:
         if callable(weights):
             scores, compiled = self._scores_by_owner(weights, rows)
         else:
-            self._graphs.load(weights)
-            scores, compiled = self._scores(self._graphs.lanes, rows)
+            scores, compiled = self._scores(self._lanes_with(weights, rows), rows)
         self._latest = _Evaluation(weights, rows, scores)
         return self._figures(rows, scores, compiled)
 
@@ -157,11 +157,14 @@ class Evaluator:
         clients, starts = np.unique(owners[order], return_index=True)
         parts: list[BatchScores] = []
         for client, own in zip(clients.tolist(), np.split(rows[order], starts[1:]), strict=True):
-            self._graphs.load(weights_of(client))
-            scores, compiled = self._scores(self._graphs.lanes, own, continues=bool(parts))
+            lanes = self._lanes_with(weights_of(client), own)
+            scores, compiled = self._scores(lanes, own, continues=bool(parts))
             parts.append(scores)
         joined = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
         return nests.take(joined, np.argsort(order)), compiled
+
+    def _lanes_with(self, weights: Sequence[tf.Tensor], rows: np.ndarray) -> Sequence[FlatFunction]:
+        return self._graphs.load(weights, threads=max(1, math.ceil(len(rows) / self._batch_size)))
 
     def _scores(
         self,
@@ -189,10 +192,10 @@ class Evaluator:
             self._task.model.reset_metrics()
         with model_call.failing_on_data():
             self._graphs.tasks.run([functools.partial(run_lane, n) for n in range(len(lanes))])
-        last, logs = tf.nest.pack_sequence_as(lanes[0].result, results[-1])
+        last, logs = lanes[0].pack(results[-1])
         count = len(tf.nest.flatten(last))
         joined = [np.concatenate([result[i] for result in results]) for i in range(count)]
-        return tf.nest.pack_sequence_as(last, joined), compiled.read(logs)
+        return lanes[0].pack(joined + results[-1][count:])[0], compiled.read(logs)
 
     def _figures(self, rows: np.ndarray, scores: BatchScores, compiled: Figures) -> Figures:
         own = {n: float(v[0]) for n, v in self._own_figures(rows, scores, np.zeros(1, int)).items()}
@@ -240,7 +243,7 @@ class Evaluator:
             return trivial.from_targets(task, self._chosen, y)
         if task.plan.has_mask:  # Only the model can say where, so a sample has to do.
             train_rows = train_rows[:: 1 + len(train_rows) // _MOST_ROWS_FOR_MASKS]
-            mask = self._scores(self._graphs.lanes, train_rows)[0].mask
+            mask = self._scores(self._graphs.lanes[:1], train_rows)[0].mask
         labels, is_counted = self._labels(train_rows, mask)
         return trivial.from_labels(task, self._chosen, task.plan.readout, labels, is_counted)
 

@@ -63,7 +63,7 @@ class KerasTask(VariableTask):
         """The variables that threads must not share."""
         of_metrics = [variable for metric in self.model.metrics for variable in metric.variables]
         scale = [] if self._loss_scale is None else [self._loss_scale.variable]
-        return [*self._variables, *self._other_buffers, *of_metrics, *scale]
+        return [*self.variables, *self._other_buffers, *of_metrics, *scale]
 
     def for_set_weights(self, all_weights: Sequence[tf.Tensor]) -> list[np.ndarray]:
         """Returns weights as the model's `set_weights` takes them."""
@@ -75,7 +75,7 @@ class KerasTask(VariableTask):
     def places_in_set_weights(self, positions: Sequence[int]) -> list[int]:
         """Returns where the weights at these positions stand in what `set_weights` takes."""
         places = {id(weight): place for place, weight in enumerate(self.model.weights)}
-        return [places[id(self._variables[position])] for position in positions]
+        return [places[id(self.variables[position])] for position in positions]
 
     def can_learn_from(self, all_weights: Sequence[tf.Tensor], examples: Rows) -> bool:
         """Returns whether the gradient is finite too, since a ReLU can hide NaN from the loss."""
@@ -145,11 +145,11 @@ class KerasTask(VariableTask):
         with model_call.explained("The model's training cannot be traced into a graph"):
             traced = self._traced_pass.get_concrete_function(batch)
         model_state.warn_of_hidden_state(
-            traced, self.model, [*self._variables, *self._random_states]
+            traced, self.model, [*self.variables, *self._random_states]
         )
         return traced
 
-    def _training_pass(self, batch: Batch) -> tuple[tf.Tensor, Gradient]:
+    def training_pass(self, batch: Batch) -> tuple[tf.Tensor, Gradient]:
         scale = None if self._loss_scale is None else self._loss_scale.read()
         loss, gradient = self.objective.gradient(batch, self._trainable_variables, scale)
         dense = list(self._dense(gradient))

@@ -21,9 +21,11 @@ class Objective(abc.ABC):
 
     Attributes:
         ignored_class: A label that the loss passes over.
+        keras_loss: The first output's loss, if it was named or compiled.
     """
 
     ignored_class: int | None = None
+    keras_loss: Any = None
 
     def __init__(self, call: ModelCall) -> None:
         self._call = call
@@ -99,7 +101,7 @@ class DefaultLoss(Objective):
 
 
 class PlainLoss(DefaultLoss):
-    """The default loss without masks, weights or loss scaling, in far fewer operations."""
+    """The default loss without masks, sample weights or loss scaling, in far fewer operations."""
 
     def gradient(
         self, batch: Batch, variables: Sequence[Any], scale: tf.Tensor | None
@@ -107,6 +109,9 @@ class PlainLoss(DefaultLoss):
         with tf.GradientTape() as tape:
             losses = self._by_label(batch.y, self._call(batch.x, training=True))
             penalties = self._penalties(losses.dtype)
+            for weights in tf.nest.flatten(batch.sample_weight):  # Only padded batches have any.
+                weights = tf.reshape(weights, [-1, *[1] * (losses.shape.rank - 1)])
+                losses *= tf.cast(weights, losses.dtype)
         y = batch.y
         terms = tf.reduce_sum(tf.cast(y >= 0, tf.int32)) if self._may_be_padded else tf.size(y)
         share = tf.math.divide_no_nan(tf.ones((), losses.dtype), tf.cast(terms, losses.dtype))
@@ -144,7 +149,7 @@ class OwnLoss(Objective):
 
     def __init__(self, call: ModelCall, plan: TaskPlan, loss: Any, has_padding: bool) -> None:
         super().__init__(call)
-        self._loss, self._plan = loss, plan
+        self.keras_loss, self._plan = loss, plan
         readout = plan.readout
         gets_classes = readout is not None and readout.kind != VALUES and not plan.reads_targets
         self._adapts_classes = gets_classes and bool(keras_losses.kind_of(loss))
@@ -169,7 +174,7 @@ class OwnLoss(Objective):
             is_label = is_label if self._plan.has_mask else _mean_weights(is_label, tf.float32)
             weights = is_label * (1.0 if weights is None else readout.per_label(weights))
             y = tf.maximum(y, 0)
-        if self._adapts_classes and not keras_losses.is_sparse(self._loss):
+        if self._adapts_classes and not keras_losses.is_sparse(self.keras_loss):
             y = tf.one_hot(y, readout.width) if readout.width > 1 else tf.cast(y, tf.float32)
         if y.dtype.is_floating:
             y = tf.reshape(y, [-1, *self._first_output_shape])

@@ -10,6 +10,7 @@ python_package(
         "//federated_opt/core",
         "//federated_opt/simulation",
         "//federated_opt/simulation/data",
+        "//federated_opt/simulation/engines",
         "//federated_opt/simulation/experiment",
         "//federated_opt/simulation/round",
         "//federated_opt/sweep/planning",

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import threading
+import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -50,7 +51,7 @@ def run(
                     reason = queue.should_prune(trial.name, answer)
                 answer = runner.advance(reason)
             with changed:
-                queue.finish(answer)
+                queue.finish(typing.cast(Outcome, answer))
                 busy.remove(runner)
                 changed.notify_all()
 

@@ -3,9 +3,11 @@
 import dataclasses
 import math
 import threading
+import time
 from collections.abc import Generator
 
 from federated_opt.core.errors import InputError
+from federated_opt.simulation.engines.engine import PendingRound
 from federated_opt.simulation.experiment import metric_names, settings
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.round.progress import Row
@@ -18,25 +20,35 @@ _SETTING_UP = threading.Lock()
 
 @dataclasses.dataclass(frozen=True)
 class Simulation:
-    """The simulator's `Training`."""
+    """The simulator's `Training`.
+
+    Attributes:
+        among_many: Whether the sweep has enough independent trials to train them as one batch.
+    """
 
     resources: Resources
     metric: str
+    among_many: bool = False
 
     def __call__(
         self, experiment: settings.Experiment, outcome: Outcome
-    ) -> Generator[None, None, None]:
+    ) -> Generator[PendingRound | None, None, None]:
         with _SETTING_UP:
-            trainer = Trainer(experiment, self.resources, test_while_training=False)
-            trainer.engine()
+            trainer = Trainer(experiment, self.resources, False, self.among_many)
+            is_batched = trainer.engine().is_batched
             baseline = trainer.evaluator.baseline
         if len(outcome.curves) == 1:
             outcome.experiment = trainer.experiment.to_dict()
+            if is_batched and self.among_many:
+                outcome.experiment["batched"] = True  # By itself, this run might not be.
         traffic: list[int] = []
         curve, sent = outcome.curves[-1], 0.0
         outcome.traffic.append(traffic)
         while not trainer.finished:
-            row = trainer.step()
+            start, pending = time.perf_counter(), trainer.begin_round()
+            if is_batched:
+                yield pending
+            row = trainer.end_round(pending, start)
             outcome.rounds = outcome.rounds_trained + 1
             sent += row.get("bytes_up", math.nan) + row["bytes_down"]
             if _has_diverged(trainer, outcome):
@@ -44,7 +56,7 @@ class Simulation:
             if "validation_loss" in row:
                 curve.append([row["round"], self._value_in(row)])
                 traffic += [] if math.isnan(sent) else [int(sent)]
-            yield
+            yield None
         figures = trainer.metrics()
         if fine_tuned := trainer.fine_tuned():
             figures, last = fine_tuned[1], trainer.kept().round

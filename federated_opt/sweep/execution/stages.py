@@ -9,7 +9,8 @@ from typing import Any
 
 from federated_opt.simulation import own_code, progress_bars
 from federated_opt.simulation.resources import Resources
-from federated_opt.sweep.execution import confirmation, local_pool, ray_pool
+from federated_opt.simulation.trainer import Trainer
+from federated_opt.sweep.execution import batched_pool, confirmation, local_pool, ray_pool
 from federated_opt.sweep.execution.search import Search
 from federated_opt.sweep.execution.trial_runner import Training, TrialQueue
 from federated_opt.sweep.planning.plan import Plan
@@ -78,11 +79,23 @@ class Stages:
                     self.on_trial(sweep_folder.trial_rows([outcome], self.plan.keys)[0])
 
             queue.on_finish = show
-            if self.ray is None:
+            if self.ray is None and self._is_batched():
+                batched_pool.run(queue, self.training(self.resources))
+            elif self.ray is None:
                 local_pool.run(queue, self.resources, self.training, self.plan.can_run_side_by_side)
             elif queue.most_at_once:
                 cores = int(self.plan.base.get("threads", 1))
                 ray_pool.run(self.ray, queue, self._job_for_ray(queue.seeds), cores)
+
+    def _is_batched(self) -> bool:
+        """Returns whether the trials are many, and the first of them is trained in blocks."""
+        if not self.plan.has_many_independent_trials or not self.search.most_at_once:
+            return False
+        try:
+            trainer = Trainer(self.plan.probes()[0], self.resources, among_many=True)
+            return trainer.engine().is_batched
+        except Exception:  # Its trial will fail with that error, and the others go on.
+            return False
 
     def _job_for_ray(self, seeds: int) -> ray_pool.Job:
         given = dataclasses.replace(self.resources.given, data=None)

@@ -3,11 +3,14 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Generator
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from federated_opt.core.errors import InputError
 from federated_opt.simulation.experiment import settings, user_code
 from federated_opt.sweep.results.outcomes import Outcome
+
+if TYPE_CHECKING:
+    from federated_opt.simulation.engines.engine import PendingRound
 
 
 class SweepError(InputError):
@@ -18,6 +21,9 @@ class Observation(NamedTuple):
     """The first seed's `[round, metric]` so far, on which a trial may be stopped."""
 
     curve: list[list[float]]
+
+
+Answer: TypeAlias = "Observation | PendingRound | Outcome"
 
 
 class TrialQueue(Protocol):
@@ -52,8 +58,11 @@ class Training(Protocol):
 
     def __call__(
         self, experiment: settings.Experiment, outcome: Outcome
-    ) -> Generator[None, None, None]:
-        """Pauses after each round, and adds to the outcome's last curve, its rounds and scores."""
+    ) -> Generator["PendingRound | None", None, None]:
+        """Pauses after each round, and adds to the outcome's last curve, its rounds and scores.
+
+        Before a round it may offer that round, to be run together with those of other trials.
+        """
 
 
 class TrialRunner:
@@ -63,17 +72,18 @@ class TrialRunner:
         interrupted: Set from another thread to raise `KeyboardInterrupt` before the next round.
     """
 
-    def __init__(self, training: Training, seeds: int) -> None:
-        self._training, self._seeds = training, seeds
+    def __init__(self, training: Training, seeds: int, offers_rounds: bool = False) -> None:
+        """With `offers_rounds`, it also pauses at each round that the training offers."""
+        self._training, self._seeds, self._offers_rounds = training, seeds, offers_rounds
         self.interrupted = False
 
-    def start(self, trial: Outcome) -> Observation | Outcome:
+    def start(self, trial: Outcome) -> Answer:
         """Runs a trial, given its name, point and experiment, up to the first pause."""
         self._outcome = Outcome(trial.name, trial.point, trial.experiment, rounds=0)
         self._steps = self._train(self._outcome)
         return self.advance(reason_to_stop=None)
 
-    def advance(self, reason_to_stop: str | None) -> Observation | Outcome:
+    def advance(self, reason_to_stop: str | None) -> Answer:
         """Runs on to the next pause or to the end, unless told to stop."""
         outcome = self._outcome
         try:
@@ -89,7 +99,7 @@ class TrialRunner:
             outcome.reason = " ".join(f"{type(error).__name__}: {error}".split())[:500]
         return outcome
 
-    def _train(self, outcome: Outcome) -> Generator[Observation, None, None]:
+    def _train(self, outcome: Outcome) -> Generator[Answer, None, None]:
         tables = {name: table for name, table in outcome.experiment.items() if name != "sweep"}
         first = settings.Experiment.parse(tables)
         for repeat in range(self._seeds):
@@ -97,9 +107,14 @@ class TrialRunner:
             curve: list[list[float]] = []
             outcome.curves.append(curve)
             with contextlib.closing(self._training(experiment, outcome)) as rounds:
-                for number, _ in enumerate(rounds, 1):
+                number = 0
+                for pending in rounds:
                     if self.interrupted:
                         raise KeyboardInterrupt
+                    if pending is not None:
+                        yield from [pending] if self._offers_rounds else []
+                        continue
+                    number += 1
                     if repeat == 0 and curve and curve[-1][0] == number < experiment.rounds:
                         yield Observation(list(curve))
             if outcome.status != "completed":

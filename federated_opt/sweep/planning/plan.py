@@ -25,6 +25,8 @@ _LOOKS_UNDER_A_BUDGET = 10  # Evaluations in a trial, at each of which it may be
 # What `Candidate.to_plain` gave for each candidate: at first, and after each widening.
 RecordedSpaces = Sequence[Sequence[Mapping[str, Any]]]
 
+_FEWEST_IN_A_BATCH = 16  # Fewer trials would not repay the longer tracing.
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -62,6 +64,14 @@ class Plan:
         is_adaptive = not self.takes_turns and (settings.sampler == "tpe" or settings.prune)
         is_plain = self.base.get("engine", "local") == "local" and "threads" not in self.base
         return is_plain and not is_adaptive and not {"engine", "threads"} & set(self.keys)
+
+    @property
+    def has_many_independent_trials(self) -> bool:
+        """Whether trials can be trained as one batch, and each candidate has enough to fill it."""
+        settings = self.settings
+        if settings.pipeline or settings.prune or settings.sampler == "tpe" or self.takes_turns:
+            return False
+        return len(self.schedule()) >= _FEWEST_IN_A_BATCH * len(self.candidates)
 
     @property
     def takes_turns(self) -> bool:
