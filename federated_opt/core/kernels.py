@@ -6,6 +6,7 @@ The rest runs as plain operations.
 
 import collections
 import functools
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import tensorflow as tf
 from federated_opt.core import batching, inspection
 from federated_opt.core.batching import Batch, Leaf, Slots
 from federated_opt.core.declarations import is_built_in
+from federated_opt.core.errors import InputError
 from federated_opt.core.maths import Maths, Scalars
 
 # Elements times passes over them. Below this, launching XLA costs more than fusing saves.
@@ -67,7 +69,7 @@ def _update_batches(
     load: collections.Counter[tuple[int, ...]] = collections.Counter()
     for batch in batches:
         load[tuple(batch.leaf.weight.shape)] += batch.leaf.weight.shape.num_elements() or 0
-    heaviest = dict(load.most_common(_MOST_COMPILED)) if maths.compilable else {}
+    heaviest = dict(load.most_common(_MOST_COMPILED)) if maths.compilable and _may_use_xla() else {}
 
     results = []
     for batch in batches:
@@ -80,6 +82,13 @@ def _update_batches(
         weight, changed = update(batch.leaf, scalars)
         results.append((weight, {**batch.leaf.slots, **changed}))
     return results
+
+
+def _may_use_xla() -> bool:
+    value = os.environ.get("FEDOPT_XLA") or "1"
+    if value not in ("0", "1"):
+        raise InputError(f"FEDOPT_XLA must be 0 (off) or 1 (on), found {value!r}.")
+    return value == "1"
 
 
 def _passes(maths: Maths, batch: Batch, scalars: Scalars) -> int:

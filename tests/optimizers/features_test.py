@@ -242,3 +242,22 @@ def test_an_optimizer_loads_no_sweep_library():
         "assert not {'pandas', 'optuna', 'ray'} & (set(sys.modules) - before)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_xla_can_be_switched_off(monkeypatch):
+    weights = random_tensors([(1000, 1000)])
+
+    def step():
+        optimizer = fo.build_adamw(0.1)
+        traced = tf.function(lambda: descend(optimizer, weights, [weights])[1], autograph=False)
+        definition = traced.get_concrete_function().graph.as_graph_def()
+        return traced(), any("_XlaMustCompile" in f.attr for f in definition.library.function)
+
+    with_xla, is_compiled = step()
+    monkeypatch.setenv("FEDOPT_XLA", "0")
+    without_xla, is_still_compiled = step()
+    assert is_compiled and not is_still_compiled
+    assert_close(without_xla, with_xla)
+    monkeypatch.setenv("FEDOPT_XLA", "off")
+    with pytest.raises(fo.InputError, match="FEDOPT_XLA must be 0"):
+        step()
