@@ -154,3 +154,21 @@ def test_no_worker_survives(tmp_path, victim, blow, status):
             process.kill()
     assert process.returncode == status and "Traceback" not in error
     wait_until(lambda: not worker.is_running(), seconds=10)
+
+
+@pytest.mark.tff
+def test_command_imports_tff_only_if_the_users_code_does(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import sys, tensorflow as tf, federated_opt as fo\n"
+        "def build(input_shape, num_outputs):\n"
+        "    if not hasattr(fo, 'has_looked'):\n"
+        "        fo.has_looked = fo.build_adamw(0.1)\n"
+        "        assert 'tensorflow_federated' not in sys.modules\n"
+        "    import tensorflow_federated as tff\n"
+        "    assert isinstance(fo.has_looked, tff.learning.optimizers.Optimizer)\n"
+        "    layers = [tf.keras.layers.Flatten(), tf.keras.layers.Dense(num_outputs)]\n"
+        "    return tf.keras.Sequential([tf.keras.Input(input_shape), *layers])\n"
+    )
+    model = f"--set=model.name={tmp_path}/mine.py:build"
+    done = helpers.fedopt("run", "--set=rounds=1", model, "--out", tmp_path / "run")
+    assert done.returncode == 0, done.stderr

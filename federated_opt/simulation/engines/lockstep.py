@@ -13,6 +13,7 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
+from federated_opt.simulation.engines import member_sums
 
 # Takes a condition, a body and their first arguments, as `tf.while_loop` does.
 Loop: TypeAlias = Callable[[Callable[..., tf.Tensor], Callable[..., Nest], Nest], Nest]
@@ -33,9 +34,10 @@ def vectorized(function: Callable[[Nest, Loop], Nest], stacked: Nest) -> Nest:
     The function gets a row, and what it must use in place of `tf.while_loop`.
 
     Raises:
-        ValueError: If an operation has no vectorized form.
+        ValueError: If an operation inside a loop has no vectorized form.
     """
-    return _Lockstep(function, stacked).run()
+    with member_sums.in_a_fixed_order():
+        return _Lockstep(function, stacked).run()
 
 
 class _Lockstep:
@@ -93,4 +95,6 @@ class _Lockstep:
             return result
 
         rows = self._stacked, tuple(self._loop_results), state
-        return tf.vectorized_map(for_one, rows, fallback_to_while_loop=False, warn=False)
+        # An operation without a vectorized form runs member by member: too slow for every step.
+        is_inside_a_loop = bool(tf.nest.flatten(state))
+        return tf.vectorized_map(for_one, rows, not is_inside_a_loop, warn=False)

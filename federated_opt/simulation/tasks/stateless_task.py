@@ -27,11 +27,11 @@ def obstacle(task: KerasTask) -> str | None:
     for layer in task.model._flatten_layers():
         kind = type(layer)
         if kind.__name__ not in (*PLAIN_LAYERS, *_CONTAINERS) or not _is_of_keras(kind):
-            return f"the model has a {kind.__name__}"
+            return f"the model has the layer {kind.__name__}"
         activation = getattr(layer, "activation", None)
         if layer.activity_regularizer or not (activation is None or _is_of_keras(activation)):
             return "a layer has an activity regularizer, or an activation of your own"
-        if layer.dtype_policy.name not in ("float32", "float64"):
+        if kind.__name__ != "InputLayer" and layer.dtype_policy.name not in ("float32", "float64"):
             return f"the model computes in {layer.dtype_policy.name}"
     plan = task.plan
     if plan.readout is None or task.shape.has_padding or nests.has_padding(task.specs.x):

@@ -1,0 +1,57 @@
+"""Grids whose trials are trained as one batch."""
+
+import numpy as np
+import pytest
+
+import federated_opt as fo
+from federated_opt.simulation.engines import local_engine
+from tests import helpers
+
+RATES = {"client.learning_rate": [0.01, 0.03, 0.1, 0.3], "server.learning_rate": [0.5, 1, 2, 1e30]}
+GRID = {
+    "rounds": 4,
+    "eval_every": 2,
+    "clients_per_round": 3,
+    "data": {"partition": "dirichlet", "clients": 12},
+    "model": {"name": "linear"},
+    "algorithm": {"name": "scaffold"},
+    "sweep": {"metric": "loss", "seeds": 2, "space": RATES},
+}
+
+
+@pytest.fixture(scope="module")
+def batch(tmp_path_factory):
+    """The sweep, and the most trials that shared a round."""
+    run_together, sizes = local_engine.run_together, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            local_engine, "run_together", lambda r: (sizes.append(len(r)), run_together(r))
+        )
+        return fo.sweep.run(GRID, out=tmp_path_factory.mktemp("batch")), max(sizes)
+
+
+def test_trials_in_a_batch_equal_trials_on_threads(batch):
+    result, together = batch
+    threads = fo.sweep.run({**GRID, "batched": False})
+    assert together == 16
+    assert [trial["status"] for trial in result.trials] == (["completed"] * 3 + ["diverged"]) * 4
+    for ours, theirs in zip(result.trials, threads.trials, strict=True):
+        assert ours["score"] == pytest.approx(theirs["score"], rel=1e-5)
+
+
+def test_best_file_reproduces_its_trial_exactly(batch):
+    result, _ = batch
+    runs = [fo.simulation.run(result.folder / "best.toml", overrides={"seed": s}) for s in (0, 1)]
+    losses = [run.metrics["validation_loss"] for run in runs]
+    assert np.mean(losses) == result.winners[0]["score"]
+
+
+def test_interrupted_batch_resumes_to_the_same_table(batch, tmp_path):
+    def interrupt(trial):
+        if trial["status"] == "completed":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fo.sweep.run(GRID, out=tmp_path, on_trial=interrupt)
+    assert 0 < len(helpers.read_csv(tmp_path / "trials.csv")) < 16
+    assert fo.sweep.run(GRID, out=tmp_path).trials == batch[0].trials
