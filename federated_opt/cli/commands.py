@@ -32,6 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
             engine=arguments.engine,
             out=arguments.out,
             progress=True,
+            ray=arguments.ray,
         )
     seconds = statistics.median(row["round_seconds"] for row in result.history)
     if result.reason:

@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="DIR",
             help="the folder to write or resume; default: in runs/ or sweeps/",
         )
+    run.add_argument("--ray", metavar="ADDRESS", help="train the clients on this Ray cluster")
     sweep.add_argument("--ray", metavar="ADDRESS", help="run the trials on this Ray cluster")
     report = add("report", "Write an HTML report on a sweep, or on several runs.")
     report.add_argument(

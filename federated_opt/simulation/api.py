@@ -15,7 +15,7 @@ from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm
 from federated_opt.core.errors import InputError, log
 from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation import own_code, personal, progress_bars
+from federated_opt.simulation import client_workers, cluster, own_code, personal, progress_bars
 from federated_opt.simulation.data import splitting
 from federated_opt.simulation.experiment import experiment_file, metric_names, settings, user_code
 from federated_opt.simulation.given import Given
@@ -83,6 +83,7 @@ def run(
     aggregator: Aggregator | None = None,
     on_round: Callable[[dict[str, Any]], object] | None = None,
     progress: bool = False,
+    ray: str | None = None,
 ) -> RunResult:
     """Trains a model by federated averaging, or by another federated algorithm.
 
@@ -104,6 +105,7 @@ def run(
             aggregation factories.
         on_round: Called with each round's row of metrics.
         progress: Whether to describe the data and show a progress bar.
+        ray: The address of a running Ray cluster, whose workers share each round's clients.
 
     Raises:
         InputError: If a setting, the data or the folder cannot be used.
@@ -112,13 +114,19 @@ def run(
     folder = None if out is None else Path(out)
     with user_code.frozen(), Resources(given) as resources:
         with user_code.exit_is_failure():
-            trainer = _set_up(given.load_experiment(experiment, overrides, engine), resources)
+            parsed = _parse(given.load_experiment(experiment, overrides, engine), ray)
+            trainer = Trainer(parsed, resources, cohorts_a_call=1 if ray is None else 0)
+            for note in splitting.unused_keys(parsed.data, trainer.experiment.data):
+                log.warning(note)
             if isinstance(experiment, str | os.PathLike):
                 _compare_with_origin(Path(experiment).parent, folder, trainer, given)
             if progress:
                 print(f"Data: {trainer.data.description()}", flush=True)
             # It runs every metric, so a fault in one shows before the training.
             baseline = metric_names.of_set("test", trainer.evaluator.baseline)
+            if ray is not None:
+                workers = client_workers.started(ray, parsed, trainer, resources)
+                trainer.spread(resources.enter_context(workers))
             record = None if folder is None else _open_folder(folder, trainer, resources)
         if progress and trainer.progress.rounds:
             print(f"Resuming after round {trainer.progress.rounds}.", flush=True)
@@ -174,7 +182,7 @@ def _finish(
     )
 
 
-def _set_up(tables: dict[str, Any], resources: Resources) -> Trainer:
+def _parse(tables: dict[str, Any], ray: str | None) -> settings.Experiment:
     sweep = tables.pop("sweep", None)
     if "params" in tables or (isinstance(sweep, Mapping) and "pipeline" in sweep):
         raise InputError(
@@ -184,10 +192,11 @@ def _set_up(tables: dict[str, Any], resources: Resources) -> Trainer:
     if sweep is not None:
         log.warning("[sweep] is read by `fedopt sweep` only; this is a single run.")
     parsed = settings.Experiment.parse(tables)
-    trainer = Trainer(parsed, resources)
-    for note in splitting.unused_keys(parsed.data, trainer.experiment.data):
-        log.warning(note)
-    return trainer
+    if ray is not None:
+        if parsed.engine != "local":
+            raise InputError('`--ray` shares out the local engine only; set engine = "local".')
+        cluster.check_address(ray)
+    return parsed
 
 
 def _compare_with_origin(origin: Path, out: Path | None, trainer: Trainer, given: Given) -> None:

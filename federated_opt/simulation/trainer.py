@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+import typing
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from federated_opt.simulation import builders, engines, memory_limits, personal
 from federated_opt.simulation.builders import Method
 from federated_opt.simulation.divergence import Watch
 from federated_opt.simulation.engines.engine import Cohort, Engine, PendingRound, RoundResult
+from federated_opt.simulation.engines.local_engine import LocalEngine
+from federated_opt.simulation.engines.ray_engine import RayEngine, Workers
 from federated_opt.simulation.experiment import metric_names, settings
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
@@ -26,6 +29,7 @@ from federated_opt.simulation.round.progress import Best, ClientStore, Progress,
 from federated_opt.simulation.scoring.evaluator import ScoredWeights
 from federated_opt.simulation.tasks import model_call, models
 
+_SAMPLE = 256
 _NO_TRAINING = RoundMetrics(
     train_loss=math.nan, clients=0, weights_are_finite=True, bytes_up=0, survey_bytes=0
 )
@@ -61,9 +65,9 @@ class Trainer:
         experiment: settings.Experiment,
         resources: Resources,
         test_while_training: bool = True,
-        among_many: bool = False,
+        cohorts_a_call: float = 1,
     ) -> None:
-        """With `among_many`, its rounds will be run together with those of other trainers."""
+        """For `cohorts_a_call`, see `LocalEngine`."""
         experiment, method = prepare(experiment, resources.given)
         data_settings, self.data = resources.split(experiment)
         is_one_client = method.algorithm.baseline == "all"
@@ -75,7 +79,7 @@ class Trainer:
         )
         self.tasks = resources.tasks(self.experiment, self.data)
         self.evaluator = resources.evaluator(self.experiment, self.data, self.tasks)
-        self._among_many = among_many
+        self._cohorts_a_call = cohorts_a_call
         self._host, self._test_while_training = resources.host, test_while_training
         self.inputs = resources.inputs(self.experiment, self.data, self.tasks)
 
@@ -112,10 +116,19 @@ class Trainer:
         if self._engine is None:
             parts = self._round, self._start, self.tasks, self._host
             with faults.explained():
-                self._engine = engines.build(self.experiment, *parts, self._among_many)
+                self._engine = engines.build(self.experiment, *parts, self._cohorts_a_call)
             keys = descriptions.graph_keys(self._round, self._start)
             self._host.graphs.get(("noise", keys), self._check_noise)
         return self._engine
+
+    def spread(self, workers: Workers) -> None:
+        """Has these workers train the clients from now on."""
+        self._engine = RayEngine(typing.cast(LocalEngine, self.engine()), workers)
+
+    def first_loss(self) -> float:
+        """Returns the untrained loss on a few training rows, which tells two set-ups apart."""
+        rows = self.data.to_evaluate(self.data.client_rows)
+        return self._untrained_loss(rows[:: 1 + len(rows) // _SAMPLE]) if len(rows) else math.nan
 
     def step(self) -> Row:
         """Runs one round, evaluates if it is due, and returns the round's row."""

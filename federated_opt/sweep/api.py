@@ -14,7 +14,7 @@ import pandas as pd
 from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm
 from federated_opt.core.errors import InputError, check_names, log
-from federated_opt.simulation import own_code
+from federated_opt.simulation import cluster, own_code
 from federated_opt.simulation.data import splitting
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.experiment import experiment_file, metric_names, names, user_code
@@ -23,7 +23,6 @@ from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.scoring.evaluator import Evaluator
 from federated_opt.simulation.storage import files
 from federated_opt.sweep.execution import pipeline as pipelines
-from federated_opt.sweep.execution import ray_pool
 from federated_opt.sweep.execution.search import Search
 from federated_opt.sweep.execution.simulated import Simulation
 from federated_opt.sweep.execution.stages import Stages
@@ -126,7 +125,7 @@ def run(
                     f"`{key}` cannot be swept while it is given in Python; remove one of them."
                 )
         if ray is not None:
-            ray_pool.check_address(ray)
+            cluster.check_address(ray)
         resources.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         subject = (

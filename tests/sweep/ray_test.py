@@ -1,8 +1,10 @@
-"""Sweeps on a real Ray instance, on loopback only."""
+"""Runs and sweeps on a real Ray instance, on loopback only."""
 
 import os
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
 import federated_opt as fo
 from tests import helpers
@@ -34,9 +36,17 @@ def address():
     ray.shutdown()
 
 
-def test_same_table_with_a_killed_worker_and_no_shared_files(address, grid, tmp_path, monkeypatch):
+def kill_workers(most=None):
     import ray
 
+    actors = ray._private.state.actors().values()
+    pids = [actor["Pid"] for actor in actors if actor["State"] == "ALIVE"][:most]
+    for pid in pids:
+        os.kill(pid, 9)
+    return pids
+
+
+def test_same_table_with_a_killed_worker_and_no_shared_files(address, grid, tmp_path, monkeypatch):
     from federated_opt.sweep.execution.search import Search
 
     code = tmp_path / "mine.py"
@@ -51,11 +61,7 @@ def test_same_table_with_a_killed_worker_and_no_shared_files(address, grid, tmp_
     def kill_the_workers_once(search, name, observation):
         if not killed:
             code.unlink()  # From here on, only the copy that the driver sent is left.
-            killed.extend(
-                a["Pid"] for a in ray._private.state.actors().values() if a["State"] == "ALIVE"
-            )
-            for pid in killed:
-                os.kill(pid, 9)
+            killed.extend(kill_workers())
         return should_prune(search, name, observation)
 
     monkeypatch.setattr(Search, "should_prune", kill_the_workers_once)
@@ -103,3 +109,70 @@ def test_budgeted_pipeline_gives_the_table_of_one_machine(address):
         fo.sweep.run(tables, pipeline=train, ray=address).trials
         == fo.sweep.run(tables, pipeline=train).trials
     )
+
+
+def test_run_equals_local_with_client_state_a_survey_and_a_killed_worker(address, tmp_path):
+    class Remembering(fo.algorithms.Mime):
+        """A class of the program's own, which no worker could import."""
+
+    overrides = {"rounds": 5, "data.partition": "dirichlet", "data.clients": 12}
+    overrides.update({"clients_per_round": 5, "model.name": "linear", "client.momentum": 0.5})
+    overrides["aggregator"] = {"name": "top_k", "fraction": 0.9}
+    killed = []
+
+    def kill_one(row):
+        killed.extend(kill_workers(1) if row["round"] == 2 else [])
+
+    common = {"overrides": overrides, "algorithm": Remembering()}
+    spread = fo.simulation.run(**common, ray=address, on_round=kill_one, out=tmp_path)
+    here = fo.simulation.run(**common)
+    assert killed
+    helpers.assert_close(spread.weights, here.weights, 1e-5)
+    assert spread.metrics == pytest.approx(here.metrics, 1e-5)
+
+
+def test_run_command_stacks_updates_and_resumes_without_ray(address, tmp_path):
+    overrides = {"aggregator.name": "median", "client.momentum": 0.5, "client.keep_state": "true"}
+    options = [f"--set={key}={value}" for key, value in {**overrides, "rounds": 3}.items()]
+    assert helpers.fedopt("run", *options, "--ray", address, "--out", tmp_path).returncode == 0
+    overrides.update({"client.keep_state": True, "rounds": 4})
+    resumed = fo.simulation.run(overrides=overrides, out=tmp_path)
+    helpers.assert_close(resumed.weights, fo.simulation.run(overrides=overrides).weights, 1e-5)
+
+
+def test_workers_get_the_precision_policy_and_no_gpu(address):
+    driver = os.getpid()
+
+    def model(input_shape, num_outputs):
+        assert tf.keras.mixed_precision.global_policy().name == "float64"
+        assert os.getpid() == driver or os.environ["HIP_VISIBLE_DEVICES"] == ""
+        layers = [tf.keras.layers.Flatten(), tf.keras.layers.Dense(num_outputs)]
+        return tf.keras.Sequential([tf.keras.Input(input_shape), *layers])
+
+    tf.keras.mixed_precision.set_global_policy("float64")
+    try:
+        result = sweep({"client.learning_rate": [0.1]}, model=model, ray=address)
+    finally:
+        tf.keras.mixed_precision.set_global_policy("float32")
+    assert result.trials[0]["status"] == "completed"
+
+
+def test_model_that_differs_on_a_worker_is_refused(address):
+    def model(input_shape, num_outputs):
+        shift = np.random.default_rng(os.getpid()).normal(size=num_outputs) * 5
+        layers = [tf.keras.layers.Flatten(), tf.keras.layers.Dense(num_outputs)]
+        layers.append(tf.keras.layers.Lambda(lambda logits: logits + shift))
+        return tf.keras.Sequential([tf.keras.Input(input_shape), *layers])
+
+    overrides = {"clients_per_round": 1, "model.outputs": "logits"}
+    with pytest.raises(fo.InputError, match="on a Ray worker, but"):
+        fo.simulation.run(overrides=overrides, model=model, ray=address)
+
+
+def test_worker_that_fits_on_no_node_is_refused(address):
+    with pytest.raises(fo.InputError, match=r"3 cores on one node.* largest has 2"):
+        fo.simulation.run(overrides={"threads": 3}, ray=address)
+    with pytest.raises(fo.InputError, match="3 cores on one node"):
+        sweep(overrides={"threads": 3}, ray=address)
+    with pytest.raises(fo.InputError, match="local engine only"):
+        fo.simulation.run(engine="tff", ray=address)

@@ -23,11 +23,11 @@ def build(
     start: Start,
     tasks: TaskPool,
     host: Host,
-    among_many: bool,
+    cohorts_a_call: float,
 ) -> Engine:
-    """Returns the engine that an experiment names, for a run that may be one of many."""
+    """Returns the engine that an experiment names."""
     if experiment.engine == "local":
-        return LocalEngine(definition, start, tasks, host, experiment.batched, among_many)
+        return LocalEngine(definition, start, tasks, host, experiment.batched, cohorts_a_call)
     from federated_opt.simulation.engines.tff_engine import TffEngine  # It imports TFF.
 
     return TffEngine(definition, start, tasks, host)

@@ -29,12 +29,12 @@ class Blocks(NamedTuple):
     rows: int
 
 
-def pays(definition: Round, start: Start, among_many: bool) -> bool:
+def pays(definition: Round, start: Start, cohorts_a_call: float) -> bool:
     """Returns whether steps are small, and there are enough clients to keep a block busy."""
     weights = sum(weight.shape.num_elements() for weight in start.server.weights)
     sizes, cohort = _sizes(definition), definition.clients_per_round or 1
     typical_largest = np.quantile(sizes, 1 - 1 / (cohort + 1))
-    is_busy = among_many or cohort * sizes.mean() >= _FEWEST_CLIENTS * typical_largest
+    is_busy = cohorts_a_call * cohort * sizes.mean() >= _FEWEST_CLIENTS * typical_largest
     return bool(is_busy) and weights * _rows(definition) <= _LARGEST_STEP
 
 

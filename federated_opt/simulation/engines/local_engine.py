@@ -32,15 +32,18 @@ class LocalEngine(Engine):
         tasks: TaskPool,
         host: Host,
         batched: bool | None = None,
-        among_many: bool = False,
+        cohorts_a_call: float = 1,
     ) -> None:
-        """Takes the key `batched`, and whether other runs will fill this one's blocks."""
+        """Takes the key `batched`, and how many cohorts will be there to fill a call's blocks.
+
+        That is a fraction on a Ray worker, none on its driver, and any number in a large grid.
+        """
         if isinstance(definition.client.aggregator, TffAggregator):
             raise InputError('An aggregator of TFF runs on its runtime only; set engine = "tff".')
         # The two sides are kept apart, so a sweep traces each optimizer once, not each pair.
         client_key, server_key = descriptions.graph_keys(definition, start)
         in_blocks: ClientSide | str = "it would not pay"
-        if batching_rule.pays(definition, start, among_many) if batched is None else batched:
+        if batching_rule.pays(definition, start, cohorts_a_call) if batched is None else batched:
             in_blocks = _in_blocks(definition, start, tasks, host, client_key)
         if isinstance(in_blocks, ClientSide):
             self.clients, self.is_batched = in_blocks, True

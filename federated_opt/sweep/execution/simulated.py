@@ -34,7 +34,8 @@ class Simulation:
         self, experiment: settings.Experiment, outcome: Outcome
     ) -> Generator[PendingRound | None, None, None]:
         with _SETTING_UP:
-            trainer = Trainer(experiment, self.resources, False, self.among_many)
+            cohorts_a_call = math.inf if self.among_many else 1
+            trainer = Trainer(experiment, self.resources, False, cohorts_a_call)
             is_batched = trainer.engine().is_batched
             baseline = trainer.evaluator.baseline
         if len(outcome.curves) == 1:

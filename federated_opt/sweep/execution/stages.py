@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from federated_opt.simulation import own_code, progress_bars
+from federated_opt.simulation import cluster, progress_bars
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.trainer import Trainer
 from federated_opt.sweep.execution import batched_pool, confirmation, local_pool, ray_pool
@@ -85,19 +86,16 @@ class Stages:
                 local_pool.run(queue, self.resources, self.training, self.plan.can_run_side_by_side)
             elif queue.most_at_once:
                 cores = int(self.plan.base.get("threads", 1))
-                ray_pool.run(self.ray, queue, self._job_for_ray(queue.seeds), cores)
+                shipment = cluster.Shipment.of(self.resources, self.plan.probes())
+                job = ray_pool.Job(shipment, queue.seeds, self.training)
+                ray_pool.run(self.ray, queue, job, cores)
 
     def _is_batched(self) -> bool:
         """Returns whether the trials are many, and the first of them is trained in blocks."""
         if not self.plan.has_many_independent_trials or not self.search.most_at_once:
             return False
         try:
-            trainer = Trainer(self.plan.probes()[0], self.resources, among_many=True)
+            trainer = Trainer(self.plan.probes()[0], self.resources, cohorts_a_call=math.inf)
             return trainer.engine().is_batched
         except Exception:  # Its trial will fail with that error, and the others go on.
             return False
-
-    def _job_for_ray(self, seeds: int) -> ray_pool.Job:
-        given = dataclasses.replace(self.resources.given, data=None)
-        registered = own_code.registered(self.plan.probes(), given)
-        return ray_pool.Job(self.resources.data.loaded, given, registered, seeds, self.training)
