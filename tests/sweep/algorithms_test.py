@@ -81,7 +81,7 @@ def test_baselines_and_a_fixed_server_step_are_not_searched_over_the_server():
 def test_baseline_runs_once_beside_all_aggregators_and_the_snippet_is_a_federated_one(tmp_path):
     space = {"algorithm.name": ["fedavg", "pooled"], "aggregator.name": ["mean", "top_k"]}
     result = sweep({**space, "client.epochs": [1]}, out=tmp_path)
-    assert [row["method"] for row in result.winners] == ["Pooled", "FedAvg", "FedAvg, top_k"]
+    assert [row["method"] for row in result.winners] == ["Pooled", "FedAvg", "FedAvg (top_k)"]
     assert len(result.trials) == 3
     assert "best that has one: FedAvg." in fo.sweep.report(tmp_path).read_text()
 

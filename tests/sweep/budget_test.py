@@ -8,10 +8,12 @@ import statistics
 import pytest
 
 import federated_opt as fo
+from federated_opt.sweep.planning import plan
 from tests.helpers import snapshot
 from tests.sweep import grids
 from tests.sweep.pipelines import BOTH_RATES, RATES, bowl, distance, rates_of, sweep
 
+RATE = "client.learning_rate"
 SERVERS = {"server.optimizer": ["adam", "adamw", "fed_yogi"]}
 
 
@@ -161,3 +163,20 @@ def test_candidate_without_a_range_gets_a_warning(caplog):
 def test_budget_that_cannot_work_is_refused(table, message):
     with pytest.raises(fo.InputError, match=message):
         sweep(table)
+
+
+def test_space_that_drops_a_schedule_or_the_rates_says_so(caplog):
+    cosine = {"schedule": "cosine", "value": 0.1, "decay_steps": 4}
+    overrides = {"client.learning_rate": cosine}
+    plan.make({"client": {"learning_rate": cosine}, "sweep": {"space": {f"{RATE}.value": [0.1]}}})
+    plan.make({"rounds": 2, "sweep": {"budget": 40, "space": SERVERS}})
+    assert "not used" not in caplog.text and "No rate" not in caplog.text
+    sweep({"space": {RATE: [0.1]}}, overrides=overrides)
+    assert "The schedule in `client.learning_rate` is not used" in caplog.text
+    plan.make({"rounds": 2, "sweep": {"budget": 90, "space": {**SERVERS, "client.epochs": [1, 2]}}})
+    assert "No rate is searched for fed_yogi" in caplog.text
+
+
+def test_no_advice_to_widen_a_key_that_changes_nothing():
+    result = sweep({"space": {"params.unused": [1, 2], RATE: [1e-9, 1e-8]}})
+    assert [RATE in warning for warning in result.warnings] == [True]

@@ -85,6 +85,7 @@ def test_sweep_that_never_got_going_takes_other_settings(tmp_path):
         (lambda trial: iter([{"loss": 1}] * 11), {}, "went on after its last round"),
         (lambda trial: iter([{"loss": 1}] + [{}] * 9), {}, "no final score"),
         (lambda trial: iter([{"reward": 1}] * 10), {}, "Set sweep.direction"),
+        (lambda trial: iter([{"client_work": {"loss": 1}}] * 10), {}, "flat dictionary"),
         (bowl, {"sweep.metric": "accuracy"}, "no accuracy.*It yielded: loss"),
         (bowl, {"sweep.metric": "test_loss"}, "never rank"),
         (bowl, {"client.batch_size": 8}, "call it `params.batch_size`"),

@@ -161,3 +161,24 @@ def test_parts_for_a_paper_hold_the_sweeps_figures(grid, tmp_path):
     assert grid.figures().keys() == fo.sweep.figures(grid.folder).keys()
     line = grid.figures()["curves"].axes[0].lines[0]
     assert line.get_ydata()[-1] == pytest.approx(best["score"])
+
+
+def test_method_that_diverged_stays_in_the_tables(runs, tmp_path):
+    tables = {"rounds": 12, "model": {"name": "linear"}, "server": {"learning_rate": 1e38}}
+    fo.simulation.run(tables, out=tmp_path / "lost")
+    fo.sweep.report([runs / "a", tmp_path / "lost"], out=tmp_path / "r.html")
+    assert "FedAvg (lost) & diverged" in (tmp_path / "r-table.tex").read_text()
+    candidates = {"Fine": {"server": {"learning_rate": [1]}}}
+    candidates["Lost"] = {"server": {"learning_rate": [1e38]}}
+    result = fo.sweep.run({**tables, "rounds": 2, "sweep": {"candidates": candidates}})
+    assert "For Lost, no trial completed." in result.warnings
+
+
+def test_score_on_target_is_drawn_at_its_value():
+    def train(trial):
+        yield from [{"loss": trial.client_optimizer.get_config()["learning_rate"]}] * trial.rounds
+
+    space = {"client.learning_rate": [0.1, 0.11, 0.12, 0.13, 0.14, 0.15, 0.16, 0.5, 0.9]}
+    result = fo.sweep.run({"rounds": 1, "sweep": {"space": space, "target": 0.6}}, pipeline=train)
+    drawn = result.figures()["sensitivity"].axes[0].lines[0].get_ydata()
+    assert drawn[-2] == 0.5 and pd.isna(drawn[-1])

@@ -9,7 +9,6 @@ python_package(
     deps = [
         "//federated_opt/core",
         "//federated_opt/simulation",
-        "//federated_opt/simulation/data",
         "//federated_opt/simulation/engines",
         "//federated_opt/simulation/experiment",
         "//federated_opt/simulation/round",

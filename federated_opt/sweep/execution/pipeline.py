@@ -100,6 +100,11 @@ class Pipeline:
             outcome.metric = column_of(self.sweep.metric)
         if outcome.metric is None and by_column:
             usual = [name for name in map(column_of, ("accuracy", "loss")) if name in by_column]
+            if not usual and any(isinstance(value, Mapping) for value in by_column.values()):
+                raise SweepError(
+                    "The pipeline must yield a flat dictionary of numbers, such as "
+                    f'{{"loss": 0.3}}. Pick them out of {listing(figures)}.'
+                )
             if not usual and len(by_column) > 1:
                 raise SweepError(f"Set `sweep.metric` to one of: {listing(figures)}.")
             try:

@@ -89,6 +89,7 @@ class Stages:
                 shipment = cluster.Shipment.of(self.resources, self.plan.probes())
                 job = ray_pool.Job(shipment, queue.seeds, self.training)
                 ray_pool.run(self.ray, queue, job, cores)
+            bar.set_postfix_str("", refresh=False)  # Later trials may have overtaken that best.
 
     def _is_batched(self) -> bool:
         """Returns whether the trials are many, and the first of them is trained in blocks."""

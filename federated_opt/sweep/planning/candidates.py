@@ -171,6 +171,7 @@ def _candidate(
         key: dimensions.parse(key, entry, _takes_whole_numbers(key, entry, classes))
         for key, entry in {**entries, **request.space}.items()
     }
+    _warn_of_lost_schedules(base, space)
     is_declared = not shared and not request.space
     if is_declared:
         unsearched = settings.FEDERATION_TABLES if algorithm.baseline else ()
@@ -183,6 +184,19 @@ def _candidate(
             _warn_if_unsearched(declared, table, base[table], compared)
     name = {} if request.name is None else {CANDIDATE: request.name}
     return Candidate(base, {**name, **request.values}, space, is_declared=is_declared)
+
+
+def _warn_of_lost_schedules(base: dict[str, Any], space: Mapping[str, Dimension]) -> None:
+    written = dict(experiment_file.flatten(base))
+    for key, dimension in space.items():
+        lists_schedules = any(isinstance(value, Mapping) for value in dimension.extremes())
+        if f"{key}.schedule" in written and not lists_schedules:
+            log.warning(
+                "The schedule in `%s` is not used: the swept numbers take its place. To keep it, "
+                "sweep one of its parts, such as `%s.value`.",
+                key,
+                key,
+            )
 
 
 def _warn_if_unsearched(

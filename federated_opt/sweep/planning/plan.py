@@ -19,13 +19,12 @@ from federated_opt.sweep.planning.candidates import Candidate, Point, make_candi
 from federated_opt.sweep.planning.dimensions import Interval, Sweep
 
 _TRIALS = 20
-_FEW_TRIALS = 5
+_FEW_TRIALS = 10
 _LOOKS_UNDER_A_BUDGET = 10  # Evaluations in a trial, at each of which it may be stopped.
+_FEWEST_IN_A_BATCH = 16  # Fewer trials would not repay the longer tracing.
 
 # What `Candidate.to_plain` gave for each candidate: at first, and after each widening.
 RecordedSpaces = Sequence[Sequence[Mapping[str, Any]]]
-
-_FEWEST_IN_A_BATCH = 16  # Fewer trials would not repay the longer tracing.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -262,6 +261,13 @@ def _check_budget(plan: Plan, budget: int) -> None:
             budget // least,
             f"{_TRIALS * least:,}",
         )
+    for candidate in plan.candidates if plan.settings.pipeline is None else ():
+        if not candidate.is_declared and not any("learning_rate" in key for key in candidate.space):
+            log.warning(
+                "No rate is searched for %s, since your keys take the place of the declared "
+                "ranges. Add a range for `client.learning_rate` or `server.learning_rate`.",
+                candidate.title,
+            )
     experiment = Experiment.parse(plan.base)
     if plan.settings.pipeline is None and experiment.eval_every > max(1, experiment.rounds / 3):
         log.warning("With so few evaluations no trial can be stopped early; remove `eval_every`.")

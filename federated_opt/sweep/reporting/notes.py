@@ -8,8 +8,8 @@ from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
 
-# Less privacy always scores better, so their best value is no finding.
-_PRIVACY_KEYS = ("aggregator.epsilon", "aggregator.noise_multiplier", "aggregator.delta")
+# A seed is luck, and less privacy always scores better, so their best value is no finding.
+_NO_FINDINGS = ("seed", "aggregator.epsilon", "aggregator.noise_multiplier", "aggregator.delta")
 
 
 class Note(NamedTuple):
@@ -60,12 +60,17 @@ def of_sweep(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[Note
         for repeat in ranking.finalists
         if repeat.score is None
     ]
+    losers = {trial.optimizers: trial for trial in ranking.trials} if ranking.winners else {}
+    for winner in ranking.winners.values():
+        del losers[winner.optimizers]
+    found += [_about(ranking, trial, "no trial completed.") for trial in losers.values()]
     for winner in ranking.winners.values():
         candidate = next(c for c in spaces if c["fixed"].items() <= winner.point.items())
         own = [trial for trial in ranking.trials if trial.optimizers == winner.optimizers]
         for key, entry in candidate["space"].items():
             value, dimension = winner.point[key], dimensions.parse(key, entry)
-            if key in _PRIVACY_KEYS or not (side := dimension.edge(value)):
+            is_tied = any(t.score == winner.score and t.point[key] != value for t in own)
+            if key in _NO_FINDINGS or is_tied or not (side := dimension.edge(value)):
                 continue
             start = f"the best {key} ({dimensions.show(value)}) is"
             tried = {trial.point[key] for trial in own}

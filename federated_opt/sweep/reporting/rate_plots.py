@@ -33,10 +33,12 @@ def sensitivity(ranking: Ranking) -> Figure:
     kept = [
         scores[round(0.8 * (len(scores) - 1))],
         *(w.score or 0 for w in ranking.winners.values()),
+        *([] if ranking.target is None else [ranking.target]),
     ]
     low, high = min(kept), max(kept)
     figure = Figure((WIDTH, 4.2), layout="constrained")
     panels = figure.subplots(1, len(roles), sharey=True, squeeze=False)[0]
+    at_the_rim = []
     for axes, role in zip(panels, roles, strict=True):
         lines = []
         for finalist, style in styled(ranking.finalists, ranking):
@@ -50,7 +52,7 @@ def sensitivity(ranking: Ranking) -> Figure:
             lines += axes.plot(rates, inside, linestyle="-" if is_a_line else "", **style)
             if not is_inside.all():
                 rim = 0.02 if metric.higher_is_better else 0.98
-                axes.plot(
+                at_the_rim += axes.plot(
                     rates[~is_inside],
                     np.full((~is_inside).sum(), rim),
                     "v" if metric.higher_is_better else "^",
@@ -60,7 +62,8 @@ def sensitivity(ranking: Ranking) -> Figure:
                 )
         use_logarithms(axes, "x")
         axes.set_xlabel(f"{role} rate")
-    annotate(figure, ranking, lines, [ranking.label(f) for f in ranking.finalists])
+    names = [ranking.label(finalist) for finalist in ranking.finalists][: len(lines)]
+    annotate(figure, ranking, [*lines, *at_the_rim[:1]], [*names, "off the scale"])
     panels[0].margins(y=0.08)
     return figure
 
@@ -101,7 +104,17 @@ def maps(ranking: Ranking) -> Figure:
     for axes in panels[len(firsts) :]:
         axes.set_axis_off()
     shrink = min(1, 1.6 / rows)
-    figure.colorbar(colours, ax=list(panels), label=metric.label, shrink=shrink, aspect=30)
+    beyond = "min" if rising else "max"
+    figure.colorbar(
+        colours, ax=list(panels), label=metric.label, shrink=shrink, aspect=30, extend=beyond
+    )
+    marks = {
+        label: mark
+        for axes in panels
+        for mark, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if marks:
+        figure.legend(marks.values(), marks, loc="outside lower center", ncols=len(marks))
     return figure
 
 
@@ -122,14 +135,17 @@ def _is_a_grid(trials: Sequence[Outcome]) -> bool:
 
 def _dots(axes: Any, trials: Sequence[Outcome], metric: Metric, colours: Any) -> None:
     def draw(members: Sequence[Outcome], **style: Any) -> None:
-        axes.scatter(*([_rate(t, role) for t in members] for role in ("server", "client")), **style)
+        if members:
+            places = ([_rate(t, role) for t in members] for role in ("server", "client"))
+            axes.scatter(*places, **style)
 
     completed = outcomes.ranked(trials, metric)[::-1]  # The best are drawn last, and so on top.
-    draw([t for t in trials if t.status == "pruned"], s=28, facecolors="none", edgecolors=_GREY)
-    draw([t for t in trials if t.status == "diverged"], s=28, marker="x", color=_RED)
+    pruned, diverged = ([t for t in trials if t.status == s] for s in ("pruned", "diverged"))
+    draw(pruned, s=28, facecolors="none", edgecolors=_GREY, label="stopped early")
+    draw(diverged, s=28, marker="x", color=_RED, label="diverged")
     fills = [colours.to_rgba(trial.score) for trial in completed]
     draw(completed, s=45, facecolors=fills, edgecolors="#333333", linewidths=0.4)
-    draw(completed[-1:], s=190, facecolors="none", edgecolors="black", linewidths=1.3)
+    draw(completed[-1:], s=190, facecolors="none", edgecolors="black", linewidths=1.3, label="best")
     for side in "xy":
         use_logarithms(axes, side)
     axes.margins(0.1)

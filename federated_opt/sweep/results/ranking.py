@@ -39,7 +39,8 @@ class Ranking:
         cls, sweep: Sweep, metric: Metric, trials: Sequence[Outcome], repeats: Mapping[str, Outcome]
     ) -> "Ranking":
         """Scores what a folder stores, as the `[sweep]` table now says."""
-        window = sweep.score_window
+        curves = [curve for one in (*trials, *repeats.values()) for curve in one.curves]
+        window = min(sweep.score_window, max([1, *map(len, curves)]))
         repeats = {name: repeat.averaged(window) for name, repeat in repeats.items()}
         return cls([t.averaged(window) for t in trials], metric, sweep.target, repeats, window)
 
@@ -57,6 +58,8 @@ class Ranking:
     @functools.cached_property
     def finalists(self) -> list[Outcome]:
         """The winners or, if confirmed, their repeats: best first, incomplete ones last."""
+        if not self.is_sweep:
+            return [*self.winners.values(), *(run for run in self.trials if run.score is None)]
         if not self.is_confirmed:
             return list(self.winners.values())
         repeats = [self.repeats[name] for name in self.winners]
@@ -93,14 +96,14 @@ class Ranking:
         has_rivals = len(self.winners) > 1
         completed = outcomes.ranked(self.finalists if has_rivals else self.trials, self.metric)
         if len(completed) < 2:
-            return "Nothing else completed, so there is nothing to compare it with."
+            return "Nothing else completed all its seeds, so there is nothing to compare it with."
         best, *rivals = completed
         found = [gaps.between(best, rival, self.metric) for rival in rivals]
         named = [self.label(r) if has_rivals else f"trial {r.name}" for r in rivals]
         if all(gap.interval is None for gap in found):
             return (
                 f"It leads {named[0]} by {found[0]}. Whether that is chance is undecided: it takes "
-                "3 or more seeds, with results that differ."
+                "several seeds, with results that differ."
             )
         still_open = [name for name, gap in zip(named, found, strict=True) if not gap.is_clear]
         if not still_open:
@@ -112,7 +115,7 @@ class Ranking:
 
     @functools.cached_property
     def _methods(self) -> Mapping[str, int]:
-        return collections.Counter(map(labels.method, self.winners.values()))
+        return collections.Counter(map(labels.method, self.finalists))
 
     def rounds_to_target(self, finalist: Outcome) -> int | None:
         """Returns the first evaluated round by which half of the seeds had met the target."""

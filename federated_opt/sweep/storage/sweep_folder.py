@@ -114,7 +114,8 @@ def write_results(folder: Path, ranking: Ranking, keys: Sequence[str]) -> None:
     if ranking.best is not None:
         best = ranking.winners[ranking.best.name]
         final = best.averaged(window=1).scores[0]
-        note = f"# Trial {best.name}. With this seed, {ranking.metric.name} ends at {final!r}.\n"
+        verb = "is at best" if best.kept_rounds else "ends at"
+        note = f"# Trial {best.name}. With this seed, {ranking.metric.name} {verb} {final!r}.\n"
         files.write_text(
             folder / "best.toml", note + experiment_file.dumps(best.experiment, folder)
         )
