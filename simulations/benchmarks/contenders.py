@@ -17,27 +17,36 @@ from absl import app, flags
 
 # Clients a round, and examples per client.
 WORKLOADS = {"linear": (50, 100), "mlp": (10, 600), "lenet": (10, 600)}
+WORKLOADS.update(table=(100, 100), cnn=(10, 100))  # These two are for our engines only.
+TABLE_FEATURES, TABLE_UNITS = 20, 32
+WIDTHS = {"linear": (), "mlp": (200, 200), "lenet": (120, 84)}
 BATCH_SIZE = 20
 RATES = {"sgdm": 0.05, "adamw": 1e-3}
 
-_CONTENDER = flags.DEFINE_enum("contender", "local", ["stock", "pfl", "local", "tff"], "Who runs.")
+_CONTENDER = flags.DEFINE_enum(
+    "contender", "local", ["stock", "pfl", "fedjax", "local", "tff"], "Who runs."
+)
 _MODEL = flags.DEFINE_enum("model", "mlp", list(WORKLOADS), "The workload.")
 _OPTIMIZER = flags.DEFINE_enum("optimizer", "sgdm", list(RATES), "The clients' optimizer.")
 _SIZES = flags.DEFINE_enum("sizes", "equal", ["equal", "dirichlet"], "The clients' sizes.")
+_KEEP_STATE = flags.DEFINE_bool("keep_state", False, "Whether our clients keep their state.")
+_ALGORITHM = flags.DEFINE_string("algorithm", None, "Our algorithm, if not FedAvg.")
+_RAY = flags.DEFINE_string("ray", None, "A Ray cluster for our clients.")
 
 Clients = list[tuple[np.ndarray, np.ndarray]]
 
 
 def make_clients(model: str, unequal: bool = False) -> Clients:
-    """Returns random images. Unequal clients are just one cohort, so every round has equal work."""
+    """Returns random examples. Unequal clients are one cohort, so every round has equal work."""
     cohort, size = WORKLOADS[model]
     rng = np.random.default_rng(0)
     sizes = np.full(5 * cohort, size)
     if unequal:  # The sizes that a Dirichlet 0.5 split of ten classes gives.
         shares = rng.dirichlet([0.5] * cohort, size=10).mean(axis=0)
         sizes = np.maximum(1, np.round(shares * cohort * size).astype(int))
+    shape = (TABLE_FEATURES,) if model == "table" else (28, 28, 1)
     return [
-        (rng.random((n, 28, 28, 1), np.float32), rng.integers(10, size=n, dtype=np.int32))
+        (rng.random((n, *shape), np.float32), rng.integers(10, size=n, dtype=np.int32))
         for n in sizes
     ]
 
@@ -50,8 +59,7 @@ def keras_model(name: str) -> Any:
     stack = [tf.keras.Input((28, 28, 1))]
     for filters in (6, 16) if name == "lenet" else ():
         stack += [layers.Conv2D(filters, 5, activation="relu"), layers.MaxPooling2D()]
-    widths = {"linear": (), "mlp": (200, 200), "lenet": (120, 84)}[name]
-    hidden = [layers.Dense(width, activation="relu") for width in widths]
+    hidden = [layers.Dense(width, activation="relu") for width in WIDTHS[name]]
     return tf.keras.Sequential([*stack, layers.Flatten(), *hidden, layers.Dense(10)])
 
 
@@ -150,6 +158,46 @@ def run_pfl(model: str, optimizer: str, clients: Clients, after_round: Callable[
     )
 
 
+def run_fedjax(
+    model: str, optimizer: str, clients: Clients, after_round: Callable[[], None]
+) -> None:
+    """Google's FedJAX, on its default back end, which compiles each client's step."""
+    import jax
+
+    jax.tree_map = jax.tree.map  # FedJAX 0.0.17 uses this former name.
+    import fedjax
+    import haiku as hk
+    import optax
+
+    def forward(batch: dict[str, Any]) -> Any:
+        x = batch["x"]
+        for filters in (6, 16) if model == "lenet" else ():
+            x = jax.nn.relu(hk.Conv2D(filters, 5, padding="VALID")(x))
+            x = hk.max_pool(x, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+        return hk.nets.MLP([*WIDTHS[model], 10])(x.reshape(len(x), -1))
+
+    network = fedjax.create_model_from_haiku(
+        hk.transform(forward),
+        sample_batch={"x": clients[0][0][:1]},
+        train_loss=lambda b, logits: fedjax.metrics.unreduced_cross_entropy_loss(b["y"], logits),
+    )
+    local = {"sgdm": optax.sgd, "adamw": optax.adamw}[optimizer](RATES[optimizer])
+    algorithm = fedjax.algorithms.fed_avg.federated_averaging(
+        fedjax.model_grad(network),
+        fedjax.optimizers.create_optimizer_from_optax(local),
+        fedjax.optimizers.sgd(1.0),
+        fedjax.ShuffleRepeatBatchHParams(BATCH_SIZE),
+    )
+    datasets = [fedjax.ClientDataset({"x": x, "y": y}) for x, y in clients]
+    key, rng = jax.random.PRNGKey(0), np.random.default_rng(0)
+    state = algorithm.init(network.init(key))
+    while True:
+        cohort = rng.choice(len(clients), WORKLOADS[model][0], replace=False)
+        state, _ = algorithm.apply(state, [(index, datasets[index], key) for index in cohort])
+        jax.block_until_ready(state.params)
+        after_round()
+
+
 def tune_like_the_command() -> None:
     """Sets this process up as `fedopt` does its own."""
     import federated_opt as fo
@@ -173,16 +221,20 @@ def run_ours(
         "rounds": 10**6,
         "clients_per_round": WORKLOADS[model][0],
         "data": {"test_fraction": 0},
-        "model": {"name": model},
+        "model": {"name": "mlp", "units": TABLE_UNITS} if model == "table" else {"name": model},
         "client": {
             "optimizer": optimizer,
             "learning_rate": RATES[optimizer],
             "batch_size": BATCH_SIZE,
+            "keep_state": _KEEP_STATE.value,
         },
     }
+    # Version 0.1.0 knows neither of these.
+    experiment.update({"algorithm": {"name": _ALGORITHM.value}} if _ALGORITHM.value else {})
+    options = {"engine": engine, **({"ray": _RAY.value} if _RAY.value else {})}
     with tempfile.TemporaryDirectory() as out:
         fo.simulation.run(
-            experiment, engine=engine, data=clients, out=out, on_round=lambda _: after_round()
+            experiment, data=clients, out=out, on_round=lambda _: after_round(), **options
         )
 
 
@@ -191,7 +243,7 @@ def parse_and_load(argv: list[str]) -> list[str]:
     argv = app.parse_flags_with_usage(argv)
     if _CONTENDER.value == "stock":
         load_stock()
-    elif _CONTENDER.value != "pfl":
+    elif _CONTENDER.value in ("local", "tff"):
         tune_like_the_command()
     return argv
 
@@ -214,7 +266,7 @@ def main(argv: Sequence[str]) -> None:
     if _CONTENDER.value in ("local", "tff"):
         run_ours(_CONTENDER.value, *job)
     else:
-        {"stock": run_stock, "pfl": run_pfl}[_CONTENDER.value](*job)
+        {"stock": run_stock, "pfl": run_pfl, "fedjax": run_fedjax}[_CONTENDER.value](*job)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times whole rounds of stock TFF, both of our engines and pfl, which take turns on the machine."""
+"""Times whole rounds of stock TFF, pfl, FedJAX and our engines, which take turns on the machine."""
 
 import contextlib
 import os
@@ -18,6 +18,12 @@ VARIANTS = {
     "AdamW clients": ("--optimizer=adamw", "--sizes=equal"),
     "Dirichlet sizes": ("--optimizer=sgdm", "--sizes=dirichlet"),
 }
+# What needs an environment of its own. "current" is our `local` engine on current TensorFlow.
+PACKAGES = {
+    "pfl": ("pfl==0.6.0", "torch==2.13.0", "absl-py"),
+    "fedjax": ("fedjax==0.0.17", "jax==0.10.2", "tensorflow-cpu", "absl-py"),
+    "current": ("--editable", str(HERE.resolve().parents[1])),
+}
 TURNS, SECONDS_A_TURN = 5, 0.6
 
 _PFL_PYTHON = flags.DEFINE_string(
@@ -29,7 +35,8 @@ _MODELS = flags.DEFINE_list("models", ["linear", "mlp", "lenet"], "The workloads
 class Contender(contextlib.AbstractContextManager):
     """A process of `contenders.py`, which rests between its turns."""
 
-    def __init__(self, python: str, *arguments: str) -> None:
+    def __init__(self, python: str, *arguments: str, path: Path | None = None) -> None:
+        """With a `path`, it imports federated-opt from that checkout."""
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
             [python, str(HERE / "contenders.py"), *arguments],
@@ -37,6 +44,7 @@ class Contender(contextlib.AbstractContextManager):
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
+            env={**os.environ, "PYTHONPATH": str(path)} if path else None,
             start_new_session=True,
         )
 
@@ -64,46 +72,57 @@ class Contender(contextlib.AbstractContextManager):
             os.killpg(self._process.pid, signal.SIGKILL)  # Stock TFF can leave its worker behind.
 
 
-def install_pfl() -> str:
-    """Returns the Python of an environment of its own for pfl and PyTorch."""
-    folder = HERE.parent.parent / ".tools" / "pfl"
+def install(name: str) -> str:
+    """Returns the Python of an environment in .tools/ that has these `PACKAGES`."""
+    folder = HERE.parent.parent / ".tools" / name
     python = str(folder / "bin" / "python")
     if not Path(python).exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    packages = "pfl==0.6.0", "torch==2.13.0", "absl-py"
-    subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
+    subprocess.run([python, "-m", "pip", "install", "-q", *PACKAGES[name]], check=True)
     return python
 
 
-def measure(pythons: dict[str, str], *workload: str) -> dict[str, float]:
+def take_turns(contenders: dict[str, Contender]) -> dict[str, float]:
     """Returns each contender's median seconds a round, after a first round that traces."""
+    for contender in contenders.values():
+        contender.read()
+    turns = [{name: c.turn() for name, c in contenders.items()} for _ in range(TURNS)]
+    return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
+
+
+def measure(pythons: dict[str, str], *workload: str) -> dict[str, float]:
+    """Times one workload, given each contender's Python."""
     with contextlib.ExitStack() as stack:
-        contenders = {
-            name: stack.enter_context(Contender(python, f"--contender={name}", *workload))
-            for name, python in pythons.items()
-        }
-        for contender in contenders.values():
-            contender.read()
-        turns = [{name: c.turn() for name, c in contenders.items()} for _ in range(TURNS)]
-    return {name: statistics.median(turn[name] for turn in turns) for name in pythons}
+        contenders = {}
+        for name, python in pythons.items():
+            kind = "local" if name == "current" else name
+            contender = Contender(python, f"--contender={kind}", *workload)
+            contenders[name] = stack.enter_context(contender)
+        return take_turns(contenders)
 
 
 def main(argv: Sequence[str]) -> None:
-    """Prints a table."""
+    """Prints a table, in milliseconds a round."""
     if len(argv) > 1:
         raise app.UsageError("Too many command-line arguments.")
-    pythons = dict.fromkeys(("stock", "local", "tff"), sys.executable)
-    pythons["pfl"] = _PFL_PYTHON.value or install_pfl()
+    pythons = {
+        "stock": sys.executable,
+        "pfl": _PFL_PYTHON.value or install("pfl"),
+        "fedjax": install("fedjax"),
+        "tff": sys.executable,
+        "local": sys.executable,
+        "current": install("current"),
+    }
     print(
-        "| Variant | Model | Stock TFF | pfl | `tff` | `local` | `tff` over stock | `local` "
-        "over stock | `local` over pfl |"
+        "| Variant | Model | Stock TFF | pfl | FedJAX | `tff` | `local` | `local`, current "
+        "TensorFlow | `local` over stock | over pfl | over FedJAX |"
     )
-    print("|---" * 9 + "|")
+    print("|---" * 11 + "|")
     for variant, options in VARIANTS.items():
         for model in _MODELS.value:
             t = measure(pythons, f"--model={model}", *options)
-            cells = [f"{t[name] * 1000:,.0f} ms" for name in ("stock", "pfl", "tff", "local")]
-            ratios = t["stock"] / t["tff"], t["stock"] / t["local"], t["pfl"] / t["local"]
+            cells = [f"{seconds * 1000:,.0f}" for seconds in t.values()]
+            ratios = [t[name] / t["local"] for name in ("stock", "pfl", "fedjax")]
             print(
                 f"| {' | '.join([variant, model, *cells, *(f'{r:.1f}x' for r in ratios)])} |",
                 flush=True,
