@@ -202,7 +202,10 @@ def tune_like_the_command() -> None:
     """Sets this process up as `fedopt` does its own."""
     import federated_opt as fo
 
-    fo.simulation.tune_process()
+    if hasattr(fo.simulation, "tune_process"):
+        fo.simulation.tune_process()
+    else:  # Version 0.1.0, which `release.py` compares with, kept that to itself.
+        importlib.import_module("federated_opt.cli.process").load_tensorflow()
 
 
 def load_stock() -> None:

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Sequence
 
 from federated_opt.core.errors import InputError
 from federated_opt.learning.round.definition import Round, Start
-from federated_opt.learning.round.graphs import FlatFunction, specs_of
-from federated_opt.learning.round.state import Broadcast, ClientOutput, ServerState
+from federated_opt.learning.round.graphs import specs_of
+from federated_opt.learning.round.state import Broadcast, ServerState
 from federated_opt.learning.tff_aggregator import TffAggregator
-from federated_opt.simulation.engines import batching_rule
+from federated_opt.simulation.engines import batching_rule, server_side
 from federated_opt.simulation.engines.batched import BatchedPhase
 from federated_opt.simulation.engines.client_side import ClientSide, Request
 from federated_opt.simulation.engines.engine import Cohort, Engine, Host, PendingRound, RoundResult
@@ -23,6 +23,7 @@ class LocalEngine(Engine):
 
     Attributes:
         clients: What runs the clients' side of a round.
+        servers: What runs the server's.
     """
 
     def __init__(
@@ -57,34 +58,48 @@ class LocalEngine(Engine):
             )
         output, settings = self.clients.training.result, self.clients.broadcast.settings
         step = functools.partial(definition.server.run, tasks.task)
-        self._server = host.graphs.get(
-            ("local server", tasks, server_key),
-            lambda: FlatFunction(step, specs_of(start.server), settings, *output[:2]),
+        # A run by itself takes the same graph as among many, so that it rounds alike.
+        is_looped = self.is_batched and not output.stack
+        trace = server_side.in_one_loop if is_looped else server_side.one_by_one
+        self.servers = host.graphs.get(
+            ("local server", tasks, server_key, is_looped),
+            lambda: trace(step, specs_of(start.server), settings, *output[:2]),
         )
 
     def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:
-        return self.end_round(state, *self.clients.run([Request(broadcast, cohort)])[0])
+        return run_rounds(self.clients, self.servers, [(state, Request(broadcast, cohort))])[0]
 
-    def end_round(
-        self, state: ServerState, broadcast: Broadcast, output: ClientOutput
-    ) -> RoundResult:
-        """Runs the server, after the clients have trained on this broadcast."""
-        state, metrics = self._server(state, broadcast.settings, output.totals, output.stack)
-        return RoundResult(state, output.state, metrics)
+
+def run_rounds(
+    clients: ClientSide, servers: server_side.Servers, rounds: Sequence[tuple[ServerState, Request]]
+) -> list[RoundResult]:
+    """Runs the clients of several runs, and then their servers."""
+    states, requests = zip(*rounds, strict=True)
+    trained = clients.run(requests)
+    stepped = servers(
+        [
+            (state, broadcast.settings, output.totals, output.stack)
+            for state, (broadcast, output) in zip(states, trained, strict=True)
+        ]
+    )
+    return [
+        RoundResult(state, output.state, metrics)
+        for (state, metrics), (_, output) in zip(stepped, trained, strict=True)
+    ]
 
 
 def run_together(rounds: Sequence[PendingRound]) -> None:
     """Fills in the results of several runs' rounds, whose clients share blocks where they can."""
-    groups: dict[Hashable, list[tuple[LocalEngine, PendingRound]]] = {}
+    groups: dict[Hashable, tuple[LocalEngine, list[PendingRound]]] = {}
     for pending in rounds:
         if isinstance(engine := pending.engine, LocalEngine) and pending.result is None:
-            key = id(engine.clients), id(pending.cohort.inputs)
-            groups.setdefault(key, []).append((engine, pending))
-    for group in groups.values():
-        requests = [Request(pending.broadcast, pending.cohort) for _, pending in group]
-        clients = group[0][0].clients
-        for (engine, pending), trained in zip(group, clients.run(requests), strict=True):
-            pending.result = engine.end_round(pending.state, *trained)
+            key = id(engine.clients), id(engine.servers), id(pending.cohort.inputs)
+            groups.setdefault(key, (engine, []))[1].append(pending)
+    for engine, group in groups.values():
+        asked = [(one.state, Request(one.broadcast, one.cohort)) for one in group]
+        results = run_rounds(engine.clients, engine.servers, asked)
+        for pending, result in zip(group, results, strict=True):
+            pending.result = result
 
 
 def _in_blocks(

@@ -13,7 +13,7 @@ from federated_opt.learning.round.state import Broadcast, ClientOutput, ClientSt
 from federated_opt.learning.round.task import Inputs
 from federated_opt.simulation.engines.client_side import Request, joined
 from federated_opt.simulation.engines.engine import Cohort, Engine, RoundResult
-from federated_opt.simulation.engines.local_engine import LocalEngine
+from federated_opt.simulation.engines.local_engine import LocalEngine, run_rounds
 from federated_opt.simulation.round.cohorts import Assignment
 
 
@@ -37,14 +37,14 @@ class RayEngine(Engine):
     """Keeps the server and all state here, so a lost worker costs only its share of a round."""
 
     def __init__(self, local: LocalEngine, workers: Workers) -> None:
-        self._local, survey = local, local.clients.survey
+        self._servers, survey = local.servers, local.clients.survey
         self._clients = local.clients._replace(
             survey=survey and _RemotePhase(workers, "survey", survey.result),
             training=_RemotePhase(workers, "training", local.clients.training.result),
         )
 
     def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:
-        return self._local.end_round(state, *self._clients.run([Request(broadcast, cohort)])[0])
+        return run_rounds(self._clients, self._servers, [(state, Request(broadcast, cohort))])[0]
 
 
 def serve(

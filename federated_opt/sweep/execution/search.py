@@ -9,7 +9,7 @@ import optuna
 
 from federated_opt.simulation.experiment import seeds
 from federated_opt.simulation.given import Given
-from federated_opt.sweep.execution import samplers, stopping, surrogate
+from federated_opt.sweep.execution import samplers, stopping
 from federated_opt.sweep.execution.trial_runner import Observation
 from federated_opt.sweep.execution.turns import Share
 from federated_opt.sweep.planning import dimensions
@@ -153,6 +153,8 @@ class Search:
         candidate = share.candidate
         if self._plan.settings.sampler != "gp":
             return self._draw(number, candidate, evidence, None)
+        from federated_opt.sweep.execution import surrogate  # Its libraries are slow to import.
+
         searched = list(candidate.space)
         is_early = sum(map(share.charge, evidence)) < _TRIALS_FOR_THE_RATES * share.cost
         if candidate.is_declared and is_early and any(map(surrogate.is_a_rate, searched)):
