@@ -6,7 +6,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # As `fedopt` sets them, so that runs in this process and in its children round alike.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
 os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
-# Each thread traces the model anew, so a test that is about threads asks for them.
+# The tests already run side by side, so a test that is about threads asks for them.
 os.environ["LOKY_MAX_CPU_COUNT"] = "1"
 
 import hypothesis

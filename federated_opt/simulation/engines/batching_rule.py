@@ -1,5 +1,6 @@
 """Decides whether the `local` engine trains a run's clients in blocks, and in which."""
 
+import math
 import typing
 from typing import NamedTuple
 
@@ -15,8 +16,8 @@ from federated_opt.simulation.tasks.keras_task import KerasTask
 _LARGEST_STEP = 250_000  # Weights times rows.
 # A block takes as long as its longest client, and a step of it as long as several on a thread.
 _FEWEST_CLIENTS = 12  # As large as a cohort's largest.
-# These are multiples of the widest vector register, so that no client lands in a loop's scalar
-# remainder, where functions such as `exp` round differently.
+# These are multiples of the widest vector register, so that no client of a shared block lands in a
+# loop's scalar remainder, where functions such as `exp` round differently.
 _BLOCK_SIZES = (32, 16)
 _BLOCK_BYTES = 2**20  # Of weights and examples. A block that stays in the cache is fastest.
 _COPIES = 16  # Of those, as gradients, slots and sums.
@@ -38,12 +39,18 @@ def pays(definition: Round, start: Start, cohorts_a_call: float) -> bool:
     return bool(is_busy) and weights * _rows(definition) <= _LARGEST_STEP
 
 
-def blocks_for(definition: Round, start: Start, task: KerasTask) -> Blocks:
-    """Returns the largest blocks that stay small, or else the smallest."""
+def blocks_for(definition: Round, start: Start, task: KerasTask, cohorts_a_call: float) -> Blocks:
+    """Returns the largest blocks that stay small, or else the smallest.
+
+    A run that has its blocks to itself gets an even number of them, cut to fit its cohort.
+    """
     rows = _rows(definition)
     one_row = [tf.TensorSpec(spec.shape[1:], spec.dtype) for spec in tf.nest.flatten(task.specs)]
     size = count_bytes(start.server.weights) + rows * count_bytes(one_row)
     clients = next((n for n in _BLOCK_SIZES if n * size <= _BLOCK_BYTES), _BLOCK_SIZES[-1])
+    if cohorts_a_call <= 1:
+        cohort = cohorts_a_call * (definition.clients_per_round or 1)
+        clients = math.ceil(cohort / (2 * math.ceil(cohort / clients / 2)))
     limits.check_bytes("A block of clients under `batched`", _COPIES * clients * size)
     return Blocks(clients, rows)
 

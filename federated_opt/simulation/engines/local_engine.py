@@ -1,6 +1,7 @@
 """The `local` engine: clients run in this process, one at a time on each thread or in blocks."""
 
 import functools
+import math
 from collections.abc import Hashable, Sequence
 
 from federated_opt.core.errors import InputError
@@ -43,9 +44,11 @@ class LocalEngine(Engine):
             raise InputError('An aggregator of TFF runs on its runtime only; set engine = "tff".')
         # The two sides are kept apart, so a sweep traces each optimizer once, not each pair.
         client_key, server_key = descriptions.graph_keys(definition, start)
+        # With `batched = true`, a run takes the graphs of a trial among many, and rounds alike.
+        cohorts_a_call = math.inf if batched else cohorts_a_call
         in_blocks: ClientSide | str = "it would not pay"
         if batching_rule.pays(definition, start, cohorts_a_call) if batched is None else batched:
-            in_blocks = _in_blocks(definition, start, tasks, host, client_key)
+            in_blocks = _in_blocks(definition, start, tasks, host, client_key, cohorts_a_call)
         if isinstance(in_blocks, ClientSide):
             self.clients, self.is_batched = in_blocks, True
         elif batched:
@@ -58,8 +61,7 @@ class LocalEngine(Engine):
             )
         output, settings = self.clients.training.result, self.clients.broadcast.settings
         step = functools.partial(definition.server.run, tasks.task)
-        # A run by itself takes the same graph as among many, so that it rounds alike.
-        is_looped = self.is_batched and not output.stack
+        is_looped = self.is_batched and cohorts_a_call > 1 and not output.stack
         trace = server_side.in_one_loop if is_looped else server_side.one_by_one
         self.servers = host.graphs.get(
             ("local server", tasks, server_key, is_looped),
@@ -103,12 +105,17 @@ def run_together(rounds: Sequence[PendingRound]) -> None:
 
 
 def _in_blocks(
-    definition: Round, start: Start, tasks: TaskPool, host: Host, key: Hashable
+    definition: Round,
+    start: Start,
+    tasks: TaskPool,
+    host: Host,
+    key: Hashable,
+    cohorts_a_call: float,
 ) -> ClientSide | str:
     """Returns the batched clients, or the reason why there are none."""
     if reason := stateless_task.obstacle(tasks.task):
         return reason
-    blocks = batching_rule.blocks_for(definition, start, tasks.task)
+    blocks = batching_rule.blocks_for(definition, start, tasks.task, cohorts_a_call)
 
     def trace() -> ClientSide | str:
         task = stateless_task.StatelessTask(tasks.task, blocks.rows)
