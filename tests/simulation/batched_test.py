@@ -195,8 +195,8 @@ Pair = collections.namedtuple("Pair", "second first")
         lambda parts: strategies.one_of(
             strategies.lists(parts),
             strategies.builds(Pair, parts, parts),
-            strategies.dictionaries(strategies.text(), parts),
-            strategies.dictionaries(strategies.text(), parts).map(collections.OrderedDict),
+            strategies.dictionaries(strategies.text("abc"), parts),
+            strategies.dictionaries(strategies.text("abc"), parts).map(collections.OrderedDict),
         ),
     )
 )

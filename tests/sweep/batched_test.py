@@ -35,8 +35,8 @@ def test_trials_in_a_batch_equal_trials_on_threads(batch):
     threads = fo.sweep.run({**GRID, "batched": False})
     assert together == 16
     assert [trial["status"] for trial in result.trials] == (["completed"] * 3 + ["diverged"]) * 4
-    for ours, theirs in zip(result.trials, threads.trials, strict=True):
-        assert ours["score"] == pytest.approx(theirs["score"], rel=1e-5)
+    ours, theirs = (found.trials_frame()["score"].to_numpy(float) for found in (result, threads))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5)
 
 
 def test_best_file_reproduces_its_trial_exactly(batch):

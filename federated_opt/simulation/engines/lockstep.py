@@ -7,16 +7,19 @@ start up to that loop. What the body does not need is pruned from the graph.
 """
 
 import dataclasses
+import threading
 from collections.abc import Callable
 from typing import TypeAlias
 
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
-from federated_opt.simulation.engines import member_sums
+from federated_opt.simulation.engines import map_repairs, member_sums
 
 # Takes a condition, a body and their first arguments, as `tf.while_loop` does.
 Loop: TypeAlias = Callable[[Callable[..., tf.Tensor], Callable[..., Nest], Nest], Nest]
+
+_TRACING = threading.RLock()  # Parts of `tf.vectorized_map` are replaced meanwhile.
 
 
 @dataclasses.dataclass
@@ -36,7 +39,12 @@ def vectorized(function: Callable[[Nest, Loop], Nest], stacked: Nest) -> Nest:
     Raises:
         ValueError: If an operation inside a loop has no vectorized form.
     """
-    with member_sums.in_a_fixed_order():
+    with (
+        _TRACING,
+        member_sums.in_a_fixed_order(),
+        map_repairs.broadcasting_by_known_ranks(),
+        map_repairs.top_k_member_by_member(),
+    ):
         return _Lockstep(function, stacked).run()
 
 

@@ -6,31 +6,27 @@ last axis it does not, so the axes to add along are moved there.
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.ops.parallel_for.pfor import _pfor_converter_registry, wrap
 
-_REPLACING = threading.RLock()
-
 
 @contextlib.contextmanager
 def in_a_fixed_order() -> Iterator[None]:
     """Replaces the forms that `tf.vectorized_map` gives to sums, which only round otherwise."""
     registry = _pfor_converter_registry
-    with _REPLACING:
-        usual = {name: registry[name] for name in ("Sum", "Mean", "BiasAddGrad")}
-        registry.update(
-            Sum=functools.partial(_reduction, tf.reduce_sum, usual["Sum"]),
-            Mean=functools.partial(_reduction, tf.reduce_mean, usual["Mean"]),
-            BiasAddGrad=_bias_gradient,
-        )
-        try:
-            yield
-        finally:
-            registry.update(usual)
+    usual = {name: registry[name] for name in ("Sum", "Mean", "BiasAddGrad")}
+    registry.update(
+        Sum=functools.partial(_reduction, tf.reduce_sum, usual["Sum"]),
+        Mean=functools.partial(_reduction, tf.reduce_mean, usual["Mean"]),
+        BiasAddGrad=_bias_gradient,
+    )
+    try:
+        yield
+    finally:
+        registry.update(usual)
 
 
 def _reduction(reduce: Callable[..., tf.Tensor], usual: Callable[[Any], Any], call: Any) -> Any:
