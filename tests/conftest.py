@@ -34,6 +34,9 @@ def pytest_configure(config):
         # TFF's default context prints a traceback if it lives until the interpreter exits.
         protocol.require_tff("The tests").test.set_no_default_context()
         gc.collect()
+    # Tracing makes many objects, and looking through them at the usual pace takes minutes in all.
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def pytest_collection_modifyitems(config, items):
