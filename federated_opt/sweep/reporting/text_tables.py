@@ -50,14 +50,14 @@ def finalist_title(ranking: Ranking) -> str:
 def figures(outcome: Outcome, ranking: Ranking, shows_test: bool = True) -> dict[str, str]:
     """Returns the columns that both tables have."""
     metric = ranking.metric
-    shows_test = shows_test and metric.name != metric.on_test
     completed = outcome.score is not None
     tests = outcome.test_scores(metric) if completed and shows_test else []
+    on_test = outcomes.mean_and_spread(tests)
     return {
         "trial" if ranking.is_sweep else "run": outcome.name,
         "method": labels.method(outcome),
         metric.name: outcomes.mean_and_spread(outcome.scores) if completed else outcome.status,
-        "test": outcomes.mean_and_spread(tests),
+        **({} if metric.name == metric.on_test else {metric.on_test: on_test}),
     }
 
 
