@@ -267,6 +267,28 @@ def test_kill_and_ctrl_c_then_resume(tmp_path, monkeypatch):
     assert (out / "journal.log").read_text().count('"outcome"') == 8
 
 
+@pytest.mark.parametrize(
+    ("space", "overrides"),
+    [
+        ({"client.clipnorm": [None, 1.0]}, {}),
+        ({"rounds": [1]}, {"client.clipnorm": None}),
+        ({"rounds": [1]}, {"sweep.candidates.A.client.clipnorm": None}),
+    ],
+)
+def test_none_that_the_folder_cannot_record_is_refused(space, overrides):
+    with pytest.raises(fo.InputError, match=r"`client.clipnorm` is None.*Leave it out"):
+        sweep(space, overrides)
+
+
+def test_sweep_under_a_budget_stored_in_format_2_extends(tmp_path):
+    stored = shutil.copytree(ROOT / "tests/stored/sweep-2", tmp_path / "sweep")
+    rows = read_csv(stored / "trials.csv")
+    fo.sweep.run(stored / "experiment.toml", out=stored, overrides={"sweep.budget": 80})
+    grown = read_csv(stored / "trials.csv")
+    assert [row for row in rows if row not in grown] == []
+    assert 64 < sum(int(row["rounds"]) for row in grown) <= 80
+
+
 def test_sweep_stored_in_format_1_extends(tmp_path):
     stored = shutil.copytree(ROOT / "tests/stored/sweep-1", tmp_path / "sweep")
     rows = read_csv(stored / "trials.csv")

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from federated_opt.core.errors import InputError
 from federated_opt.simulation.data import examples
 from federated_opt.simulation.experiment import experiment_file, moves, settings
 from federated_opt.simulation.experiment.code_record import CodeRecord
@@ -33,6 +34,7 @@ def open_folder(folder: Path, plan: Plan, metric: str | None, inputs: Inputs) ->
     parsed, pipeline = settings.Experiment.parse(plan.base), plan.settings.pipeline
     tables = parsed.to_dict() if pipeline is None else pipelines.settings_of(parsed, pipeline)
     experiment = {**tables, "sweep": plan.settings.to_dict()}
+    experiment_file.map_values(experiment, _refuse_none)
     if (folder / sweep_folder.RECORD).exists():
         journal.check_present(folder)
         journal.drop_torn_line(folder)
@@ -60,6 +62,14 @@ def open_folder(folder: Path, plan: Plan, metric: str | None, inputs: Inputs) ->
     code_copies.write(folder, inputs.code)
     files.write_text(folder / "experiment.toml", experiment_file.dumps(experiment, folder))
     return plan
+
+
+def _refuse_none(key: str, value: Any) -> None:
+    if value is None:
+        raise InputError(
+            f"`{key}` is None, which an experiment file cannot hold. Leave it out, or use "
+            "[sweep.candidates] to compare trials with and without it."
+        )
 
 
 def _continue(folder: Path, plan: Plan, experiment: dict[str, Any], inputs: Inputs) -> Plan:
