@@ -110,7 +110,7 @@ class Ranking:
             return f"It has a clear lead over every rival, and over {named[0]} by {found[0]}."
         return (
             f"It leads {named[0]} by {found[0]}, with a 95% interval over the seeds. Its lead over "
-            f"{listing(still_open, most=4)} is undecided; more seeds may settle that."
+            f"{listing(still_open, most=8)} is undecided; more seeds may settle that."
         )
 
     @functools.cached_property
