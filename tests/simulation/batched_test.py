@@ -124,7 +124,7 @@ def test_padding_of_short_batches_counts_for_nothing(name):
     ("name", "reason"),
     [
         ("regularizers_and_statistics", "activity regularizer|the model has the layer"),
-        ("summed_hinge", "the loss is not"),
+        ("summed_hinge", "the reduction sum"),
         ("masked_tags", "the layer Embedding"),
     ],
 )
@@ -132,6 +132,39 @@ def test_model_that_padding_would_change_is_refused(name, reason):
     case = CASES[name]
     with pytest.raises(fo.InputError, match=f"cannot be batched: .*({reason}).*Remove `batched`"):
         fo.simulation.run(overrides={"batched": True}, data=halves(case.data), model=case.model)
+
+
+def classifier(*hidden, loss=None):
+    model = tf.keras.Sequential([tf.keras.Input((3,)), *hidden, layers.Dense(3), layers.Softmax()])
+    model.compile(loss=loss or "categorical_crossentropy")
+    return model
+
+
+def one_hot_clients():
+    return [(x, np.eye(3, dtype=np.float32)[x.argmax(1)]) for x, _ in CLIENTS]
+
+
+def test_regularizer_softmax_layer_and_activation_of_tensorflow():
+    def model():
+        return classifier(
+            layers.Dense(4, tf.nn.relu, kernel_regularizer=tf.keras.regularizers.L1L2(0.1, 0.1))
+        )
+
+    assert_blocks_equal_threads({"data.task": "classification"}, one_hot_clients(), model)
+
+
+MIXING_ROWS = [
+    tf.keras.losses.CosineSimilarity(axis=0),
+    tf.keras.losses.BinaryCrossentropy(axis=0),
+    *([tf.keras.losses.Dice()] if hasattr(tf.keras.losses, "Dice") else []),
+]
+
+
+@pytest.mark.parametrize("loss", MIXING_ROWS, ids=lambda loss: loss.name)
+def test_loss_that_mixes_the_rows_of_a_batch_is_refused(loss):
+    overrides = {"batched": True, "client.batch_size": 3, "data.task": "classification"}
+    with pytest.raises(fo.InputError, match="take each example by itself"):
+        run(one_hot_clients(), overrides, lambda: classifier(loss=loss))
 
 
 def test_rule_batches_many_small_and_like_clients_only():

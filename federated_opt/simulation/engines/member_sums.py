@@ -15,17 +15,19 @@ from tensorflow.python.ops.parallel_for.pfor import _pfor_converter_registry, wr
 
 @contextlib.contextmanager
 def in_a_fixed_order() -> Iterator[None]:
-    """Replaces the forms that `tf.vectorized_map` gives to sums, which only round otherwise."""
+    """Replaces the forms that `tf.vectorized_map` gives to sums, and adds one that it lacks."""
     registry = _pfor_converter_registry
-    usual = {name: registry[name] for name in ("Sum", "Mean", "BiasAddGrad")}
+    usual = dict(registry)
     registry.update(
         Sum=functools.partial(_reduction, tf.reduce_sum, usual["Sum"]),
         Mean=functools.partial(_reduction, tf.reduce_mean, usual["Mean"]),
         BiasAddGrad=_bias_gradient,
+        L2Loss=_half_sum_of_squares,
     )
     try:
         yield
     finally:
+        del registry["L2Loss"]
         registry.update(usual)
 
 
@@ -46,6 +48,12 @@ def _bias_gradient(call: Any) -> Any:
     rank = call.op.inputs[0].shape.rank + 1
     added = list(range(1, rank - 1))
     return wrap(_along_last_axes(tf.reduce_sum, call.stacked_input(0), rank, added), True)
+
+
+def _half_sum_of_squares(call: Any) -> Any:
+    """L2 regularizers and `tf.linalg.global_norm` use this operation."""
+    added = list(range(1, call.op.inputs[0].shape.rank + 1))
+    return wrap(tf.reduce_sum(tf.square(call.stacked_input(0)), added) / 2, True)
 
 
 def _along_last_axes(

@@ -91,6 +91,13 @@ def needs_unscaled_targets(loss: Any) -> bool:
     return kind_of(loss) in (*_FOR_POSITIVE_VALUES, *_FOR_PROBABILITIES) or is_cross_entropy(loss)
 
 
+def takes_each_row_alone(loss: Any) -> bool:
+    """Returns whether this is known to hold. Dice, for one, mixes the rows of a batch."""
+    kind = kind_of(loss) or ""
+    is_known = is_for_values(loss) or kind.endswith(("crossentropy", "hinge", "kldivergence"))
+    return is_known and option(loss, "axis") in (None, -1, 1)
+
+
 def option(loss: Any, name: str) -> Any:
     """Returns an argument with which one of Keras's losses was made, or `None`."""
     has_options = isinstance(loss, tf.keras.losses.Loss) and kind_of(loss)

@@ -19,31 +19,56 @@ PLAIN_LAYERS = (
     *("Rescaling", "Normalization", "Concatenate", "Add"),
 )
 _CONTAINERS = ("Sequential", "Functional", "Model", "InputLayer")
-_MEANS = (None, "auto", "sum_over_batch_size")
+_PLAIN_ACTIVATIONS = (
+    *(tf.nn.relu, tf.nn.leaky_relu, tf.nn.elu, tf.nn.selu, tf.nn.gelu, tf.nn.silu),
+    *(tf.nn.tanh, tf.nn.sigmoid, tf.nn.softplus, tf.nn.softmax),
+)
+_MEANS = ("auto", "mean", "sum_over_batch_size")
 
 
 def obstacle(task: KerasTask) -> str | None:
     """Returns why weighting a row by zero might not leave it out exactly, if it might not."""
     for layer in task.model._flatten_layers():
-        kind = type(layer)
-        if kind.__name__ not in (*PLAIN_LAYERS, *_CONTAINERS) or not _is_of_keras(kind):
-            return f"the model has the layer {kind.__name__}"
-        activation = getattr(layer, "activation", None)
-        if layer.activity_regularizer or not (activation is None or _is_of_keras(activation)):
-            return "a layer has an activity regularizer, or an activation of your own"
-        if kind.__name__ != "InputLayer" and layer.dtype_policy.name not in ("float32", "float64"):
-            return f"the model computes in {layer.dtype_policy.name}"
+        if reason := _obstacle_in_layer(layer):
+            return reason
     plan = task.plan
-    if plan.readout is None or task.shape.has_padding or nests.has_padding(task.specs.x):
-        return "the model has several outputs, or the examples differ in length"
+    if task.shape.has_padding or nests.has_padding(task.specs.x):
+        return "the examples are padded, or differ in length"
+    if plan.readout is None:
+        return "the model's outputs are not one tensor of classes or values"
     if plan.source is LossSource.DEFAULT:
         return None
-    loss = task.objective.keras_loss
-    is_a_mean = keras_losses.kind_of(loss) and keras_losses.option(loss, "reduction") in _MEANS
-    has_a_term_per_row = tf.nest.flatten(plan.outputs)[0].shape.rank == 2
-    is_plain = is_a_mean and has_a_term_per_row and task.objective.ignored_class is None
-    if plan.source is LossSource.MODEL or not is_plain:
-        return "the loss is not one of Keras's, with a term for each example"
+    if plan.source is LossSource.MODEL:
+        return "the model computes its own loss"
+    if tf.nest.flatten(plan.outputs)[0].shape.rank != 2:
+        return "the loss has several terms for each example"
+    if task.objective.ignored_class is not None:
+        return "the loss has an `ignore_class`"
+    return _obstacle_in_loss(task.objective.keras_loss)
+
+
+def _obstacle_in_layer(layer: Any) -> str | None:
+    kind = type(layer)
+    if not _is_of_keras(kind):
+        return f"{kind.__name__} is a class of your own"
+    is_a_plain_softmax = kind.__name__ == "Softmax" and layer.axis == -1
+    if kind.__name__ not in (*PLAIN_LAYERS, *_CONTAINERS) and not is_a_plain_softmax:
+        return f"the model has the layer {kind.__name__}"
+    if layer.activity_regularizer:
+        return f"the layer {layer.name} has an activity regularizer"
+    activation = getattr(layer, "activation", None)
+    if not (activation is None or _is_of_keras(activation) or activation in _PLAIN_ACTIVATIONS):
+        return f"the layer {layer.name} has an activation that is not one of Keras's"
+    if kind.__name__ != "InputLayer" and layer.dtype_policy.name not in ("float32", "float64"):
+        return f"the model computes in {layer.dtype_policy.name}"
+    return None
+
+
+def _obstacle_in_loss(loss: Any) -> str | None:
+    if not keras_losses.takes_each_row_alone(loss):
+        return "the loss is not one of Keras's that take each example by itself"
+    if isinstance(loss, tf.keras.losses.Loss) and loss.reduction not in _MEANS:
+        return f"the loss has the reduction {loss.reduction}"
     return None
 
 
