@@ -2,14 +2,15 @@
 
 import math
 import sys
+import tempfile
 import timeit
+from typing import Any
 
 import contenders
 import numpy as np
 import rounds
 
-from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.tasks import models
+import federated_opt as fo
 
 MATRIX_SIDE = 4096
 
@@ -20,13 +21,19 @@ def best_operations_a_second() -> float:
     return 2 * MATRIX_SIDE**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=5))
 
 
+def built_in_layers(name: str) -> list[Any]:
+    """Returns the layers of a workload's model, as a run hands it back."""
+    with tempfile.TemporaryDirectory() as out:
+        experiment = {"rounds": 1, "model": {"name": name}}
+        fo.simulation.run(experiment, data=contenders.make_clients("cnn"), out=out)
+        return fo.simulation.load(out).model.layers
+
+
 def operations_a_round(name: str) -> int:
     """Counts the multiplications and additions of the dense and convolutional layers."""
-    shape = models.ModelShape((28, 28, 1), "float32", num_outputs=10)
-    model = models.factory(settings.Model(name=name), shape)()
     forward = [
         2 * math.prod(layer.kernel.shape) * math.prod(layer.output.shape[1:-1])
-        for layer in model.layers
+        for layer in built_in_layers(name)
         if hasattr(layer, "kernel")
     ]
     # A layer's two gradients each cost a forward pass, and the first needs none for its input.
