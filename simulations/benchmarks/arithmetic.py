@@ -25,6 +25,7 @@ def built_in_layers(name: str) -> list[Any]:
     """Returns the layers of a workload's model, as a run hands it back."""
     with tempfile.TemporaryDirectory() as out:
         experiment = {"rounds": 1, "model": {"name": name}}
+        # The layers depend only on the images' shape, and `cnn` has few examples to train on.
         fo.simulation.run(experiment, data=contenders.make_clients("cnn"), out=out)
         return fo.simulation.load(out).model.layers
 
@@ -47,8 +48,7 @@ def main() -> None:
     print("| Model | GFLOP | Arithmetic alone | `local` | Ratio |\n|---|---|---|---|---|")
     for name in ("linear", "mlp", "lenet", "cnn"):
         operations = operations_a_round(name)
-        with rounds.Contender(sys.executable, f"--model={name}") as local:
-            seconds = rounds.take_turns({"local": local})["local"]
+        seconds = rounds.measure({"local": sys.executable}, f"--model={name}")["local"]
         limit = operations / rate
         print(
             f"| {name} | {operations / 1e9:.2f} | {limit * 1000:.1f} ms | {seconds * 1000:.0f} ms "
