@@ -14,8 +14,8 @@ py_library(
     name = "schedules",
     srcs = ["schedules.py"],
     visibility = [
-        "//federated_opt/optimizers:__pkg__",
         "//federated_opt/simulation:__subpackages__",
+        "//federated_opt/toolkit:__pkg__",
     ],
     deps = ["//federated_opt/core"],
 )
@@ -38,6 +38,7 @@ py_library(
         "//federated_opt/simulation",
         "//federated_opt/sweep",
         "//federated_opt/testing",
+        "//federated_opt/toolkit",
     ],
 )
 

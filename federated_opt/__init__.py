@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from federated_opt import simulation as simulation
     from federated_opt import sweep as sweep
     from federated_opt import testing as testing
+    from federated_opt import toolkit as toolkit
     from federated_opt._api import *  # noqa: F403
 
 _SUBMODULES = (
@@ -22,6 +23,7 @@ _SUBMODULES = (
     "simulation",
     "sweep",
     "testing",
+    "toolkit",
 )
 
 

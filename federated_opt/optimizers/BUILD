@@ -11,7 +11,7 @@ python_package(
         "//federated_opt/testing:__pkg__",
     ],
     deps = [
-        "//federated_opt:schedules",
         "//federated_opt/core",
+        "//federated_opt/toolkit",
     ],
 )

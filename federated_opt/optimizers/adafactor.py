@@ -4,10 +4,17 @@ import math
 
 import tensorflow as tf
 
-from federated_opt.core.hparams import POSITIVE, Range, Value, hparam
-from federated_opt.core.registry import register
-from federated_opt.core.rule import Namespace, Rule, Time
-from federated_opt.optimizers import moments
+from federated_opt.toolkit import (
+    POSITIVE,
+    Namespace,
+    Range,
+    Rule,
+    Time,
+    Value,
+    hparam,
+    moments,
+    register,
+)
 
 
 def _rms(tensor: tf.Tensor) -> tf.Tensor:

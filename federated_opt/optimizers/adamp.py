@@ -2,10 +2,18 @@
 
 import tensorflow as tf
 
-from federated_opt.core.hparams import BELOW_ONE, FRACTION, Value, hparam
-from federated_opt.core.registry import register
-from federated_opt.core.rule import Namespace, Rule, Time
-from federated_opt.optimizers import moments, projection
+from federated_opt.toolkit import (
+    BELOW_ONE,
+    FRACTION,
+    Namespace,
+    Rule,
+    Time,
+    Value,
+    hparam,
+    moments,
+    projection,
+    register,
+)
 
 
 class AdamP(Rule):

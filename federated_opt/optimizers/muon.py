@@ -4,10 +4,17 @@ import math
 
 import tensorflow as tf
 
-from federated_opt.core.hparams import BELOW_ONE, Range, Value, hparam
-from federated_opt.core.registry import register
-from federated_opt.core.rule import Namespace, Rule, Time
-from federated_opt.optimizers import moments
+from federated_opt.toolkit import (
+    BELOW_ONE,
+    Namespace,
+    Range,
+    Rule,
+    Time,
+    Value,
+    hparam,
+    moments,
+    register,
+)
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 

@@ -2,11 +2,18 @@
 
 import tensorflow as tf
 
-from federated_opt import schedules
-from federated_opt.core.hparams import BELOW_ONE, Value, hparam
-from federated_opt.core.registry import register
-from federated_opt.core.rule import Namespace, Rule, Time
-from federated_opt.optimizers import moments
+from federated_opt.toolkit import (
+    BELOW_ONE,
+    CYCLE_LENGTH,
+    Namespace,
+    Rule,
+    Time,
+    Value,
+    hparam,
+    moments,
+    one_cycle_factors,
+    register,
+)
 
 
 class OneCycleAdamW(Rule):
@@ -42,7 +49,7 @@ class OneCycleAdamW(Rule):
         client=(1e-7, 1e-3), server=(1e-6, 1e-2), role_defaults={"client": 1e-5, "server": 1e-4}
     )
     cycle_length: Value = hparam(
-        valid=schedules.CYCLE_LENGTH, client=(10, 1000), role_defaults={"client": 100}
+        valid=CYCLE_LENGTH, client=(10, 1000), role_defaults={"client": 100}
     )
     beta_1: Value = hparam(0.95, BELOW_ONE)
     beta_2: Value = hparam(0.99, BELOW_ONE)
@@ -52,10 +59,10 @@ class OneCycleAdamW(Rule):
         return moments.moment_slots()
 
     def scheduled_rate(self, clock: tf.Tensor) -> tf.Tensor:
-        return self.learning_rate * schedules.one_cycle_factors(clock, self.cycle_length)[0]
+        return self.learning_rate * one_cycle_factors(clock, self.cycle_length)[0]
 
     def coefficients(self, time: Time) -> dict[str, tf.Tensor]:
-        factor, momentum_factor = schedules.one_cycle_factors(time.clock, self.cycle_length)
+        factor, momentum_factor = one_cycle_factors(time.clock, self.cycle_length)
         beta_1 = self.beta_1 * momentum_factor
         correction = moments.bias_corrected(time, beta_1, self.beta_2, self.epsilon)["correction"]
         return {

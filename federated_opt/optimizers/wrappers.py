@@ -9,7 +9,7 @@ from federated_opt.core import masks, registry
 from federated_opt.core.hparams import BELOW_ONE, COUNT, FRACTION, Value, hparam
 from federated_opt.core.rule import Namespace, Time, Wrapper
 from federated_opt.core.rule_optimizer import RuleOptimizer
-from federated_opt.optimizers import moments
+from federated_opt.toolkit import moments
 
 
 class _Freeze(Wrapper):

@@ -2,10 +2,7 @@
 
 import tensorflow as tf
 
-from federated_opt.core.hparams import BELOW_ONE, Value, hparam
-from federated_opt.core.registry import register
-from federated_opt.core.rule import Namespace, Rule, Time
-from federated_opt.optimizers import moments
+from federated_opt.toolkit import BELOW_ONE, Namespace, Rule, Time, Value, hparam, moments, register
 
 
 class Yogi(Rule):

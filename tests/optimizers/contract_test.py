@@ -117,7 +117,7 @@ def test_stacked_chained_and_compiled_tensors_match_plain_maths(build, monkeypat
     quick = descend(build(), weights, steps)
     monkeypatch.setattr("federated_opt.core.batching.SMALL", 0)
     monkeypatch.setattr("federated_opt.core.kernels._MOST_COMPILED", 0)
-    monkeypatch.setattr("federated_opt.optimizers.projection._LARGE", 10**9)
+    monkeypatch.setattr("federated_opt.toolkit.projection._LARGE", 10**9)
     assert_close(quick, descend(build(), weights, steps), 2e-5)
 
 

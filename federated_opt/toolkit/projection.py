@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from federated_opt.core.errors import InputError
 from federated_opt.core.hparams import Value
-from federated_opt.optimizers.moments import divide
+from federated_opt.toolkit.moments import divide
 
 _LARGE = 16384
 _FOLDS = 8

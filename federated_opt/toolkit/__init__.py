@@ -1,0 +1,39 @@
+"""Everything that the built-in rules and wrappers import, so that a copy of one works as it is."""
+
+from federated_opt.core import masks
+from federated_opt.core.errors import InputError
+from federated_opt.core.hparams import (
+    BELOW_ONE,
+    COUNT,
+    FRACTION,
+    NONNEGATIVE,
+    POSITIVE,
+    Value,
+    hparam,
+)
+from federated_opt.core.registry import register
+from federated_opt.core.rule import Namespace, Rule, Time
+from federated_opt.core.validation import Range
+from federated_opt.schedules import CYCLE_LENGTH, one_cycle_factors
+from federated_opt.toolkit import moments, projection
+
+__all__ = [
+    "BELOW_ONE",
+    "COUNT",
+    "CYCLE_LENGTH",
+    "FRACTION",
+    "NONNEGATIVE",
+    "POSITIVE",
+    "InputError",
+    "Namespace",
+    "Range",
+    "Rule",
+    "Time",
+    "Value",
+    "hparam",
+    "masks",
+    "moments",
+    "one_cycle_factors",
+    "projection",
+    "register",
+]
