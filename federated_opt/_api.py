@@ -12,20 +12,25 @@ from federated_opt.core.round_part import each, squared_norm
 from federated_opt.core.rule import Rule
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.core.validation import Range
+from federated_opt.core.wrapper import Wrapper
+from federated_opt.optimizers.accumulate import accumulate
 from federated_opt.optimizers.adabelief import build_adabelief
 from federated_opt.optimizers.adafactor import build_adafactor
 from federated_opt.optimizers.adagrad import build_adagrad
 from federated_opt.optimizers.adam import build_adam, build_adamw
 from federated_opt.optimizers.adamp import build_adamp, build_sgdp
 from federated_opt.optimizers.catalog import list_optimizers
+from federated_opt.optimizers.cautious import cautious
 from federated_opt.optimizers.fedopt import build_fed_adagrad, build_fed_adam, build_fed_yogi
 from federated_opt.optimizers.keras_adapter import as_keras
 from federated_opt.optimizers.lamb import build_lamb
 from federated_opt.optimizers.lion import build_lion
 from federated_opt.optimizers.muon import build_muon
 from federated_opt.optimizers.one_cycle import build_one_cycle_adamw
+from federated_opt.optimizers.partition import partition
 from federated_opt.optimizers.radam import build_radam
 from federated_opt.optimizers.rmsprop import build_rmsprop
+from federated_opt.optimizers.scale_rate import scale_rate
 from federated_opt.optimizers.schedule_free import build_schedule_free_adamw
 from federated_opt.optimizers.sgdm import build_sgdm
 from federated_opt.optimizers.wrappers import average_weights, freeze, lookahead, proximal
@@ -39,6 +44,8 @@ __all__ = [
     "Range",
     "Rule",
     "RuleOptimizer",
+    "Wrapper",
+    "accumulate",
     "as_keras",
     "average_weights",
     "build_adabelief",
@@ -60,15 +67,18 @@ __all__ = [
     "build_sgdm",
     "build_sgdp",
     "build_yogi",
+    "cautious",
     "each",
     "freeze",
     "from_config",
     "hparam",
     "list_optimizers",
     "lookahead",
+    "partition",
     "proximal",
     "random_seed",
     "register",
+    "scale_rate",
     "schedules",
     "squared_norm",
 ]

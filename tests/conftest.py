@@ -15,6 +15,7 @@ import pytest
 import federated_opt as fo
 from federated_opt.core import protocol
 from federated_opt.core.rule import RULES
+from federated_opt.core.wrapper import WRAPPERS
 
 hypothesis.settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None)
 hypothesis.settings.load_profile("quick")
@@ -48,7 +49,7 @@ def pytest_collection_modifyitems(config, items):
 def forget_own_names():
     """A name that a test registers must not outlive it."""
     yield
-    for registry in (RULES, fo.Algorithm.registry, fo.Aggregator.registry):
+    for registry in (RULES, WRAPPERS, fo.Algorithm.registry, fo.Aggregator.registry):
         registry.own.clear()
 
 

@@ -8,7 +8,7 @@ from federated_opt.core import curves
 from federated_opt.core.declarations import is_built_in
 from federated_opt.core.errors import InputError, listing
 from federated_opt.core.protocol import Optimizer
-from federated_opt.core.rule import Rule
+from federated_opt.core.rule import Rule, overrides_method
 from federated_opt.core.rule_optimizer import RuleOptimizer
 
 SCHEDULE = "a schedule"
@@ -55,13 +55,17 @@ class Setup:
             raise InputError(f"{reason}, so remove `client.keep_state`.")
         if not isinstance(optimizer, RuleOptimizer):
             return
-        for part in (optimizer.rule, *optimizer.wrappers):
-            averages = type(part).evaluation_weight is not Rule.evaluation_weight
-            if averages or getattr(part, "per_round", False):
+        for part in optimizer.parts:
+            averages = overrides_method(part, Rule, "evaluation_weight")
+            if averages or getattr(part, "per_round", False) or getattr(part, "is_anchored", False):
                 raise InputError(
                     f"{reason}, so clients cannot use {part.name}, which follows their own weights."
                 )
-        has_cycle = "cycle_length" in optimizer.rule.declarations()
+            if part.model_slots():
+                raise InputError(
+                    f"{reason}, so clients cannot use {part.name}, which counts on its own steps."
+                )
+        has_cycle = any("cycle_length" in rule.declarations() for rule in optimizer.rules)
         if self.schedules_count_steps and (has_cycle or SCHEDULE in _additions(optimizer, True)):
             raise InputError(
                 f'{reason}, so its schedule cannot count steps. Set client.schedule_by = "round".'
@@ -83,7 +87,7 @@ def _additions(optimizer: RuleOptimizer, counts_schedules: bool) -> set[str]:
     additions.update(wrapper.name for wrapper in optimizer.wrappers)
     if "momentum" in additions and getattr(optimizer.rule, "nesterov", False):
         additions.add("nesterov")
-    parts = optimizer.rule, *optimizer.wrappers
+    parts = optimizer.parts
     if counts_schedules and any(c.factor for p in parts for c in curves.curves_of(p).values()):
         additions.add(SCHEDULE)
     return additions

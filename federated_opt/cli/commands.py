@@ -106,7 +106,7 @@ def predict(arguments: argparse.Namespace) -> int:
 def optimizers(arguments: argparse.Namespace) -> int:
     """`fedopt optimizers`."""
     process.tune_for_command()
-    from federated_opt.core import registry
+    from federated_opt.core.wrapper import WRAPPERS
     from federated_opt.optimizers import catalog
     from federated_opt.simulation import lookup
 
@@ -117,8 +117,11 @@ def optimizers(arguments: argparse.Namespace) -> int:
         _print_keywords(rule["keywords"], "")
         print()
     print("Every rule also takes clipnorm, clipvalue, global_clipnorm and these wrappers:")
-    for name, wrapper in registry.WRAPPERS.items():
-        _print_keywords(catalog.keywords(wrapper), f"{name}.")
+    for name, wrapper in WRAPPERS.all().items():
+        if keywords := catalog.keywords(wrapper):
+            _print_keywords(keywords, f"{name}.")
+        else:
+            _print_keywords({name: {"default": False}}, "")
     print("A rule with weight decay takes weight_decay_mask.")
     return 0
 

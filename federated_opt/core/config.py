@@ -42,7 +42,7 @@ def plain(name: str, value: Any) -> Any:
     if callable(value) or tf.is_symbolic_tensor(value) or isinstance(value, tf.Variable):
         raise InputError(
             f"`{name}` is a {type(value).__name__}, which has no JSON form. Use a number, one of "
-            "`federated_opt.schedules` or, for a mask, a name or a list of booleans."
+            "`federated_opt.schedules` or, for a mask, a name or a list."
         )
     if isinstance(value, tuple | list):
         return [plain(name, item) for item in value]

@@ -1,8 +1,9 @@
 """The error for bad input, the wording shared by its messages, and the logger for notes."""
 
+import contextlib
 import difflib
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 log = logging.getLogger("federated_opt")
 
@@ -16,7 +17,7 @@ def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:
     by_folded = {option.casefold(): option for option in valid}
     nearest = difflib.get_close_matches(str(name).casefold(), by_folded, n=1, cutoff=0.5)
     hint = f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
-    return f"Unknown {kind} {name!r}.{hint} Choose from: {listing(by_folded.values())}."
+    return f"Unknown {kind} {name!r}.{hint} Choose from: {listing(by_folded.values(), 50)}."
 
 
 def check_names(kind: str, names: Iterable[object], valid: Collection[str]) -> None:
@@ -30,3 +31,12 @@ def listing(items: Iterable[object], most: int = 30) -> str:
     """Joins items with commas, cut short after `most`."""
     words = [str(item) for item in items]
     return ", ".join(words[:most]) + (", ..." if len(words) > most else "")
+
+
+@contextlib.contextmanager
+def errors_in(table: str) -> Iterator[None]:
+    """Says in which table of an experiment an `InputError` arose."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"In [{table}]: {error}") from error

@@ -1,4 +1,4 @@
-"""Reads from the graph of a user's rule whether its tensors may be joined and compiled.
+"""Reads from the graph of a user's rule or wrapper whether tensors may be joined and compiled.
 
 Joining is only right for maths that treats each element alike, and that draws no random numbers.
 """
@@ -16,7 +16,6 @@ from federated_opt.core import randomness
 from federated_opt.core.batching import Leaf
 from federated_opt.core.errors import log
 from federated_opt.core.maths import Maths, Scalars
-from federated_opt.core.rule import Rule
 
 # Joined tensors have other shapes than the model's, so the maths must be the same for these too.
 _JOINED_SHAPES = ((), (3,), (4, 3), (4, 3, 2), (4, 3, 2, 2), (1000, 1000))
@@ -96,17 +95,17 @@ def _verified(
             if len({trace.formula for trace in traces}) > 1:
                 objections.append("depends on the tensor's shape")
     if maths.elementwise and objections:
-        _warn_once(maths.rule, objections[0])
+        _warn_once(maths, objections[0])
         return dataclasses.replace(maths, elementwise=False, objection=objections[0])
     return maths
 
 
 @functools.lru_cache(maxsize=256)
-def _warn_once(rule: Rule, objection: str) -> None:
+def _warn_once(maths: Maths, objection: str) -> None:
     log.warning(
-        "The rule %s declares `elementwise = True`, but its update %s. Each tensor is updated on "
+        "%s declares `elementwise = True`, but its update %s. Each tensor is updated on "
         "its own; remove the declaration.",
-        rule.name,
+        maths.author,
         objection,
     )
 

@@ -14,7 +14,6 @@ import tensorflow as tf
 
 from federated_opt.core import batching, inspection
 from federated_opt.core.batching import Batch, Leaf, Slots
-from federated_opt.core.declarations import is_built_in
 from federated_opt.core.errors import InputError
 from federated_opt.core.maths import Maths, Scalars
 
@@ -31,7 +30,7 @@ def update_all(
 
     Each hyperparameter in `skippable` is hidden from the rule while it is zero.
     """
-    if not is_built_in(type(maths.rule)):
+    if maths.own_parts:
         maths = inspection.verified(maths, leaves.values(), scalars, skippable)
     batches = batching.join(leaves, maths.elementwise, maths.joinable)
 

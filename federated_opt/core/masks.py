@@ -1,5 +1,6 @@
 """Masks choose tensors by shape or position, since TFF drops variable names."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -17,6 +18,11 @@ _NAMED: dict[str, Callable[[tf.TensorSpec], bool]] = {
 }
 
 
+def field(default: Any = dataclasses.MISSING) -> Any:
+    """Declares a field of a rule or wrapper that holds a mask, which is then checked."""
+    return dataclasses.field(default=default, metadata={"mask": True})
+
+
 def check(name: str, mask: Mask) -> Mask:
     """Returns `mask` with any structure of booleans flattened to a tuple."""
     if isinstance(mask, str):
@@ -32,13 +38,13 @@ def check(name: str, mask: Mask) -> Mask:
     return tuple(bool(flag) for flag in flags)
 
 
-def select(name: str, mask: Mask, weights: Sequence[tf.Tensor]) -> list[bool]:
+def select(name: str, mask: Mask, weights: Sequence[tf.Tensor | tf.TensorSpec]) -> list[bool]:
     """Returns, for each of the flat `weights`, whether a checked mask chooses it."""
     if isinstance(mask, tuple):
         if len(mask) != len(weights):
             raise InputError(
                 f"`{name}` has {len(mask)} entries but there are {len(weights)} weight tensors. "
-                "Give one boolean per trainable tensor."
+                "Give one boolean per trainable tensor. Inside a partition, only that side's count."
             )
         return list(mask)
     chooses = _NAMED[mask] if isinstance(mask, str) else mask

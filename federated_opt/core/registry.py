@@ -2,19 +2,20 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from federated_opt.core import config as configs
+from federated_opt.core import overrides, wrapper_config, wrapper_order
+from federated_opt.core.declarations import is_built_in
 from federated_opt.core.errors import InputError, unknown_name
+from federated_opt.core.layers import Split
 from federated_opt.core.round_part import RoundPart
-from federated_opt.core.rule import RULES, OptimizerPart, Rule, Wrapper
+from federated_opt.core.rule import RULES, Rule, overrides_method
 from federated_opt.core.rule_optimizer import RuleOptimizer
+from federated_opt.core.wrapper import WRAPPERS, Wrapper
 
 _Arguments = ParamSpec("_Arguments")
 _RoundPart = TypeVar("_RoundPart", bound=RoundPart)
-
-# In the order in which they apply, whichever order the user wraps in.
-WRAPPERS: dict[str, type[Wrapper]] = {}
 
 _SHARED_DOC = """
 
@@ -27,12 +28,20 @@ Every hyperparameter takes a number, a schedule or a function. Every builder als
 """
 
 
+class _Wrap(Protocol[_Arguments]):
+    def __call__(
+        self, optimizer: RuleOptimizer, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> RuleOptimizer: ...
+
+
 @overload
 def register(declared: type[_RoundPart]) -> type[_RoundPart]: ...
 @overload
 def register(declared: Callable[_Arguments, Rule]) -> Callable[_Arguments, RuleOptimizer]: ...
+@overload
+def register(declared: Callable[_Arguments, Wrapper]) -> _Wrap[_Arguments]: ...
 def register(declared: Any) -> Any:
-    """Makes a subclass of `Rule`, `Algorithm` or `Aggregator` known by its `name`.
+    """Makes a subclass of `Rule`, `Wrapper`, `Algorithm` or `Aggregator` known by its `name`.
 
     Names ignore letter case. Your class replaces any that had its name, a built-in one included,
     which is then called `federated_opt:NAME`.
@@ -41,18 +50,24 @@ def register(declared: Any) -> Any:
         declared: The class. Its fields are its keywords.
 
     Returns:
-        For a rule, its builder. Otherwise the class itself.
+        For a rule, its builder. For a wrapper, a function of an optimizer and the wrapper's
+        keywords. Otherwise the class itself.
 
     Raises:
         InputError: If it is no such class, or a rule has no name of its own.
     """
-    if not (isinstance(declared, type) and issubclass(declared, Rule | RoundPart)):
+    if not (isinstance(declared, type) and issubclass(declared, Rule | Wrapper | RoundPart)):
         raise InputError(
-            f"`register` takes a subclass of Rule, Algorithm or Aggregator, not {declared!r}."
+            "`register` takes a subclass of Rule, Wrapper, Algorithm or Aggregator, not "
+            f"{declared!r}."
         )
     if issubclass(declared, RoundPart):
         declared.registry.add(declared)
         return declared
+    if issubclass(declared, Wrapper):
+        overrides.check(declared)
+        WRAPPERS.add(declared)
+        return _wrap_function(declared)
     RULES.add(declared)
     return _builder(declared)
 
@@ -72,18 +87,50 @@ def _builder(rule: type[Rule]) -> Callable[..., RuleOptimizer]:
     return build
 
 
+def _wrap_function(wrapper: type[Wrapper]) -> Callable[..., RuleOptimizer]:
+    keywords = inspect.signature(wrapper).parameters
+
+    def apply(optimizer: RuleOptimizer, *args: Any, **kwargs: Any) -> RuleOptimizer:
+        for keyword in kwargs.keys() - keywords.keys():
+            raise TypeError(unknown_name(f"{wrapper.name} keyword", keyword, keywords))
+        return wrap(optimizer, wrapper(*args, **kwargs))
+
+    own = inspect.signature(apply)
+    signature = own.replace(parameters=[own.parameters["optimizer"], *keywords.values()])
+    apply.__name__ = apply.__qualname__ = wrapper.name
+    apply.__module__, apply.__doc__ = wrapper.__module__, inspect.getdoc(wrapper)
+    vars(apply).update(__signature__=signature, wrapper=wrapper)
+    return apply
+
+
 def wrap(optimizer: RuleOptimizer, wrapper: Wrapper) -> RuleOptimizer:
-    """Returns `optimizer` with one more wrapper."""
-    if not isinstance(optimizer, RuleOptimizer):
-        raise TypeError(f"{wrapper.name} wraps an optimizer of federated_opt, not {optimizer!r}.")
-    rule, wrappers = optimizer.rule, optimizer.wrappers
-    if any(other.name == wrapper.name for other in wrappers):
-        raise InputError(f"This optimizer already has {wrapper.name}; apply it once.")
-    has_own_average = type(rule).evaluation_weight is not OptimizerPart.evaluation_weight
-    if has_own_average and type(wrapper).after is not Wrapper.after:
-        raise InputError(f"{rule.name} keeps its own average of the weights; drop {wrapper.name}.")
-    order = list(WRAPPERS)
-    return RuleOptimizer(rule, sorted([*wrappers, wrapper], key=lambda w: order.index(w.name)))
+    """Returns `optimizer` with one more wrapper, around those that it has."""
+    for given in (optimizer, *([wrapper.otherwise] if isinstance(wrapper, Split) else [])):
+        if not isinstance(given, RuleOptimizer):
+            raise TypeError(f"{wrapper.name} wraps an optimizer of federated_opt, not {given!r}.")
+    if any(other.name == wrapper.name for other in optimizer.wrappers):
+        fix = "put the second in `otherwise`" if isinstance(wrapper, Split) else "apply it once"
+        raise InputError(f"This optimizer already has {wrapper.name}; {fix}.")
+    if wrapper.name in (*inspect.signature(type(optimizer.rule)).parameters, "optimizer"):
+        raise InputError(f"{optimizer.rule.name} has a keyword `{wrapper.name}` of its own.")
+    if wrapper.changes_weights or overrides_method(wrapper, Wrapper, "after"):
+        for part in optimizer.parts:
+            if isinstance(part, Rule) and overrides_method(part, Rule, "evaluation_weight"):
+                raise InputError(
+                    f"{part.name} keeps its own average of the weights; drop {wrapper.name}."
+                )
+    wrappers = list(optimizer.wrappers)
+    place = len(wrappers)
+    while place and 0 <= _fixed_rank(wrapper) < _fixed_rank(wrappers[place - 1]):
+        place -= 1
+    wrappers.insert(place, wrapper)
+    return RuleOptimizer(optimizer.rule, wrappers)
+
+
+def _fixed_rank(wrapper: Wrapper) -> int:
+    """Returns a wrapper's place among those that have a fixed order, or -1 for any other."""
+    is_fixed = is_built_in(type(wrapper)) and wrapper.name in wrapper_order.FIXED
+    return wrapper_order.FIXED.index(wrapper.name) if is_fixed else -1
 
 
 def from_config(config: Mapping[str, Any]) -> RuleOptimizer:
@@ -91,7 +138,7 @@ def from_config(config: Mapping[str, Any]) -> RuleOptimizer:
 
     Args:
         config: `optimizer` names the rule. Its keywords stand beside it, and each wrapper has a
-            table of its own.
+            table of its own. `wrappers` may list their order, from the innermost on.
 
     Raises:
         InputError: For an unknown name or a value out of range.
@@ -99,14 +146,23 @@ def from_config(config: Mapping[str, Any]) -> RuleOptimizer:
     return build_from(RULES.find(config.get("optimizer")), config)
 
 
-def build_from(rule: type[Rule], config: Mapping[str, Any]) -> RuleOptimizer:
-    """Like `from_config`, for a rule that is already chosen."""
-    keywords = {k: v for k, v in config.items() if k != "optimizer" and k not in WRAPPERS}
-    optimizer = RuleOptimizer(configs.construct(rule, rule.name, keywords))
-    for name, wrapper in WRAPPERS.items():
-        if name in config:
-            if not isinstance(config[name], Mapping):
-                keyword = next(iter(inspect.signature(wrapper).parameters))
-                raise InputError(f"`{name}` takes a table, as in {name}.{keyword} = ...")
-            optimizer = wrap(optimizer, configs.construct(wrapper, name, config[name]))
+def build_from(
+    rule: type[Rule],
+    config: Mapping[str, Any],
+    find_wrapper: Callable[[Any], type[Wrapper]] = WRAPPERS.find,
+    build_other: Callable[[Mapping[str, Any]], RuleOptimizer] = from_config,
+) -> RuleOptimizer:
+    """Like `from_config`, for a rule that is already chosen. `build_other` serves a partition."""
+    # A rule's keyword wins over a wrapper of its name, so that a new wrapper breaks no config.
+    own_keys = inspect.signature(rule).parameters
+    own = {key: value for key, value in config.items() if key in own_keys}
+    rest = {key: value for key, value in config.items() if key not in ("optimizer", *own)}
+    wrappers, unknown = wrapper_config.read(rest, find_wrapper)
+    optimizer = RuleOptimizer(configs.construct(rule, rule.name, {**own, **unknown}))
+    for wrapper, keywords in wrappers.items():
+        if issubclass(wrapper, Split) and "otherwise" in keywords:
+            if not isinstance(other := keywords["otherwise"], Mapping):
+                raise InputError('`otherwise` takes a table, as in otherwise.optimizer = "adamw".')
+            keywords = {**keywords, "otherwise": build_other(other)}
+        optimizer = wrap(optimizer, configs.construct(wrapper, wrapper.name, keywords))
     return optimizer

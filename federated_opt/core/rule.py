@@ -28,6 +28,20 @@ class Time(NamedTuple):
     clock: tf.Tensor
 
 
+class ModelTensor(NamedTuple):
+    """One weight that has a gradient, as `Rule.model_coefficients` sees it. All is float64.
+
+    Attributes:
+        slots: Its slots before the step.
+        hparams: Its hyperparameters, after `weight_decay_mask` and `scale_rate`.
+    """
+
+    weight: tf.Tensor
+    gradient: tf.Tensor
+    slots: Namespace
+    hparams: Namespace
+
+
 class OptimizerPart(Declared):
     """What rules and wrappers share. Their hyperparameters live in the optimizer's state.
 
@@ -42,6 +56,10 @@ class OptimizerPart(Declared):
 
     def slots(self) -> Sequence[str]:
         """Returns the names of the tensors kept for each weight. Options may decide them."""
+        return ()
+
+    def model_slots(self) -> Sequence[str]:
+        """Returns the names of float64 scalars that are kept for the whole model, from zero."""
         return ()
 
     def slot_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -68,11 +86,13 @@ class Rule(OptimizerPart):
         roles: Where the rule is meant to run.
         source: Where the rule was published.
         differences: How it differs from its namesakes in other libraries.
+        is_anchored: Whether it undoes changes that others make to the weights between its steps.
     """
 
     roles: ClassVar[tuple[str, ...]] = ("client", "server")
     source: ClassVar[str] = ""
     differences: ClassVar[str] = ""
+    is_anchored: ClassVar[bool] = False
     # A slot that stays as it is while a hyperparameter is zero, so a loop need not carry it.
     _idle_slot_at_zero: ClassVar[Mapping[str, str]] = {}
 
@@ -80,7 +100,7 @@ class Rule(OptimizerPart):
     clipnorm: hparams.Value = hparams.hparam(None, hparams.POSITIVE)
     clipvalue: hparams.Value = hparams.hparam(None, hparams.POSITIVE)
     global_clipnorm: hparams.Value = hparams.hparam(None, hparams.POSITIVE)
-    weight_decay_mask: masks.Mask = dataclasses.field(default=None, metadata={"mask": True})
+    weight_decay_mask: masks.Mask = masks.field(None)
 
     def update(
         self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace
@@ -91,9 +111,22 @@ class Rule(OptimizerPart):
             weight: One dense tensor, float32 or float64.
             gradient: Its gradient: dense, clipped and of the same dtype.
             slots: This tensor's slots, by name.
-            c: What `coefficients` returned, in the dtype of `weight`.
+            c: What `coefficients` and `model_coefficients` returned, in the dtype of `weight`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define `update`.")
+
+    def model_coefficients(
+        self, time: Time, model_slots: Namespace, tensors: Sequence[ModelTensor]
+    ) -> Mapping[str, tf.Tensor]:
+        """Returns more scalars for `update`, which depend on all tensors, such as a global norm.
+
+        It runs once a step, in float64, and may assign to the attributes of `model_slots`.
+        """
+        return {}
+
+    def idle_steps(self) -> int:
+        """Returns for how many steps from a new state the rule moves the weights little or not."""
+        return 0
 
     def scheduled_rate(self, clock: tf.Tensor) -> tf.Tensor:
         """Returns `learning_rate` times any schedule that is built into the rule."""
@@ -103,23 +136,6 @@ class Rule(OptimizerPart):
 RULES = Registry[Rule]("optimizer")
 
 
-class Wrapper(OptimizerPart):
-    """Work done around any rule, with its hyperparameters and slots in the same flat state.
-
-    Attributes:
-        per_round: Whether `start` runs again each round for a client that keeps its state.
-    """
-
-    per_round: ClassVar[bool] = False
-
-    def skips(self, weights: Sequence[tf.Tensor]) -> Sequence[bool]:
-        """Returns, for each weight, whether to leave it out of the step."""
-        return [False] * len(weights)
-
-    def before(self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace) -> tf.Tensor:
-        """Returns the gradient that the rule should see."""
-        return gradient
-
-    def after(self, weight: tf.Tensor, slots: Namespace, c: Namespace) -> tf.Tensor:
-        """Returns the final weight, given the rule's. It may assign to `slots`."""
-        return weight
+def overrides_method(part: OptimizerPart, base: type[OptimizerPart], method: str) -> bool:
+    """Returns whether a rule or wrapper has its own form of one of `base`'s methods."""
+    return getattr(type(part), method) is not getattr(base, method)

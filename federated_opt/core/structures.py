@@ -1,6 +1,6 @@
 """Flattens weights, gradients and slots, and names the tensor that does not match."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -59,24 +59,24 @@ def _dense(path: str, gradient: Any, weight: tf.Tensor) -> tf.Tensor | None:
     return gradient if gradient.shape == weight.shape else tf.ensure_shape(gradient, weight.shape)
 
 
-def flatten_slot(
-    name: str, slot: Any, expected: Sequence[tf.TensorSpec], weights: Any
-) -> list[tf.Tensor]:
-    """Returns the tensors of one slot, checked against the specs that the weights call for."""
+def read_slot(
+    name: str, slot: Any, expected: Mapping[int, tf.TensorSpec], weights: Any
+) -> dict[int, tf.Tensor]:
+    """Returns a slot's tensors by their weights' positions, checked against the specs there."""
     fix = "Initialize the state with the specs of these weights."
     tensors = [tf.convert_to_tensor(tensor) for tensor in slot]
     if len(tensors) < len(expected):
-        label = labels("weights", weights)[len(tensors)]
+        label = labels("weights", weights)[list(expected)[len(tensors)]]
         raise InputError(f"state[{name!r}] has no tensor for {label}. {fix}")
     if len(tensors) > len(expected):
         raise InputError(f"state[{name!r}][{len(expected)}] has no weight. {fix}")
-    for index, (tensor, spec) in enumerate(zip(tensors, expected, strict=True)):
-        if not spec.is_compatible_with(tensor):
+    for index, (position, spec) in enumerate(expected.items()):
+        if not spec.is_compatible_with(tensors[index]):
             raise InputError(
-                f"state[{name!r}][{index}] is {_describe(tensor)} but "
-                f"{labels('weights', weights)[index]} needs {_describe(spec)}. {fix}"
+                f"state[{name!r}][{index}] is {_describe(tensors[index])} but "
+                f"{labels('weights', weights)[position]} needs {_describe(spec)}. {fix}"
             )
-    return tensors
+    return dict(zip(expected, tensors, strict=True))
 
 
 def _describe(tensor: tf.Tensor | tf.TensorSpec) -> str:

@@ -1,19 +1,23 @@
 """The rules and wrappers. Importing this package registers all of them."""
 
 from federated_opt.optimizers import (  # noqa: F401
+    accumulate,
     adabelief,
     adafactor,
     adagrad,
     adam,
     adamp,
+    cautious,
     fedopt,
     keras_adapter,
     lamb,
     lion,
     muon,
     one_cycle,
+    partition,
     radam,
     rmsprop,
+    scale_rate,
     schedule_free,
     sgdm,
     wrappers,

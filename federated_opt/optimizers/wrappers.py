@@ -1,28 +1,60 @@
-"""Wrappers for any optimizer. Their hyperparameters and slots join its flat state."""
+"""The four wrappers that have a fixed order among themselves."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from federated_opt.core import masks, registry
-from federated_opt.core.hparams import BELOW_ONE, COUNT, FRACTION, Value, hparam
-from federated_opt.core.rule import Namespace, Time, Wrapper
-from federated_opt.core.rule_optimizer import RuleOptimizer
-from federated_opt.toolkit import moments
+from federated_opt.toolkit import (
+    BELOW_ONE,
+    COUNT,
+    FRACTION,
+    Namespace,
+    Time,
+    Value,
+    Wrapper,
+    hparam,
+    masks,
+    moments,
+    register,
+)
 
 
-class _Freeze(Wrapper):
+class Freeze(Wrapper):
+    """Leaves the chosen tensors bit-identical: no step, no decay, no share in clipping.
+
+    Args:
+        optimizer: Any optimizer of this package.
+        mask: "matrices", "vectors", one boolean per tensor (true freezes it), or a function of a
+            `tf.TensorSpec`.
+
+    Example:
+        >>> last_layer_only = fo.freeze(fo.build_adamw(), [True, True, False, False])
+    """
+
     name = "freeze"
     elementwise = True
 
-    mask: masks.Mask = dataclasses.field(metadata={"mask": True})
+    mask: masks.Mask = masks.field()
 
     def skips(self, weights: Sequence[tf.Tensor]) -> list[bool]:
         return masks.select("mask", masks.check("mask", self.mask), weights)
 
 
-class _Proximal(Wrapper):
+class Proximal(Wrapper):
+    """FedProx on a client: adds `mu * (w - w_start)` to the gradient, after any clipping.
+
+    `w_start` is the weight at the first step of the round, so a larger `mu` gives a smaller
+    update. Use it with TFF's FedAvg: TFF's own FedProx has this sign reversed. Under Mime Lite
+    it computes the wrong thing, because TFF advances the state with all-zero weights.
+
+    Args:
+        optimizer: Any optimizer of this package.
+        mu: The strength of the pull.
+
+    Example:
+        >>> client = fo.proximal(fo.build_sgdm(0.05), mu=0.01)
+    """
+
     name = "proximal"
     elementwise = True
     per_round = True
@@ -35,11 +67,27 @@ class _Proximal(Wrapper):
     def start(self, weight: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"start_weights": weight}
 
-    def before(self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace) -> tf.Tensor:
+    def before(
+        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace
+    ) -> tf.Tensor:
         return gradient + self.mu * (weight - slots.start_weights)
 
 
-class _Lookahead(Wrapper):
+class Lookahead(Wrapper):
+    """Every `sync_period` steps, moves slow weights towards the current ones and restarts there.
+
+    Under Mime Lite it computes the wrong thing, because TFF advances the state with all-zero
+    weights.
+
+    Args:
+        optimizer: Any optimizer of this package.
+        sync_period: The steps between two moves.
+        slow_step_size: The fraction of the way that the slow weights move.
+
+    Example:
+        >>> client = fo.lookahead(fo.build_radam(1e-2), sync_period=5)
+    """
+
     name = "lookahead"
     elementwise = True
     per_round = True
@@ -56,86 +104,14 @@ class _Lookahead(Wrapper):
     def coefficients(self, time: Time) -> dict[str, tf.Tensor]:
         return {"syncs": tf.cast(tf.equal(time.step % self.sync_period, 0), tf.float64)}
 
-    def after(self, weight: tf.Tensor, slots: Namespace, c: Namespace) -> tf.Tensor:
-        slots.slow_weights += c.syncs * self.slow_step_size * (weight - slots.slow_weights)
-        return tf.where(c.syncs > 0, slots.slow_weights, weight)
+    def after(
+        self, weight: tf.Tensor, new_weight: tf.Tensor, slots: Namespace, c: Namespace
+    ) -> tf.Tensor:
+        slots.slow_weights += c.syncs * self.slow_step_size * (new_weight - slots.slow_weights)
+        return tf.where(c.syncs > 0, slots.slow_weights, new_weight)
 
 
-class _AverageWeights(Wrapper):
-    name = "average_weights"
-    elementwise = True
-
-    average_decay: Value = hparam(0.9, BELOW_ONE)
-
-    def slots(self) -> tuple[str, ...]:
-        return ("average_weights",)
-
-    def start(self, weight: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"average_weights": weight}
-
-    def after(self, weight: tf.Tensor, slots: Namespace, c: Namespace) -> tf.Tensor:
-        slots.average_weights = moments.decayed(slots.average_weights, weight, self.average_decay)
-        return weight
-
-    def evaluation_weight(self, weight: tf.Tensor, slots: Namespace) -> tf.Tensor:
-        return slots.average_weights
-
-
-_IN_ORDER: list[type[Wrapper]] = [_Freeze, _Proximal, _Lookahead, _AverageWeights]
-registry.WRAPPERS.update({wrapper.name: wrapper for wrapper in _IN_ORDER})
-
-
-def freeze(optimizer: RuleOptimizer, mask: masks.Mask) -> RuleOptimizer:
-    """Leaves the chosen tensors bit-identical: no step, no decay, no share in clipping.
-
-    Args:
-        optimizer: Any optimizer of this package.
-        mask: "matrices", "vectors", one boolean per tensor (true freezes it), or a function of a
-            `tf.TensorSpec`.
-
-    Example:
-        >>> last_layer_only = fo.freeze(fo.build_adamw(), [True, True, False, False])
-    """
-    return registry.wrap(optimizer, _Freeze(mask))
-
-
-def proximal(optimizer: RuleOptimizer, mu: Value) -> RuleOptimizer:
-    """FedProx on a client: adds `mu * (w - w_start)` to the gradient, after any clipping.
-
-    `w_start` is the weight at the first step of the round, so a larger `mu` gives a smaller
-    update. Use it with TFF's FedAvg: TFF's own FedProx has this sign reversed. Under Mime Lite
-    it computes the wrong thing, because TFF advances the state with all-zero weights.
-
-    Args:
-        optimizer: Any optimizer of this package.
-        mu: The strength of the pull.
-
-    Example:
-        >>> client = fo.proximal(fo.build_sgdm(0.05), mu=0.01)
-    """
-    return registry.wrap(optimizer, _Proximal(mu))
-
-
-def lookahead(
-    optimizer: RuleOptimizer, sync_period: int = 6, slow_step_size: Value = 0.5
-) -> RuleOptimizer:
-    """Every `sync_period` steps, moves slow weights towards the current ones and restarts there.
-
-    Under Mime Lite it computes the wrong thing, because TFF advances the state with all-zero
-    weights.
-
-    Args:
-        optimizer: Any optimizer of this package.
-        sync_period: The steps between two moves.
-        slow_step_size: The fraction of the way that the slow weights move.
-
-    Example:
-        >>> client = fo.lookahead(fo.build_radam(1e-2), sync_period=5)
-    """
-    return registry.wrap(optimizer, _Lookahead(sync_period, slow_step_size))
-
-
-def average_weights(optimizer: RuleOptimizer, average_decay: Value = 0.9) -> RuleOptimizer:
+class AverageWeights(Wrapper):
     """Keeps a moving average of the weights, from the initial ones on. Training is unchanged.
 
     `evaluation_weights(state, weights)` returns the average, and the simulator evaluates the
@@ -149,4 +125,31 @@ def average_weights(optimizer: RuleOptimizer, average_decay: Value = 0.9) -> Rul
     Example:
         >>> server = fo.average_weights(fo.build_fed_adam(0.01), average_decay=0.8)
     """
-    return registry.wrap(optimizer, _AverageWeights(average_decay))
+
+    name = "average_weights"
+    elementwise = True
+
+    average_decay: Value = hparam(0.9, BELOW_ONE)
+
+    def slots(self) -> tuple[str, ...]:
+        return ("average_weights",)
+
+    def start(self, weight: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"average_weights": weight}
+
+    def after(
+        self, weight: tf.Tensor, new_weight: tf.Tensor, slots: Namespace, c: Namespace
+    ) -> tf.Tensor:
+        slots.average_weights = moments.decayed(
+            slots.average_weights, new_weight, self.average_decay
+        )
+        return new_weight
+
+    def evaluation_weight(self, weight: tf.Tensor, slots: Namespace) -> tf.Tensor:
+        return slots.average_weights
+
+
+freeze = register(Freeze)
+proximal = register(Proximal)
+lookahead = register(Lookahead)
+average_weights = register(AverageWeights)

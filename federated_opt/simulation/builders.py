@@ -1,24 +1,19 @@
 """Builds the optimizers, the algorithm and the aggregator that an experiment describes."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from federated_opt.aggregators import Aggregator, Mean
 from federated_opt.algorithms import Algorithm, FedAvg, Setup
 from federated_opt.algorithms.base import check_combination
 from federated_opt.core import config as configs
-from federated_opt.core import registry
-from federated_opt.core.declarations import Declared, is_built_in
-from federated_opt.core.errors import InputError, check_names, log
+from federated_opt.core.errors import InputError, check_names, errors_in, log
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.round_part import RoundPart
 from federated_opt.core.rule_optimizer import RuleOptimizer
-from federated_opt.simulation import lookup
-from federated_opt.simulation.experiment import names, settings, user_code
+from federated_opt.simulation import lookup, optimizer_tables
+from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.given import Given
-from federated_opt.simulation.round import descriptions
 
 Config = dict[str, Any]
 
@@ -55,7 +50,7 @@ def _build_tables(
 ) -> tuple[settings.Experiment, Method]:
     built: dict[str, Any] = {}
     for name in settings.NAMING_TABLES:
-        make = _optimizer if name in settings.ROLES else _round_part
+        make = optimizer_tables.build if name in settings.ROLES else _round_part
         built[name], config = make(experiment, name, given)
         table = dataclasses.replace(getattr(experiment, name), config=config)
         experiment = dataclasses.replace(experiment, **{name: table})  # type: ignore[arg-type]
@@ -78,38 +73,6 @@ def _without_a_server(
     return bare, method
 
 
-def _optimizer(
-    experiment: settings.Experiment, role: str, given: Given
-) -> tuple[Optimizer, Config]:
-    if (optimizer := getattr(given, role)) is not None:
-        config = descriptions.describe(optimizer)
-        if isinstance(optimizer, RuleOptimizer) and not names.mark_of(config["optimizer"]):
-            config["optimizer"] = _marked(role, config["optimizer"], type(optimizer.rule))
-        return optimizer, config
-
-    table = getattr(experiment, role)
-    rule = lookup.find(role, table.name, given)
-    check_names(f"{role} keyword for {rule.name}", table.config, lookup.keywords(role, rule))
-    if role == "client" and "average_weights" in table.config:
-        raise InputError(
-            "Only the server's weights are evaluated; move average_weights to [server]."
-        )
-    defaults = {
-        name: declared.role_defaults[role]
-        for name, declared in rule.declarations().items()
-        if role in declared.role_defaults
-    }
-    counts_rounds = role == "server" or experiment.client.schedule_by == "round"
-    if "cycle_length" in rule.declarations() and counts_rounds:
-        defaults["cycle_length"] = max(experiment.rounds, 10)
-    with _errors_in(role):
-        optimizer = registry.build_from(rule, {**defaults, **table.config})
-    config = descriptions.describe(optimizer)
-    if not names.mark_of(config["optimizer"]):
-        config["optimizer"] = _recorded_name(role, table.name, rule)
-    return optimizer, config
-
-
 def _round_part(
     experiment: settings.Experiment, name: str, given: Given
 ) -> tuple[RoundPart, Config]:
@@ -121,7 +84,7 @@ def _round_part(
     if keywords and not dataclasses.fields(declared):
         raise InputError(f"{declared.name} has no keywords; remove `{name}.{min(keywords)}`.")
     check_names(f"{name} keyword for {declared.name}", keywords, lookup.keywords(name, declared))
-    with _errors_in(name):
+    with errors_in(name):
         if (part := getattr(given, name)) is None:
             part = configs.construct(declared, declared.name, keywords)
         else:
@@ -131,7 +94,9 @@ def _round_part(
     values = {**keywords, **configs.split_fields(part)[0]}
     if declared in (FedAvg, Mean) and part == declared():
         values = {}
-    recorded = table.name if getattr(given, name) else _recorded_name(name, table.name, declared)
+    recorded = (
+        table.name if getattr(given, name) else lookup.recorded_name(name, table.name, declared)
+    )
     return part, {table.name_key: recorded, **values}
 
 
@@ -163,30 +128,3 @@ def _algorithm_of(method: Method) -> Algorithm:
                 **{f.name: getattr(rule, f.name) for f in dataclasses.fields(algorithm)}
             )
     return method.algorithm
-
-
-def _recorded_name(table: str, name: str, declared: type[Declared]) -> str:
-    if user_code.is_reference(name) or names.mark_of(name):
-        return name
-    marked = _marked(table, name, declared)
-    if marked != name:
-        log.warning(
-            "In [%s], %r is your own class. The built-in one is called 'federated_opt:%s'.",
-            table,
-            name,
-            name,
-        )
-    return marked
-
-
-def _marked(table: str, name: str, declared: type[Declared]) -> str:
-    takes_a_built_in_name = name.lower() in lookup.registry_of(table).built_in
-    return names.own(name) if takes_a_built_in_name and not is_built_in(declared) else name
-
-
-@contextlib.contextmanager
-def _errors_in(table: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"In [{table}]: {error}") from error

@@ -9,11 +9,12 @@ from typing import Any
 import federated_opt.optimizers
 import federated_opt.schedules  # noqa: F401  Both register what experiment files can name.
 from federated_opt.algorithms import Algorithm
-from federated_opt.core import registry
+from federated_opt.core import wrapper_order
 from federated_opt.core.declarations import Declared, is_built_in
-from federated_opt.core.errors import InputError, unknown_name
+from federated_opt.core.errors import InputError, log, unknown_name
 from federated_opt.core.names import Registry
 from federated_opt.core.rule import RULES, Rule
+from federated_opt.core.wrapper import WRAPPERS, Wrapper
 from federated_opt.learning import tff_aggregator
 from federated_opt.simulation.experiment import names, settings, user_code
 from federated_opt.simulation.given import BASES, Given, name_for
@@ -40,13 +41,7 @@ def find(table: str, name: Any, given: Given) -> type[Any]:
         return _load(table, name)
 
     known = registry_of(table)
-    found = known.get(names.unmarked(name))
-    if names.mark_of(name) == "own" and (found is None or is_built_in(found)):
-        raise InputError(
-            f"This experiment ran a program's own {kind} called {names.unmarked(name)!r}. "
-            "Register it first, or name it by its module."
-        )
-    if found is not None:
+    if (found := _registered(known, kind, name)) is not None:
         return found
     server_rules = {rule.name: rule for rule in algorithms_by_server_rule()}
     if table not in settings.ROLES or str(name) not in server_rules:
@@ -59,15 +54,62 @@ def find(table: str, name: Any, given: Given) -> type[Any]:
     return server_rules[name]
 
 
+def find_wrapper(name: Any) -> type[Wrapper]:
+    """Returns the class that an entry of `wrappers` stands for."""
+    if not user_code.is_reference(name):
+        return _registered(WRAPPERS, "wrapper", name) or WRAPPERS.find(name)
+    wrapper = getattr(user_code.load(name), "wrapper", None)
+    if wrapper is None or wrapper.name != names.short(name):
+        raise InputError(
+            f"{name} must be what `fo.register` returned for a wrapper, under the wrapper's "
+            "`name`, as in `smooth = fo.register(Smooth)`."
+        )
+    WRAPPERS.add(wrapper)  # Another file may have taken the name since this one was imported.
+    return wrapper
+
+
+def _registered(known: Registry, kind: str, name: Any) -> type[Any] | None:
+    found = known.get(names.unmarked(name))
+    if names.mark_of(name) == "own" and (found is None or is_built_in(found)):
+        raise InputError(
+            f"This experiment ran a program's own {kind} called {names.unmarked(name)!r}. "
+            "Register it first, or name it by its module."
+        )
+    return found
+
+
 def registry_of(table: str) -> Registry:
-    """Returns the classes that a table can name."""
+    """Returns the classes that a table, or "wrapper", can name."""
+    if table == "wrapper":
+        return WRAPPERS
     return RULES if table in settings.ROLES else BASES[table].registry
+
+
+def recorded_name(table: str, name: str, declared: type[Declared]) -> str:
+    """Like `marked`, for a name that the user wrote and may have meant otherwise."""
+    if user_code.is_reference(name) or names.mark_of(name):
+        return name
+    recorded = marked(table, name, declared)
+    if recorded != name:
+        log.warning(
+            "In [%s], %r is your own class. The built-in one is called 'federated_opt:%s'.",
+            table,
+            name,
+            name,
+        )
+    return recorded
+
+
+def marked(table: str, name: str, declared: type[Declared]) -> str:
+    """Returns the name, with a mark if it stands for a user's namesake of a built-in class."""
+    takes_a_built_in_name = name.lower() in registry_of(table).built_in
+    return names.own(name) if takes_a_built_in_name and not is_built_in(declared) else name
 
 
 def keywords(table: str, declared: type[Declared]) -> list[str]:
     """Returns every key that a table may hold when it names this class."""
     layout = settings.NAMING_TABLES[table]
-    wrappers = registry.WRAPPERS if table in settings.ROLES else ()
+    wrappers = (*WRAPPERS.all(), wrapper_order.KEY) if table in settings.ROLES else ()
     parameters = inspect.signature(declared).parameters
     return [layout.name_key, *parameters, *wrappers, *layout.own_keys()]
 

@@ -13,7 +13,8 @@ from federated_opt.core.batching import Leaf
 from federated_opt.core.declarations import bind
 from federated_opt.core.errors import InputError
 from federated_opt.core.maths import Maths, Scalars
-from federated_opt.core.rule import Time
+from federated_opt.core.rule import ModelTensor, Namespace, Time
+from federated_opt.core.rule_layer import sees_whole_model
 from federated_opt.core.rule_optimizer import RuleOptimizer, State
 from federated_opt.testing import checklist
 from federated_opt.testing.checklist import require, require_close, require_finite
@@ -83,10 +84,17 @@ def _agrees_in_a_graph(optimizer: RuleOptimizer) -> None:
 
 def _is_elementwise_if_it_says_so(optimizer: RuleOptimizer) -> None:
     """`elementwise = True` must be true."""
-    hparams = optimizer.get_hparams(optimizer.initialize(()))
-    values = {name: tf.cast(value, tf.float64) for name, value in hparams.items()}
+    rule, state = optimizer.rule, optimizer.initialize([tf.TensorSpec((3,))])
+    values = {name: tf.cast(v, tf.float64) for name, v in optimizer.get_hparams(state).items()}
     first_step = Time(tf.ones((), tf.float64), tf.zeros((), tf.float64))
-    coefficients = dict(bind(optimizer.rule, values).coefficients(first_step))
+    slots = Namespace(**{name: tf.cast(state[name][0], tf.float64) for name in rule.slots()})
+    model_slots = Namespace(**dict.fromkeys(rule.model_slots(), tf.zeros((), tf.float64)))
+    ones = tf.ones(3, tf.float64)
+    tensors = [ModelTensor(ones, ones, slots, Namespace(**values))]
+    coefficients = {
+        **bind(rule, values).coefficients(first_step),
+        **bind(rule, values).model_coefficients(first_step, model_slots, tensors),
+    }
     scalars = tf.nest.map_structure(
         lambda value: tf.cast(value, tf.float32), Scalars(values, [coefficients])
     )
@@ -98,7 +106,8 @@ def _is_elementwise_if_it_says_so(optimizer: RuleOptimizer) -> None:
 
 def _ignores_joining(optimizer: RuleOptimizer) -> None:
     """A tensor's step must not depend on the tensors that are updated with it."""
-    if optimizer.rule.global_clipnorm is not None or randomness.draws(_graph(optimizer)):
+    reads_all = optimizer.rule.global_clipnorm is not None or sees_whole_model(optimizer.rule)
+    if reads_all or randomness.draws(_graph(optimizer)):
         return
     weights = _tensors(_SHAPES)
     gradients = [_tensors(_SHAPES, seed) for seed in range(1, _STEPS + 1)]

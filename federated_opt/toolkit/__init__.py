@@ -12,8 +12,9 @@ from federated_opt.core.hparams import (
     hparam,
 )
 from federated_opt.core.registry import register
-from federated_opt.core.rule import Namespace, Rule, Time
+from federated_opt.core.rule import ModelTensor, Namespace, Rule, Time
 from federated_opt.core.validation import Range
+from federated_opt.core.wrapper import WrappedStep, Wrapper
 from federated_opt.schedules import CYCLE_LENGTH, one_cycle_factors
 from federated_opt.toolkit import moments, projection
 
@@ -25,11 +26,14 @@ __all__ = [
     "NONNEGATIVE",
     "POSITIVE",
     "InputError",
+    "ModelTensor",
     "Namespace",
     "Range",
     "Rule",
     "Time",
     "Value",
+    "WrappedStep",
+    "Wrapper",
     "hparam",
     "masks",
     "moments",

@@ -85,8 +85,7 @@ class _RuleDescent(Descent):
 
     def rate(self, steps_taken: tf.Tensor) -> tf.Tensor:
         _require_rate(self.first_state)
-        clock = self.first_state["step"] + steps_taken if self.clock is None else self.clock
-        return self.optimizer.learning_rate_at(self.first_state, clock)
+        return self.optimizer.learning_rate_at(self.first_state, self._clock_after(steps_taken))
 
     def mean_rate(self, steps: tf.Tensor) -> tf.Tensor:
         if self.clock is not None or _has_constant_rate(self.optimizer):
@@ -99,8 +98,13 @@ class _RuleDescent(Descent):
         return total / tf.cast(steps, tf.float64)
 
     def first_hparams(self) -> Mapping[str, tf.Tensor]:
-        clock = self.first_state["step"] if self.clock is None else self.clock
-        return self.optimizer.hparams_at(self.first_state, clock)
+        return self.optimizer.hparams_at(self.first_state, self._clock_after(0))
+
+    def _clock_after(self, steps_taken: tf.Tensor | int) -> tf.Tensor:
+        if self.clock is not None:
+            return self.clock
+        steps = self.first_state["step"] + steps_taken
+        return steps // tf.cast(self.optimizer.steps_per_update(self.first_state), steps.dtype)
 
     def _changing_part(self, state: Nest) -> Nest:
         if type(self.optimizer) is not RuleOptimizer:

@@ -121,7 +121,9 @@ def map_values(tables: Mapping[str, Any], convert: Callable[[str, Any], Any]) ->
             return {name: walk(item, [*path, str(name)]) for name, item in value.items()}
         if isinstance(value, list):
             return [walk(item, path) for item in value]
-        return convert(".".join(path[_DEPTH_OF_DOTTED_KEYS.get(".".join(path[:2]), 0) :]), value)
+        key = ".".join(path[_DEPTH_OF_DOTTED_KEYS.get(".".join(path[:2]), 0) :])
+        # The second optimizer of a partition has the keys of the first.
+        return convert(key.replace(".partition.otherwise", ""), value)
 
     return walk(tables, [])
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from typing_extensions import Self
 
-from federated_opt.core import validation
+from federated_opt.core import validation, wrapper_order
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.validation import between, option
 from federated_opt.simulation.experiment import metric_names
@@ -309,6 +309,7 @@ NAME_KEYS = (
     "sweep.metric",
     "sweep.pipeline",
     *METHOD_KEYS,
+    *(f"{role}.{wrapper_order.KEY}" for role in ROLES),
 )
 PATH_KEYS = ("data.path", "model.weights")
 

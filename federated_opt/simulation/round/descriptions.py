@@ -1,19 +1,23 @@
 """Describes optimizers for the record, and tells which rounds can share a traced graph."""
 
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 import tensorflow as tf
 
-from federated_opt.core import curves, declarations, registry
+from federated_opt.core import config, curves, declarations
 from federated_opt.core.errors import InputError
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.round_part import RoundPart
+from federated_opt.core.rule import OptimizerPart
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.learning.round.client_optimizer import first_hparams, zeros_of
 from federated_opt.learning.round.definition import Round, Start
-from federated_opt.simulation.experiment import names
+from federated_opt.simulation.experiment import names, settings
+
+# These keys mean something else in the table that records an optimizer.
+_NOT_HPARAMS = ("optimizer", *settings.Client.own_keys())
 
 
 def describe(optimizer: Optimizer) -> dict[str, Any]:
@@ -24,7 +28,10 @@ def describe(optimizer: Optimizer) -> dict[str, Any]:
             return optimizer.get_config()
         except InputError:
             name = optimizer.rule.name
-    values = {key: float(str(value)) for key, value in first_hparams(optimizer).items()}
+    values = {
+        f"optimizer_{key}" if key in _NOT_HPARAMS else key: float(str(value))
+        for key, value in first_hparams(optimizer).items()
+    }
     return {"optimizer": names.given(name), **values}
 
 
@@ -41,22 +48,18 @@ def graph_keys(definition: Round, start: Start) -> tuple[Hashable, Hashable]:
 
 def _optimizer_key(optimizer: Optimizer, is_float64: bool) -> Hashable:
     """Returns a key that is equal for optimizers that differ only in what their state holds."""
-    config = describe(optimizer)
-    if not isinstance(optimizer, RuleOptimizer) or names.mark_of(config["optimizer"]):
+    if not isinstance(optimizer, RuleOptimizer) or names.mark_of(describe(optimizer)["optimizer"]):
         return optimizer
-    # Float64 maths reads the builder's own digits, which a graph then holds.
-    in_state = () if is_float64 else first_hparams(optimizer)
 
-    def strip(table: Mapping[str, Any]) -> dict[str, Any]:
-        stripped = dict(table)
-        for name, value in table.items():
-            if name in registry.WRAPPERS:
-                stripped[name] = strip(value)
-            elif name in in_state:
-                stripped[name] = {**value, "value": None} if isinstance(value, Mapping) else None
-        return stripped
+    def part_key(part: OptimizerPart) -> Hashable:
+        # `parts` has the second optimizer of a partition too.
+        table = config.split_fields(part)[0]
+        # Float64 maths reads the builder's own digits, which a graph then holds.
+        for name in () if is_float64 else table.keys() & part.declarations().keys():
+            table[name] = {**table[name], "value": None} if isinstance(table[name], dict) else None
+        return type(part), json.dumps(table, sort_keys=True)
 
-    return type(optimizer.rule), json.dumps(strip(config), sort_keys=True), zeros_of(optimizer)
+    return tuple(map(part_key, optimizer.parts)), zeros_of(optimizer)
 
 
 def _part_key(part: RoundPart) -> Hashable:

@@ -55,8 +55,8 @@ class _StandInTask:
 def warning(definition: Round, task: Task, start: Start) -> str | None:
     """Returns what to tell a user whose own code in this round has such noise."""
     optimizers = definition.client.optimizer.optimizer, definition.server.optimizer
-    rules = [optimizer.rule for optimizer in optimizers if isinstance(optimizer, RuleOptimizer)]
-    parts = [*rules, definition.client.algorithm, definition.client.aggregator]
+    in_optimizers = [part for o in optimizers if isinstance(o, RuleOptimizer) for part in o.parts]
+    parts = [*in_optimizers, definition.client.algorithm, definition.client.aggregator]
     names = dict.fromkeys(part.name for part in parts if not is_built_in(type(part)))
     if not names:
         return None

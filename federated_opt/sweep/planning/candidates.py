@@ -5,13 +5,15 @@ import dataclasses
 import itertools
 import math
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from federated_opt.algorithms import Algorithm
-from federated_opt.core import config, registry
+from federated_opt.core import config
 from federated_opt.core.declarations import Declared, is_built_in, whole_number_keywords
 from federated_opt.core.errors import InputError, check_names, log
+from federated_opt.core.rule import RULES
+from federated_opt.core.wrapper import WRAPPERS
 from federated_opt.simulation import lookup
 from federated_opt.simulation.experiment import experiment_file, names, settings
 from federated_opt.simulation.given import Given
@@ -231,11 +233,13 @@ def _takes_whole_numbers(key: str, entry: Any, classes: _Classes) -> bool:
     table, *path = key.split(".")
     if table not in classes or not path:
         return False
-    owner: type = classes[table]
-    if len(path) > 1 and path[0] in registry.WRAPPERS:
-        owner = registry.WRAPPERS[path.pop(0)]
-    # Below a keyword stand the keys of its schedule.
-    owners = [owner] if len(path) == 1 else config.SCHEDULES.values()
+    owners: Iterable[type] = [classes[table]]
+    while path[:2] == ["partition", "otherwise"] and path[2:]:
+        owners, path = RULES.all().values(), path[2:]
+    if len(path) > 1 and path[0] in WRAPPERS.all():
+        owners = [WRAPPERS.find(path.pop(0))]
+    if len(path) > 1:  # Below a keyword stand the keys of its schedule.
+        owners = config.SCHEDULES.values()
     return any(path[-1] in whole_number_keywords(owner) for owner in owners)
 
 

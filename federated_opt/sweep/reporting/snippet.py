@@ -4,12 +4,14 @@ import importlib.resources
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from federated_opt.simulation.experiment import names, settings
+from federated_opt.core import wrapper_order
+from federated_opt.simulation.experiment import experiment_file, names, settings
 from federated_opt.sweep.results import labels
 from federated_opt.sweep.results.outcomes import Outcome
 
 Table = Mapping[str, Any]
 _IMPORTS = ["import tensorflow_federated as tff", "import federated_opt as fo"]
+_OPTIMIZER_KEYS = [f"{r}.{key}" for r in settings.ROLES for key in ("optimizer", wrapper_order.KEY)]
 
 
 def is_federated(outcome: Outcome) -> bool:
@@ -57,6 +59,7 @@ def _own_imports(experiment: Table) -> list[str]:
         experiment.get(t, {}).get(layout.name_key, "")
         for t, layout in settings.NAMING_TABLES.items()
     ]
+    chosen += [name for _, name in experiment_file.values_of(experiment, _OPTIMIZER_KEYS)]
     lines = []
     for reference in dict.fromkeys(chosen):
         module, _, name = names.with_module(reference).rpartition(":")
@@ -163,15 +166,31 @@ def _optimizer(variable: str, table: Table) -> list[str]:
         builder = f"build_{names.short(name)}"
     elif ":" in name:
         builder = names.short(name)
-    config = {k: v for k, v in table.items() if k not in ("optimizer", *settings.Client.own_keys())}
-    # A table that is no schedule holds the keywords of a wrapper.
-    wrappers = {k: v for k, v in config.items() if isinstance(v, Mapping) and "schedule" not in v}
+    usual = [wrapper for wrapper in wrapper_order.USUAL if table.get(wrapper)]
+    wrappers = table.get(wrapper_order.KEY, usual)
+    others = (
+        "optimizer",
+        wrapper_order.KEY,
+        *settings.Client.own_keys(),
+        *map(names.short, wrappers),
+    )
     return [
         f"{variable} = {builder}(",
-        *(f"    {_argument(k, v)}," for k, v in config.items() if k not in wrappers),
+        *(f"    {_argument(k, v)}," for k, v in table.items() if k not in others),
         ")",
-        *(f"{variable} = fo.{w}({variable}, {_arguments(v)})" for w, v in wrappers.items()),
+        *(line for w in wrappers for line in _wrapped(variable, w, table[names.short(w)])),
     ]
+
+
+def _wrapped(variable: str, wrapper: str, table: Any) -> list[str]:
+    name = wrapper.removeprefix("federated_opt:")
+    if name == "partition":
+        other = f"other_{variable}"
+        call = f"fo.partition({table['mask']!r}, {variable}, {other})"
+        return [*_optimizer(other, table["otherwise"]), f"{variable} = {call}"]
+    function = f"fo.{name}" if name in wrapper_order.USUAL else names.short(name)
+    arguments = variable if table is True else f"{variable}, {_arguments(table)}"
+    return [f"{variable} = {function}({arguments})"]
 
 
 def _arguments(table: Table) -> str:
