@@ -83,6 +83,13 @@ def _state_size(name: str, keywords: dict[str, dict]) -> float:
     return sum(math.prod(value.shape) for value in tf.nest.flatten(state)) / 1e6
 
 
+def _as_markdown(docstring: str) -> str:
+    text, arguments, paper, _ = re.split(r"\n(?:Args|References|Example):\n", docstring)
+    items = re.sub(r"^    (\w+):", r"- `\1`:", arguments.replace("\n        ", " "), flags=re.M)
+    citation, _, address = " ".join(paper.split()).rpartition(", ")
+    return f"{text}\n{items}\n[{citation}]({address})\n"
+
+
 def page() -> str:
     """Returns optimizers.md."""
     rows, sections = [], []
@@ -100,7 +107,7 @@ def page() -> str:
             keywords = [
                 f"{k}={v['default']}" if "default" in v else k for k, v in rule["keywords"].items()
             ]
-            text = re.split(r"\nExample:", inspect.getdoc(builder))[0]
+            text = _as_markdown(inspect.getdoc(builder))
             sections.append(f"\n## {name}\n\n`fo.build_{name}({', '.join(keywords)})`\n\n{text}")
     return "".join([_INTRODUCTION, *rows, *sections])
 

@@ -42,7 +42,9 @@ class FedNova(Algorithm):
             tf.cast(value, tf.float64)
             for value in (client.steps, client.rate, hparams["momentum"], hparams.get("mu", 0))
         )
-        with_momentum = (steps - r * (1 - r**steps) / (1 - r)) / (1 - r)
+        with_momentum = tf.where(
+            r < 1, (steps - r * (1 - r**steps) / (1 - r)) / (1 - r), steps * (steps + 1) / 2
+        )
         pull = rate * mu
         work = tf.where(
             pull > 0, tf.math.divide_no_nan(1 - (1 - pull) ** steps, pull), with_momentum

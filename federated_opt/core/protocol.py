@@ -1,7 +1,10 @@
 """Decides the base class of every optimizer: TFF's where TFF is installed."""
 
 import abc
+import importlib.metadata
 import importlib.util
+import operator
+import re
 from typing import TYPE_CHECKING, Any
 
 import wrapt
@@ -11,11 +14,29 @@ from federated_opt.core.errors import InputError
 
 # Looking TFF up, instead of catching ImportError, lets a broken installation raise.
 HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
+_TESTED_TFF = (0, 87)
+_HOW_TO_INSTALL = (
+    "on Linux with Python 3.11, run `pip install --no-deps -r pins.txt .` in a clone of "
+    "federated-opt."
+)
+
+
+def _from_tff(name: str) -> Any:
+    """Imports TFF and returns one of its dotted names, or says if its age is why that fails."""
+    try:
+        return operator.attrgetter(name)(importlib.import_module("tensorflow_federated"))
+    except Exception as error:
+        for installed in importlib.metadata.distributions(name="tensorflow_federated"):
+            if tuple(map(int, re.findall(r"\d+", installed.version))) < _TESTED_TFF:
+                raise InputError(
+                    f"TensorFlow Federated {installed.version} is too old. Uninstall it to work "
+                    f"without TFF or, for 0.87, {_HOW_TO_INSTALL}"
+                ) from error
+        raise
+
 
 if not TYPE_CHECKING and HAS_TFF and not _lazy.defers_tff:
-    import tensorflow_federated as tff
-
-    Optimizer = tff.learning.optimizers.Optimizer
+    Optimizer = _from_tff("learning.optimizers.Optimizer")
 else:
 
     class Optimizer(abc.ABC):
@@ -47,8 +68,6 @@ else:
 def require_tff(feature: str) -> Any:
     """Returns the TFF module, or says how to get it."""
     if not HAS_TFF:
-        raise InputError(
-            f"{feature} needs TensorFlow Federated: on Linux with Python 3.11, run "
-            "`pip install --no-deps -r pins.txt .` in a clone of federated-opt."
-        )
+        raise InputError(f"{feature} needs TensorFlow Federated: {_HOW_TO_INSTALL}")
+    _from_tff("tensorflow.computation")
     return importlib.import_module("tensorflow_federated")

@@ -10,10 +10,10 @@ from federated_opt.aggregators import Aggregator, Mean
 from federated_opt.algorithms import Algorithm, FedAvg, Setup
 from federated_opt.algorithms.base import check_combination
 from federated_opt.core import protocol, validation
-from federated_opt.core.errors import InputError, check_names
+from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.rule_optimizer import RuleOptimizer
-from federated_opt.learning import tff_aggregator
+from federated_opt.learning import role_warnings, tff_aggregator
 from federated_opt.learning.round import faults
 from federated_opt.learning.round.client_optimizer import ClientOptimizer
 from federated_opt.learning.round.definition import Round, sides
@@ -199,6 +199,11 @@ class _Parts:
 
         def define(task: Any) -> Round:
             both = sides(task, self._clients, self._server, self._algorithm, self._aggregator)
+            for warning in (
+                *role_warnings.for_clients(both[0].optimizer),
+                *role_warnings.for_server(self._server),
+            ):
+                log.warning(warning)
             # The data sets bring their own batches, and each round draws its own seed.
             return Round(*both, 0, 0, sizes, clients_per_round)
 

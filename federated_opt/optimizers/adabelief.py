@@ -20,6 +20,21 @@ class AdaBelief(Rule):
     Rectification makes the first five steps plain momentum SGD, and damps the next hundreds. A
     client starts anew each round, so with few batches it needs a higher rate, or `rectify=False`.
 
+    Args:
+        learning_rate: Scales each step.
+        beta_1: The share of `m` that each step keeps.
+        beta_2: The share of `s` that each step keeps.
+        epsilon: Is added to `s` and to the denominator.
+        weight_decay: Shrinks the weights by this times the rate.
+        amsgrad: Whether to divide by the largest second moment so far.
+        rectify: Whether to warm up as RAdam does.
+        sma_threshold: The `rho` from which steps are adaptive.
+        decay: Lowers the rate with time.
+
+    References:
+        Zhuang et al., AdaBelief Optimizer: Adapting Stepsizes by the Belief in Observed Gradients,
+        https://arxiv.org/abs/2010.07468
+
     Example:
         >>> server = fo.build_adabelief(0.01, rectify=False)
     """

@@ -35,6 +35,19 @@ class Adafactor(Rule):
     Tensors of higher rank are factored over their last two axes. Vectors and scalars keep their
     whole second moment. The rate is the fraction by which a tensor changes in a step.
 
+    Args:
+        learning_rate: The largest fraction by which a tensor changes in a step.
+        beta_2_decay: The exponent that says how fast `b` nears 1.
+        epsilon_1: Is added to each squared gradient.
+        epsilon_2: The least size that a tensor is taken to have.
+        clip_threshold: The largest root mean square of `u`.
+        relative_step: Whether the rate is capped at `1 / sqrt(t)`.
+        weight_decay: Shrinks the weights by this times the rate.
+
+    References:
+        Shazeer and Stern, Adafactor: Adaptive Learning Rates with Sublinear Memory Cost,
+        https://arxiv.org/abs/1804.04235
+
     Example:
         >>> client = fo.build_adafactor(0.01)
     """
@@ -49,7 +62,7 @@ class Adafactor(Rule):
 
     learning_rate: Value = hparam(1e-2, client=(1e-3, 1e-1), server=(3e-3, 5e-1))
     beta_2_decay: Value = hparam(-0.8, Range(-math.inf, 0.0, include_low=False, include_high=True))
-    epsilon_1: Value = hparam(1e-30, Range(1e-37))
+    epsilon_1: Value = hparam(1e-30)
     epsilon_2: Value = hparam(1e-3)
     clip_threshold: Value = hparam(1.0, POSITIVE)
     relative_step: bool = True

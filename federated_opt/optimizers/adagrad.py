@@ -14,6 +14,15 @@ class Adagrad(Rule):
     The server's gradients are small beside the default starting value, which makes this nearly
     SGD there: lower that value, or use `build_fed_adagrad`.
 
+    Args:
+        learning_rate: Scales each step.
+        initial_preconditioner_value: Where `v` starts.
+        epsilon: Keeps the denominator away from zero.
+
+    References:
+        Duchi et al., Adaptive Subgradient Methods for Online Learning and Stochastic Optimization,
+        https://jmlr.org/papers/v12/duchi11a.html
+
     Example:
         >>> client = fo.build_adagrad(0.05)
     """

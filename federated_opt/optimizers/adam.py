@@ -20,6 +20,17 @@ class Adam(Rule):
     The server's gradient already holds the client rate, so `epsilon` matters there: try 1e-3
     with `beta_2=0.99`. For the FedAdam of the literature, see `build_fed_adam`.
 
+    Args:
+        learning_rate: Scales each step.
+        beta_1: The share of `m` that each step keeps.
+        beta_2: The share of `v` that each step keeps.
+        epsilon: Keeps the denominator away from zero.
+        amsgrad: Whether to divide by the largest second moment so far.
+        epsilon_hat: Whether `epsilon` is added before the bias correction.
+
+    References:
+        Kingma and Ba, Adam: A Method for Stochastic Optimization, https://arxiv.org/abs/1412.6980
+
     Example:
         >>> server = fo.build_adam(0.01, beta_2=0.99, epsilon=1e-3, epsilon_hat=True)
     """
@@ -62,6 +73,19 @@ class AdamW(Adam):
 
     On the server the decay applies once a round, on a client once a batch. Biases decay too
     unless `weight_decay_mask="matrices"`. With `epsilon_hat=True` this is TFF's AdamW.
+
+    Args:
+        learning_rate: Scales each step.
+        beta_1: The share of `m` that each step keeps.
+        beta_2: The share of `v` that each step keeps.
+        epsilon: Keeps the denominator away from zero.
+        weight_decay: Shrinks the weights by this times the rate.
+        amsgrad: Whether to divide by the largest second moment so far.
+        epsilon_hat: Whether `epsilon` is added before the bias correction.
+
+    References:
+        Loshchilov and Hutter, Decoupled Weight Decay Regularization,
+        https://arxiv.org/abs/1711.05101
 
     Example:
         >>> client = fo.build_adamw(1e-3, weight_decay=0.05, weight_decay_mask="matrices")

@@ -30,6 +30,21 @@ class AdamP(Rule):
 
     `channel_axis=-1` suits Keras kernels, and 0 PyTorch's layout. Tune it as you would AdamW.
 
+    Args:
+        learning_rate: Scales each step.
+        beta_1: The share of `m` that each step keeps.
+        beta_2: The share of `v` that each step keeps.
+        epsilon: Keeps the denominator away from zero.
+        weight_decay: Shrinks the weights by this times the rate.
+        delta: How near to orthogonal gradient and weight must be for the projection.
+        wd_ratio: Scales the weight decay of a tensor that is projected.
+        nesterov: Whether to step along the momentum as it will be one step later.
+        channel_axis: The axis that counts a kernel's output channels.
+
+    References:
+        Heo et al., AdamP: Slowing Down the Slowdown for Momentum Optimizers on Scale-invariant
+        Weights, https://arxiv.org/abs/2006.08217
+
     Example:
         >>> client = fo.build_adamp(1e-3, weight_decay=1e-2, nesterov=True)
     """
@@ -77,6 +92,21 @@ class SGDP(Rule):
 
     As Mime Lite's base optimizer, the stored `m` is never projected, because TFF advances the
     state with all-zero weights. Without `nesterov`, the result is not this rule.
+
+    Args:
+        learning_rate: Scales each step.
+        momentum: The share of `m` that each step keeps.
+        dampening: The share of each gradient that `m` leaves out.
+        weight_decay: Shrinks the weights by this times the rate, over `1 - momentum`.
+        nesterov: Whether to step along the momentum as it will be one step later.
+        epsilon: Keeps the projection's norms away from zero.
+        delta: How near to orthogonal gradient and weight must be for the projection.
+        wd_ratio: Scales the weight decay of a tensor that is projected.
+        channel_axis: The axis that counts a kernel's output channels.
+
+    References:
+        Heo et al., AdamP: Slowing Down the Slowdown for Momentum Optimizers on Scale-invariant
+        Weights, https://arxiv.org/abs/2006.08217
 
     Example:
         >>> client = fo.build_sgdp(0.05, momentum=0.9, nesterov=True)

@@ -43,6 +43,16 @@ class FedAdam(_FedOpt):
     A larger `tau` makes it more like momentum SGD. `amsgrad` uses the running maximum of `v`,
     which gives FedAMS in its AMSGrad form.
 
+    Args:
+        learning_rate: Scales each step.
+        beta_1: The share of `m` that each step keeps.
+        beta_2: The share of `v` that each step keeps.
+        tau: The adaptivity: it is added to the denominator, and `v` starts at its square.
+        amsgrad: Whether to divide by the largest second moment so far.
+
+    References:
+        Reddi et al., Adaptive Federated Optimization, https://arxiv.org/abs/2003.00295
+
     Example:
         >>> server = fo.build_fed_adam(0.01, tau=1e-3)
     """
@@ -75,6 +85,15 @@ class FedYogi(_FedOpt):
 
         v = v + (1 - beta_2) * sign(g**2 - v) * g**2          (from tau**2)
 
+    Args:
+        learning_rate: Scales each step.
+        beta_1: The share of `m` that each step keeps.
+        beta_2: The nearer to 1, the slower `v` changes.
+        tau: The adaptivity: it is added to the denominator, and `v` starts at its square.
+
+    References:
+        Reddi et al., Adaptive Federated Optimization, https://arxiv.org/abs/2003.00295
+
     Example:
         >>> server = fo.build_fed_yogi(0.01, tau=1e-3)
     """
@@ -101,6 +120,14 @@ class FedAdagrad(_FedOpt):
         v = v + g**2                                          (from tau**2)
 
     Momentum is off by default.
+
+    Args:
+        learning_rate: Scales each step.
+        beta_1: The share of `m` that each step keeps.
+        tau: The adaptivity: it is added to the denominator, and `v` starts at its square.
+
+    References:
+        Reddi et al., Adaptive Federated Optimization, https://arxiv.org/abs/2003.00295
 
     Example:
         >>> server = fo.build_fed_adagrad(0.03, tau=1e-3)

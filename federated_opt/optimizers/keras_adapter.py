@@ -28,18 +28,19 @@ class KerasOptimizer(tf.keras.optimizers.Optimizer):
         self._rule_slots: list[Any] = []
 
     def build(self, variables: Sequence[Any]) -> None:
-        if self._rule_weights:
+        if getattr(self, "_built", False):
             return
         super().build(variables)
         # Past Keras's attribute tracking, which would count these as the optimizer's own.
         object.__setattr__(self, "_rule_weights", list(variables))
         with tf.init_scope():
+            # A checkpoint that was restored earlier fills each variable as it is made, so nothing
+            # may be assigned here. A slot that does not start at zero is set by the first step.
             for index, slot in enumerate(tf.nest.flatten(self._split_state()[1])):
-                variable = self.add_variable(
-                    slot.shape, dtype=slot.dtype.name, name=f"slot_{index}"
-                )
-                variable.assign(slot)
+                dtype = tf.as_dtype(slot.dtype).name
+                variable = self.add_variable(slot.shape, dtype=dtype, name=f"slot_{index}")
                 self._rule_slots.append(variable)
+        self._built = True  # Keras 2 asks for this before it loads an `.h5` file.
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], **kwargs: Any) -> Any:
         """Takes one step. A built variable that is left out counts as having no gradient."""
@@ -57,7 +58,10 @@ class KerasOptimizer(tf.keras.optimizers.Optimizer):
         given = {id(variable): grad for grad, variable in zip(grads, variables, strict=True)}
         gradients = [given.pop(id(variable), None) for variable in self._rule_weights]
         if given:
-            raise ValueError("This optimizer was built for other variables; make a new one.")
+            raise ValueError(
+                "This optimizer was built for other variables; make a new one. If Keras 3 loaded "
+                "it from an `.h5` file, which loses its state, save as `.keras`."
+            )
 
         with tf.init_scope():
             state, slots = self._split_state()
@@ -95,15 +99,17 @@ class KerasOptimizer(tf.keras.optimizers.Optimizer):
         """Returns an initial state, and its slots alone."""
         specs = [tf.TensorSpec(weight.shape, weight.dtype) for weight in self._rule_weights]
         state = self._optimizer.initialize(specs)
-        return state, {name: value for name, value in state.items() if isinstance(value, tuple)}
+        others = "step", *self._optimizer.get_hparams(state)
+        return state, {name: value for name, value in state.items() if name not in others}
 
 
 def as_keras(optimizer: RuleOptimizer) -> KerasOptimizer:
     """Returns a Keras optimizer that takes the same steps, for a centralized baseline.
 
-    It works in `model.fit` and `apply_gradients`, and callbacks can set its `learning_rate`. A
-    model saved as `.keras` keeps its state, provided that `get_config` can describe it; import
-    `federated_opt.optimizers` before loading.
+    It works in `model.fit` and `apply_gradients`, and callbacks can set its `learning_rate`, which
+    in a partition is the first optimizer's. It resumes exactly wherever Keras's own Adam does. To
+    save a whole model, `get_config` must be able to describe the optimizer; import
+    `federated_opt.optimizers` before loading one.
 
     Example:
         >>> model = tf.keras.Sequential([tf.keras.Input((4,)), tf.keras.layers.Dense(1)])

@@ -14,6 +14,17 @@ class Lamb(Rule):
     `m`, `v`, `c1` and `c2` are Adam's. The rate is the fraction by which a tensor changes in a
     step, so good values are higher than Adam's.
 
+    Args:
+        learning_rate: The fraction by which a tensor changes in a step.
+        beta_1: The share of `m` that each step keeps.
+        beta_2: The share of `v` that each step keeps.
+        epsilon: Keeps the denominator away from zero.
+        weight_decay: Adds this multiple of the weights to `d`.
+
+    References:
+        You et al., Large Batch Optimization for Deep Learning: Training BERT in 76 minutes,
+        https://arxiv.org/abs/1904.00962
+
     Example:
         >>> server = fo.build_lamb(0.05)
     """

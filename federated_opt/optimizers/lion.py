@@ -13,6 +13,15 @@ class Lion(Rule):
 
     Every element moves by the full rate, so use a third to a tenth of AdamW's, and decay it.
 
+    Args:
+        learning_rate: How far each element moves in a step.
+        beta_1: The weight of `m` in the sign.
+        beta_2: The share of `m` that each step keeps.
+        weight_decay: Shrinks the weights by this times the rate.
+
+    References:
+        Chen et al., Symbolic Discovery of Optimization Algorithms, https://arxiv.org/abs/2302.06675
+
     Example:
         >>> server = fo.build_lion(fo.schedules.Cosine(3e-3, decay_steps=200))
     """

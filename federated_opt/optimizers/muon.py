@@ -45,6 +45,21 @@ class Muon(Rule):
     a rate of `learning_rate * adamw_ratio`. Embeddings count as matrices. The iteration costs
     several matrix products, so Muon is much cheaper on the server than on clients.
 
+    Args:
+        learning_rate: Scales each step.
+        momentum: The share of `m` that each step keeps.
+        nesterov: Whether to step along the momentum as it will be one step later.
+        weight_decay: Shrinks the weights by this times the rate.
+        ns_steps: The number of Newton-Schulz iterations.
+        adamw_ratio: The rate of the other tensors, as a multiple of the matrices'.
+        beta_1: AdamW's, for the other tensors.
+        beta_2: The same.
+        epsilon: The same.
+
+    References:
+        Jordan et al., Muon: An optimizer for hidden layers in neural networks,
+        https://kellerjordan.github.io/posts/muon/
+
     Example:
         >>> server = fo.build_muon(0.05, momentum=0.9, adamw_ratio=0.1)
     """

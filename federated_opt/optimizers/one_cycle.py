@@ -30,6 +30,18 @@ class OneCycleAdamW(Rule):
     `cycle_length`, 10 at least, counts rounds on the server. On a client it counts batches, and
     the cycle restarts every round.
 
+    Args:
+        learning_rate: The rate at the top of the cycle.
+        weight_decay: The fraction by which the weights shrink in a step at the top of the cycle.
+        cycle_length: The number of steps before the tail.
+        beta_1: The highest `b1`.
+        beta_2: The share of `v` that each step keeps.
+        epsilon: Keeps the denominator away from zero.
+
+    References:
+        Smith and Topin, Super-Convergence: Very Fast Training of Neural Networks Using Large
+        Learning Rates, https://arxiv.org/abs/1708.07120
+
     Example:
         >>> server = fo.build_one_cycle_adamw(0.02, weight_decay=1e-4, cycle_length=100)
     """

@@ -15,6 +15,16 @@ class RAdam(Rule):
 
     `m`, `v`, `c1` and `c2` are Adam's. On a client the warm-up restarts every round.
 
+    Args:
+        learning_rate: Scales each step.
+        beta_1: The share of `m` that each step keeps.
+        beta_2: The share of `v` that each step keeps.
+        epsilon: Keeps the denominator away from zero.
+
+    References:
+        Liu et al., On the Variance of the Adaptive Learning Rate and Beyond,
+        https://arxiv.org/abs/1908.03265
+
     Example:
         >>> server = fo.build_radam(0.03, beta_2=0.99)
     """

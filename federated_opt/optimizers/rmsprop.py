@@ -4,7 +4,16 @@ from typing import ClassVar
 
 import tensorflow as tf
 
-from federated_opt.toolkit import BELOW_ONE, Namespace, Rule, Value, hparam, moments, register
+from federated_opt.toolkit import (
+    BELOW_ONE,
+    FRACTION,
+    Namespace,
+    Rule,
+    Value,
+    hparam,
+    moments,
+    register,
+)
 
 
 class RMSprop(Rule):
@@ -19,6 +28,16 @@ class RMSprop(Rule):
     client takes that first step every round: give it a lower rate than Adam. On the server,
     raise `epsilon` to about 1e-3.
 
+    Args:
+        learning_rate: Scales each step.
+        decay: The share of each average that a step keeps.
+        epsilon: Keeps the denominator away from zero.
+        momentum: The share of `m` that each step keeps.
+        centered: Whether to divide by the gradient's spread, in place of its size.
+
+    References:
+        Graves, Generating Sequences With Recurrent Neural Networks, https://arxiv.org/abs/1308.0850
+
     Example:
         >>> client = fo.build_rmsprop(1e-3, momentum=0.5, centered=True)
     """
@@ -32,7 +51,7 @@ class RMSprop(Rule):
     learning_rate: Value = hparam(
         client=(1e-4, 1e-1), server=(3e-4, 1e-1), role_defaults={"client": 1e-3, "server": 3e-3}
     )
-    decay: Value = hparam(0.9, BELOW_ONE)
+    decay: Value = hparam(0.9, FRACTION)
     epsilon: Value = hparam(1e-7, server=(1e-7, 1e-2))
     momentum: Value = hparam(0.0, BELOW_ONE, skip_at_zero=True)
     centered: bool = False

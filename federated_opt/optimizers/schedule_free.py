@@ -32,6 +32,17 @@ class ScheduleFreeAdamW(Rule):
     As Mime Lite's base optimizer it computes the wrong thing, because TFF advances the state with
     all-zero weights.
 
+    Args:
+        learning_rate: Scales each step.
+        beta_1: How near to the average `x` the gradient is taken.
+        beta_2: The share of `v` that each step keeps.
+        epsilon: Keeps the denominator away from zero.
+        weight_decay: Shrinks the weights by this times the rate.
+        warmup_steps: The number of steps over which the rate rises.
+
+    References:
+        Defazio et al., The Road Less Scheduled, https://arxiv.org/abs/2405.15682
+
     Example:
         >>> server = fo.build_schedule_free_adamw(0.02, warmup_steps=5)
     """

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import tensorflow as tf
 
-from federated_opt.toolkit import BELOW_ONE, Namespace, Rule, Value, hparam, register
+from federated_opt.toolkit import FRACTION, Namespace, Rule, Value, hparam, register
 
 
 class SGDM(Rule):
@@ -20,6 +20,16 @@ class SGDM(Rule):
     As Mime Lite's base optimizer, weight decay never enters `m`, because TFF advances the state
     with all-zero weights. With both set, the result is not this rule.
 
+    Args:
+        learning_rate: Scales each step.
+        momentum: The share of `m` that each step keeps. `None` is 0.
+        nesterov: Whether to step along the momentum as it will be one step later.
+        weight_decay: Adds this multiple of the weights to the gradient.
+
+    References:
+        Sutskever et al., On the importance of initialization and momentum in deep learning,
+        https://proceedings.mlr.press/v28/sutskever13.pdf
+
     Example:
         >>> server = fo.build_sgdm(1.0, momentum=0.9)
     """
@@ -34,11 +44,18 @@ class SGDM(Rule):
     _idle_slot_at_zero: ClassVar = {"momentum": "accumulator"}
 
     learning_rate: Value = hparam(
-        client=(5e-3, 10.0), server=(1e-2, 10.0), role_defaults={"client": 0.05, "server": 1.0}
+        0.01,
+        client=(5e-3, 10.0),
+        server=(1e-2, 10.0),
+        role_defaults={"client": 0.05, "server": 1.0},
     )
-    momentum: Value = hparam(0.0, BELOW_ONE, server=(0.0, 0.95), skip_at_zero=True)
+    momentum: Value = hparam(0.0, FRACTION, server=(0.0, 0.95), skip_at_zero=True)
     nesterov: bool = False
     weight_decay: Value = hparam(0.0, skip_at_zero=True)
+
+    def __post_init__(self) -> None:
+        if self.momentum is None:  # That is how TFF spells it.
+            vars(self)["momentum"] = 0.0
 
     def slots(self) -> tuple[str, ...]:
         return ("accumulator",)

@@ -13,6 +13,17 @@ class Yogi(Rule):
 
     `m`, `c1` and `c2` are Adam's. For the FedYogi of the literature, see `build_fed_yogi`.
 
+    Args:
+        learning_rate: Scales each step.
+        beta_1: The share of `m` that each step keeps.
+        beta_2: The nearer to 1, the slower `v` changes.
+        epsilon: Keeps the denominator away from zero.
+        initial_preconditioner_value: Where `v` starts.
+
+    References:
+        Zaheer et al., Adaptive Methods for Nonconvex Optimization,
+        https://papers.nips.cc/paper/8186-adaptive-methods-for-nonconvex-optimization
+
     Example:
         >>> server = fo.build_yogi(0.03, beta_2=0.99)
     """

@@ -1,6 +1,7 @@
 """One run in progress: it takes rounds, evaluates, and notices when training has blown up."""
 
 import dataclasses
+import functools
 import math
 import time
 import typing
@@ -11,6 +12,7 @@ import numpy as np
 from federated_opt.aggregators import DP, Sampling
 from federated_opt.core.errors import InputError, log
 from federated_opt.core.round_part import count_bytes
+from federated_opt.learning import role_warnings
 from federated_opt.learning.round import faults
 from federated_opt.learning.round.client_optimizer import ClientOptimizer, zeros_of
 from federated_opt.learning.round.definition import Round, sides
@@ -87,6 +89,7 @@ class Trainer:
         with faults.explained():
             self._round = self._define_round(method)
             self._start = self._round.start(self.tasks.task, untrained)
+        self._check_roles()
         self.sharing = self._round.client.sharing
         self._bytes_down = self._round.bytes_down(self._start.server)
         self._engine: Engine | None = None
@@ -277,6 +280,16 @@ class Trainer:
             (self.evaluator, self.experiment.seed, rows.tobytes()),
             lambda: self.evaluator.evaluate(self._start.server.weights, rows)["loss"],
         )
+
+    def _check_roles(self) -> None:
+        client, sizes = self.experiment.client, np.diff(self._training_data.offsets)
+        steps = np.sign(sizes) * (client.steps or client.epochs * -(-sizes // client.batch_size))
+        for warning in (
+            *role_warnings.for_clients(self._round.client.optimizer, steps),
+            *role_warnings.for_server(self._round.server.optimizer, self.experiment.rounds),
+        ):
+            # A sweep's trials share the host, so it warns once.
+            self._host.figures.get(warning, functools.partial(log.warning, warning))
 
     def _check_noise(self) -> None:
         if warning := self.noise_warning():

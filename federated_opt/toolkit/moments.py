@@ -1,11 +1,16 @@
 """Pieces of maths that several rules share."""
 
+import math
+
 import tensorflow as tf
 
 from federated_opt.core.rule import Namespace, Time
 
 # With `epsilon=0`, a weight that has only seen zero gradients must stay put, not turn NaN.
 divide = tf.math.divide_no_nan
+
+_USEFUL_DISTANCE = 1e-2
+_STEPS_PER_DECADE = 5
 
 
 def decayed(average: tf.Tensor, value: tf.Tensor, decay: tf.Tensor) -> tf.Tensor:
@@ -67,6 +72,16 @@ def rectified(
         "plain": tf.where(tractable, zero, 1 / (1 - beta_1**t)),
         "offset": c["offset"],
     }
+
+
+def after_first_step(time: Time) -> tf.Tensor:
+    """Returns 0 on the first step, and 1 on every later one."""
+    return tf.cast(time.step > 1, tf.float64)
+
+
+def steps_to_grow(initial_distance: float) -> int:
+    """Returns about how long a rule that finds its own rate takes to reach a useful one."""
+    return max(0, round(_STEPS_PER_DECADE * math.log10(_USEFUL_DISTANCE / initial_distance)))
 
 
 def norm(tensor: tf.Tensor) -> tf.Tensor:

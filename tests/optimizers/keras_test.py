@@ -59,6 +59,82 @@ def test_fit_continues_after_save_and_load(name, tmp_path):
     )
 
 
+def through_checkpoint(first, second, folder):
+    path = tf.train.Checkpoint(model=first, optimizer=first.optimizer).save(str(folder / "c"))
+    tf.train.Checkpoint(model=second, optimizer=second.optimizer).restore(path)
+    return second
+
+
+def through_weights(name):
+    def route(first, second, folder):
+        first.save_weights(str(folder / name))
+        second.load_weights(str(folder / name))
+        return second
+
+    return route
+
+
+def through_model(name):
+    def route(first, second, folder):
+        first.save(str(folder / name))
+        return tf.keras.models.load_model(str(folder / name))
+
+    return route
+
+
+def through_lists(first, second, folder):
+    second.set_weights(first.get_weights())
+    second.optimizer.set_weights([variable.numpy() for variable in first.optimizer.variables])
+    return second
+
+
+def once_built(route):
+    def built_first(first, second, folder):
+        second.optimizer.build(second.trainable_variables)
+        return route(first, second, folder)
+
+    return built_first
+
+
+ROUTES = {
+    "checkpoint": through_checkpoint,
+    "checkpoint_built": once_built(through_checkpoint),
+    "weights_h5_built": once_built(through_weights("w.weights.h5")),
+    "lists_built": once_built(through_lists),
+}
+if not hasattr(tf.keras.optimizers.Optimizer, "apply"):  # Only Keras 2 resumes from these.
+    ROUTES.update(weights=through_weights("w"), h5=through_model("m.h5"))
+
+
+def stateful():
+    """Has slots that start from the weights, scalars of the whole model, and an odd period."""
+    return fo.accumulate(fo.build_prodigy(initial_distance=0.1), 3)
+
+
+@pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
+def test_resumes_exactly(route, tmp_path):
+    first = compiled(stateful())
+    fit(first, epochs=2)
+    second = route(first, compiled(stateful()), tmp_path)
+    assert_close(fit(second, epochs=3), by_protocol(stateful(), 5)[1], 1e-5)
+
+
+def test_backup_and_restore_resumes_exactly(tmp_path):
+    def fail(epoch, logs):
+        if epoch == 2:
+            raise InterruptedError
+
+    def backup():
+        return tf.keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))
+
+    interruption = tf.keras.callbacks.LambdaCallback(on_epoch_begin=fail)
+    with pytest.raises(InterruptedError):
+        fit(compiled(stateful()), epochs=5, callbacks=[backup(), interruption])
+    second = compiled(stateful())
+    second.set_weights([w + 1 for w in second.get_weights()])
+    assert_close(fit(second, epochs=5, callbacks=[backup()]), by_protocol(stateful(), 5)[1], 1e-5)
+
+
 def test_callback_sets_the_rate_and_a_save_keeps_it(tmp_path):
     model = compiled(fo.build_adam(0.5))
     weights = fit(model, callbacks=[tf.keras.callbacks.LearningRateScheduler(lambda *_: 0.01)])

@@ -36,7 +36,7 @@ class Host(contextlib.ExitStack):
 
     Attributes:
         graphs: Traced graphs.
-        figures: Untrained models' losses.
+        figures: Untrained models' losses, and the warnings that have been given.
     """
 
     def __init__(self) -> None:
