@@ -37,8 +37,9 @@ class Soap(Rule):
 
     An axis of length `k` adds `2 * k**2` numbers to the state. A client starts anew each round,
     so it pays for the eigenvectors each time, and one that takes a single step never trains.
-    Where eigenvalues repeat, as in a matrix that is far from square, rounding decides the basis:
-    two libraries, engines or machines then train equally well, but to different weights.
+    Rounding steers it where eigenvalues repeat, as in a matrix that is far from square, or where
+    the first two gradients are equal. Two libraries, engines or machines then train equally well,
+    but to different weights.
 
     Args:
         learning_rate: Scales each step.

@@ -32,7 +32,8 @@ def test_state_is_flat_and_keeps_its_type(build):
     state = optimizer.initialize(specs(WEIGHTS))
     assert isinstance(state, collections.OrderedDict)
     assert list(state)[: len(hparams) + 1] == [*hparams, "step"]
-    assert all(type(slot) is tuple for slot in list(state.values())[len(hparams) + 1 :])
+    kept = list(state.values())[len(hparams) + 1 :]
+    assert all(type(value) in (np.float64, tuple) for value in kept)
     before = tf.nest.map_structure(np.array, state)
     stepped, _ = optimizer.next(state, WEIGHTS, STEPS[0])
     changed = optimizer.set_hparams(state, {"learning_rate": np.float64(0.5)})
@@ -76,7 +77,8 @@ def test_nested_mixed_and_empty_weights(build):
     assert specs(weights) == specs(nested(start))
     assert_identical(weights["b"], nested(weights["a"]["x"])["b"])
     assert_close(weights["c"], weights["a"]["x"], 1e-5)
-    assert {s.dtype for s in list(state.values())[-1]} == {tf.float32, tf.float64}
+    slots = [value for value in state.values() if isinstance(value, tuple)]
+    assert {slot.dtype for slot in tf.nest.flatten(slots)} == {tf.float32, tf.float64}
     for empty in ((), [], {}):
         assert descend(optimizer, empty, [empty])[1] == empty
 
@@ -86,7 +88,7 @@ def test_none_gradient_leaves_weight_and_slots(build):
     state, weights = descend(optimizer, WEIGHTS, STEPS)
     after, moved = optimizer.next(state, weights, [None, *STEPS[0][1:]])
     assert_identical(moved[0], weights[0])
-    slots = [name for name, value in state.items() if isinstance(value, tuple)]
+    slots = [k for k, value in state.items() if isinstance(value, tuple) and "otherwise" not in k]
     assert_identical([after[name][0] for name in slots], [state[name][0] for name in slots])
 
 
@@ -133,7 +135,7 @@ def test_set_hparams_refuses_bad_values_and_names(build):
     optimizer = build()
     state = optimizer.initialize(())
     for name in optimizer.get_hparams(state):
-        out_of_range = [1.0] if name in ("beta_1", "beta_2", "momentum", "beta_2_decay") else [-1]
+        out_of_range = [1.0] if name in ("beta_1", "beta_2", "beta_2_decay") else [-1]
         for value in (*out_of_range, float("nan"), float("inf")):
             with pytest.raises(ValueError, match=rf"`{name}` must be .* in [\[(].*found {value}"):
                 optimizer.set_hparams(state, {name: value})

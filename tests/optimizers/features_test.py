@@ -1,4 +1,4 @@
-"""Schedules, clipping, masks, errors and users' own rules."""
+"""Schedules, clipping, masks and errors."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ from hypothesis import strategies
 
 import federated_opt as fo
 from federated_opt import schedules
-from tests.helpers import assert_close, assert_identical, descend, random_tensors, specs
+from tests.helpers import assert_close, descend, random_tensors, specs
 
 KERAS = tf.keras.optimizers.schedules
 ONE = tf.constant(1.0)
@@ -154,7 +154,7 @@ def test_mask_exempts_from_decay(build, mask):
         (lambda: fo.build_adam(weight_decay_mask="matrices"), "no weight decay"),
         (lambda: fo.build_adamw(lambda: 0.1).get_config(), "no JSON form"),
         (lambda: fo.from_config({"optimizer": "adamv"}), "Did you mean 'adam"),
-        (lambda: fo.from_config({"optimizer": "sgdm"}), "needs a value for `learning_rate`"),
+        (lambda: fo.from_config({"optimizer": "nadam"}), "needs a value for `learning_rate`"),
         (lambda: schedules.Piecewise([3, 2], [1, 2, 3]), "must increase"),
         (lambda: descend(fo.build_adamw(weight_decay_mask=[True] * 2), ONE, [ONE]), "2 entries"),
         (lambda: descend(fo.build_adamp(channel_axis=2), tf.eye(2), [tf.eye(2)]), "`channel_axis`"),
@@ -202,39 +202,6 @@ def test_value_that_fills_a_slot_can_be_set_after_initialize():
     )
 
 
-def test_proximal_pulls_towards_the_start():
-    _, weight = descend(fo.proximal(fo.build_sgdm(0.1), mu=2.0), ONE, [ONE] * 3)
-    assert_close(weight, 1 - 0.1 - 0.08 - 0.064)
-
-
-def test_proximal_remembers_a_weight_whose_first_gradient_is_none():
-    assert_close(descend(fo.proximal(fo.build_sgdm(0.1), mu=2.0), ONE, [None, ONE])[1], 0.9)
-
-
-def test_lookahead():
-    optimizer = fo.lookahead(fo.build_sgdm(1.0), sync_period=2, slow_step_size=0.25)
-    assert [descend(optimizer, ONE, [ONE] * n)[1] for n in (1, 2, 3, 4)] == [0, 0.5, -0.5, 0]
-
-
-def test_average_is_for_evaluation_only():
-    optimizer = fo.average_weights(fo.build_sgdm(1.0), 0.5)
-    assert optimizer.evaluation_weights(optimizer.initialize(specs(ONE)), ONE) == 1
-    state, weight = descend(optimizer, ONE, [ONE] * 2)
-    assert (weight, optimizer.evaluation_weights(state, weight)) == (-1, -0.25)
-
-
-def test_frozen_weight_neither_decays_nor_counts_in_clipping():
-    optimizer = fo.freeze(fo.build_sgdm(1.0, weight_decay=0.5, global_clipnorm=1.0), [True, False])
-    assert_identical(descend(optimizer, [ONE, ONE], [[100 * ONE, ONE]])[1], [1, -0.5])
-
-
-def test_wrappers_that_cannot_combine():
-    with pytest.raises(ValueError, match="already has proximal"):
-        fo.proximal(fo.proximal(fo.build_adam(), 1), 1)
-    with pytest.raises(ValueError, match="its own average"):
-        fo.lookahead(fo.build_schedule_free_adamw())
-
-
 def test_an_optimizer_loads_no_sweep_library():
     code = (
         "import sys, federated_opt as fo; assert 'tensorflow' not in sys.modules;"
@@ -261,3 +228,13 @@ def test_xla_can_be_switched_off(monkeypatch):
     monkeypatch.setenv("FEDOPT_XLA", "off")
     with pytest.raises(fo.InputError, match="FEDOPT_XLA must be 0"):
         step()
+
+
+@pytest.mark.parametrize("build", [fo.build_prodigy, fo.build_dog])
+def test_rule_without_a_rate_solves_a_quadratic_after_an_all_zero_gradient(build):
+    optimizer, target = build(), tf.constant([3.0, -2.0])
+    state, weight = descend(optimizer, tf.zeros(2), [tf.zeros(2)])
+    step = tf.function(optimizer.next)
+    for _ in range(300):
+        state, weight = step(state, weight, weight - target)
+    assert_close(weight, target, 1e-2)

@@ -1,11 +1,14 @@
 """A user's own rule: its name, its claim to be elementwise, and `check_rule`."""
 
+import ast
+import runpy
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import federated_opt as fo
-from tests.helpers import assert_close, descend, random_tensors
+from tests.helpers import ROOT, assert_close, descend, random_tensors
 from tests.simulation.problems import local_sgd, regression_clients, run
 
 
@@ -83,7 +86,7 @@ def test_true_elementwise_is_accepted_in_silence(caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("build", [fo.build_adamw, fo.build_adamp], ids=["adamw", "adamp"])
+@pytest.mark.parametrize("build", [fo.build_adamp, fo.build_prodigy], ids=["adamp", "prodigy"])
 def test_built_in_rule_passes_check_rule(build):
     fo.testing.check_rule(build)
 
@@ -101,3 +104,22 @@ def test_built_in_rule_passes_check_rule(build):
 def test_check_rule_names_the_broken_promise(step, attributes, promise):
     with pytest.raises(AssertionError, match=promise):
         fo.testing.check_rule(rule_with(step, **attributes))
+
+
+def test_built_in_rules_and_wrappers_import_only_the_toolkit():
+    plumbing = ("__init__", "catalog", "keras_adapter", "partition")
+    for path in (ROOT / "federated_opt/optimizers").glob("*.py"):
+        imports = [n for n in ast.walk(ast.parse(path.read_text())) if type(n) is ast.ImportFrom]
+        ours = {node.module for node in imports if node.module.startswith("federated_opt")}
+        assert path.stem in plumbing or ours == {"federated_opt.toolkit"}, path.name
+
+
+@pytest.mark.parametrize("name", ["adamp", "prodigy"])
+def test_copy_of_a_built_in_file_is_a_rule_of_ones_own(name, tmp_path):
+    source = (ROOT / f"federated_opt/optimizers/{name}.py").read_text()
+    (copy := tmp_path / "mine.py").write_text(source.replace(f'name = "{name}"', 'name = "mine"'))
+    mine = runpy.run_path(str(copy))[f"build_{name}"](0.5)
+    weights, *steps = (random_tensors([(3, 4), (4,)], seed) for seed in range(4))
+    assert fo.from_config(mine.get_config()).rule.name == "mine"
+    built_in = getattr(fo, f"build_{name}")(0.5)
+    assert_close(descend(mine, weights, steps), descend(built_in, weights, steps))

@@ -2,13 +2,17 @@
 
 import federated_opt as fo
 
-_REQUIRED = {"one_cycle_adamw": {"weight_decay": 1e-3, "cycle_length": 10}}
+_KEYWORDS = {
+    "one_cycle_adamw": {"weight_decay": 1e-3, "cycle_length": 10},
+    # After two equal gradients, a smaller epsilon would turn rounding errors into full steps.
+    "soap": {"epsilon": 1e-2},
+}
 RULES = list(fo.list_optimizers())
 
 
 def _rule(name):
     builder = getattr(fo, f"build_{name}")
-    return lambda rate=0.05, **more: builder(rate, **{**_REQUIRED.get(name, {}), **more})
+    return lambda rate=0.05, **more: builder(rate, **{**_KEYWORDS.get(name, {}), **more})
 
 
 BUILDERS = {
@@ -25,4 +29,10 @@ BUILDERS = {
         fo.lookahead(fo.proximal(fo.build_sgdm(rate, 0.5), 0.1), sync_period=2)
     ),
     "frozen": lambda rate=0.05: fo.freeze(fo.build_adamp(rate, nesterov=True), "vectors"),
+    "accumulated_cautious": lambda rate=0.05: fo.accumulate(
+        fo.cautious(fo.build_adamw(rate, global_clipnorm=1.0)), steps=2
+    ),
+    "partitioned": lambda rate=0.05: fo.partition(
+        "matrices", fo.build_adam(rate), fo.lookahead(fo.build_dog(1.0, 0.01), sync_period=2)
+    ),
 }

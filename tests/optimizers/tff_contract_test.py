@@ -82,9 +82,9 @@ def trained(process):
     return train(process).global_model_weights.trainable
 
 
-@every_optimizer
-def test_in_a_tff_computation(tff, build):
-    optimizer = build()
+@pytest.mark.parametrize("name", ["adamw", "adamp", "adafactor", "soap", "wrapped", "partitioned"])
+def test_mixed_dtypes_in_a_tff_computation(tff, name):
+    optimizer = BUILDERS[name]()
     assert isinstance(optimizer, tff.learning.optimizers.Optimizer)
     weights = (*START, tf.constant([1.0, 2.0], tf.float64), tf.constant([[1.0]], tf.float16))
 

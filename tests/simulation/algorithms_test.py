@@ -110,6 +110,7 @@ def test_fedexp(engine):
     [
         ("fedsam", {"rho": 0.3}, {}),
         ("fednova", {}, {"momentum": 0.5}),
+        ("fednova", {}, {"momentum": 1.0}),
         ("fednova", {}, {"proximal.mu": 3.0}),
         ("feddyn", {"alpha": 0.7}, {}),
         ("delta_sgd", {"delta": 2.0, "damping": 3.0}, {}),

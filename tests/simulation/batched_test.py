@@ -79,7 +79,9 @@ def test_algorithm_on_unequal_clients(name):
         assert_blocks_equal_threads(overrides)
 
 
-@pytest.mark.parametrize("name", ["adamp", "muon", "scheduled_clipped_masked", "wrapped"])
+@pytest.mark.parametrize(
+    "name", ["adamp", "muon", "scheduled_clipped_masked", "wrapped", "partitioned"]
+)
 def test_rule_with_kept_state(name):
     assert_blocks_equal_threads({"client.keep_state": True}, client_optimizer=BUILDERS[name]())
 

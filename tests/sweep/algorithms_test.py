@@ -97,3 +97,12 @@ def test_trials_are_scored_after_fine_tuning_and_show_their_epsilon(tmp_path):
     assert result.winners[0]["test_loss"] == winner.metrics["fine_tuned_test_loss"]
     assert result.trials[0]["epsilon"] == winner.privacy["epsilon"]
     assert "are not private" in fo.sweep.report(tmp_path).read_text()
+
+
+def test_wrappers_are_swept_like_other_keys():
+    space = {"client.accumulate.steps": [1, 2], "client.cautious": [False, True]}
+    result = sweep(space, {"sweep.metric": "loss", "sweep.confirm_seeds": 1})
+    (plain,) = sweep({"client.learning_rate": [0.05]}, {"sweep.metric": "loss"}).trials
+    scores = [trial["score"] for trial in result.trials]
+    assert scores[0] == pytest.approx(plain["score"]) and len(set(scores)) == 4
+    assert min(scores) in scores[:2] and "widen" not in result.leaderboard

@@ -45,7 +45,12 @@ def test_snippet_builds_the_same_optimizers_in_tff(tff, tmp_path):
             "proximal": {"mu": 0.1},
             "learning_rate": {"schedule": "inverse_time", "value": 0.1, "decay_rate": 1},
         },
-        "server": {"optimizer": "one_cycle_adamw", "weight_decay_mask": "matrices"},
+        "server": {
+            "optimizer": "one_cycle_adamw",
+            "weight_decay_mask": "matrices",
+            "cautious": True,
+            "partition": {"mask": "matrices", "otherwise": {"optimizer": "adam"}},
+        },
     }
     fo.simulation.run(tables, out=tmp_path)
     scope = {"model_fn": tff_contract_test.variable_model(tff)}
@@ -54,6 +59,8 @@ def test_snippet_builds_the_same_optimizers_in_tff(tff, tmp_path):
         scope["client_optimizer"].get_config()
         == fo.proximal(fo.build_sgdm(fo.schedules.InverseTime(0.1, 1)), 0.1).get_config()
     )
+    parts = [part.name for part in scope["server_optimizer"].parts]
+    assert parts == ["one_cycle_adamw", "adam", "partition", "cautious"]
     assert tff_contract_test.train(scope["process"]).finalizer["step"] == 2
 
 

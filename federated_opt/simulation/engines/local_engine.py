@@ -125,6 +125,12 @@ def _in_blocks(
         except Exception as error:
             # A fault of the user's own shows here too, and is then raised as the threads raise it.
             ClientSide.trace(definition.client, start, functools.partial(ThreadedPhase, tasks))
-            return f"TensorFlow cannot vectorize the round ({str(error).splitlines()[0]:.200})"
+            return f"TensorFlow cannot vectorize the round ({_cause(error):.200})"
 
     return host.graphs.get(("batched clients", tasks, key, blocks), trace)
+
+
+def _cause(error: Exception) -> str:
+    """Returns the first line of the message, past any traceback that AutoGraph has put there."""
+    metadata = getattr(error, "ag_error_metadata", None)
+    return (metadata.cause_message if metadata else str(error)).partition("\n")[0]

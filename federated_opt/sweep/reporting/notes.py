@@ -10,6 +10,8 @@ from federated_opt.sweep.results.ranking import Ranking
 
 # A seed is luck, and less privacy always scores better, so their best value is no finding.
 _NO_FINDINGS = ("seed", "aggregator.epsilon", "aggregator.noise_multiplier", "aggregator.delta")
+# Keys that end like this are counts, whose range cannot be widened below 1.
+_COUNTS = ("steps", "epochs", "batch_size", "sync_period", "precondition_frequency")
 
 
 class Note(NamedTuple):
@@ -70,7 +72,8 @@ def of_sweep(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[Note
         for key, entry in candidate["space"].items():
             value, dimension = winner.point[key], dimensions.parse(key, entry)
             is_tied = any(t.score == winner.score and t.point[key] != value for t in own)
-            if key in _NO_FINDINGS or is_tied or not (side := dimension.edge(value)):
+            is_least = value == 1 and key.endswith(_COUNTS)
+            if key in _NO_FINDINGS or is_tied or is_least or not (side := dimension.edge(value)):
                 continue
             start = f"the best {key} ({dimensions.show(value)}) is"
             tried = {trial.point[key] for trial in own}
