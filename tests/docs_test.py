@@ -6,6 +6,7 @@ import re
 import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from tests.helpers import ROOT, read_csv
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = ROOT / "simulations/examples"
 STUDIES = ROOT / "simulations/studies"
+BUILDERS = [getattr(fo, name) for name in fo.__all__ if name.startswith("build_")]
 
 
 def blocks(page, language):
@@ -147,3 +149,25 @@ def test_benchmark_contender_serves_a_round():
     command = [sys.executable, ROOT / "simulations/benchmarks/contenders.py", "--model=linear"]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.startswith("seconds "), done.stderr
+
+
+def test_declared_ranges_hold_the_best_rates_that_were_found():
+    rules = fo.list_optimizers()
+    for row in read_csv(STUDIES / "ranges.csv"):
+        low, high = rules[row["optimizer"]]["keywords"]["learning_rate"]["search"][row["role"]]
+        assert low <= float(row["best_rate"]) <= high, row
+
+
+def test_counts_of_optimizers():
+    counts = re.findall(
+        r"(\d+) (?:built-in )?(?:optimizers|rules)", "".join(map(Path.read_text, PAGES))
+    )
+    assert set(counts) == {str(len(BUILDERS))}
+
+
+@pytest.mark.parametrize("build", BUILDERS, ids=lambda build: build.__name__)
+def test_docstring_explains_each_keyword_and_cites_a_paper(build):
+    arguments, paper = re.search(r"Args:(.*)References:(.*)Example:", build.__doc__, re.S).groups()
+    parameters = inspect.signature(build).parameters.keys() - inspect.signature(fo.Rule).parameters
+    assert set(re.findall(r"^    (\w+):", arguments, re.M)) == parameters
+    assert "http" in paper

@@ -37,7 +37,7 @@ class AdEMAMix(Rule):
     elementwise = True
 
     learning_rate: Value = hparam(
-        client=(1e-4, 1e-1), server=(1e-3, 3e-1), role_defaults={"client": 3e-3, "server": 1e-2}
+        client=(1e-4, 1e-1), server=(1e-3, 3e-1), role_defaults={"client": 1e-3, "server": 1e-2}
     )
     beta_1: Value = hparam(0.9, BELOW_ONE)
     beta_2: Value = hparam(0.999, BELOW_ONE)

@@ -16,6 +16,9 @@ from federated_opt.toolkit import (
     register,
 )
 
+# About how long the distance takes to grow tenfold, for an MLP on the digits.
+_STEPS_PER_DECADE = 15
+
 
 class DoG(Rule):
     """SGD that finds its own rate: the distance travelled, over the gradients so far.
@@ -50,7 +53,7 @@ class DoG(Rule):
     differences = "Equals the authors' `dog-optimizer`."
     elementwise = True
 
-    learning_rate: Value = hparam(1.0, search=(3e-1, 10.0))
+    learning_rate: Value = hparam(1.0, search=(1e-1, 10.0))
     initial_relative_distance: Value = hparam(1e-6, POSITIVE, search=(1e-6, 1e-1))
     epsilon: Value = hparam(1e-8)
     weight_decay: Value = hparam(0.0)
@@ -65,7 +68,8 @@ class DoG(Rule):
         return {"first_weights": weight}
 
     def idle_steps(self) -> int:
-        return moments.steps_to_grow(self.initial_relative_distance)
+        pace = _STEPS_PER_DECADE / max(1, self.learning_rate)
+        return moments.steps_to_grow(self.initial_relative_distance, pace)
 
     def model_coefficients(
         self, time: Time, model_slots: Namespace, tensors: Sequence[ModelTensor]

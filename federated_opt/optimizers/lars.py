@@ -36,7 +36,7 @@ class Lars(Rule):
     differences = "The paper divides by `norm(g) + weight_decay * norm(w)`, of the raw gradient."
 
     learning_rate: Value = hparam(
-        client=(1e-1, 30.0), server=(3e-1, 100.0), role_defaults={"client": 1.0, "server": 10.0}
+        client=(3e-1, 100.0), server=(3e-1, 100.0), role_defaults={"client": 3.0, "server": 10.0}
     )
     momentum: Value = hparam(0.9, BELOW_ONE)
     nesterov: bool = False

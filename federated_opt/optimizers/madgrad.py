@@ -38,7 +38,7 @@ class Madgrad(Rule):
     is_anchored = True
 
     learning_rate: Value = hparam(
-        client=(1e-3, 3.0), server=(1e-3, 3.0), role_defaults={"client": 3e-2, "server": 3e-2}
+        client=(3e-4, 1.0), server=(1e-3, 1.0), role_defaults={"client": 3e-3, "server": 3e-2}
     )
     momentum: Value = hparam(0.9, BELOW_ONE)
     epsilon: Value = hparam(1e-6)

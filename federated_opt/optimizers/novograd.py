@@ -34,7 +34,7 @@ class NovoGrad(Rule):
     differences = "`pytorch-optimizer` defaults the betas to 0.95 and 0.98."
 
     learning_rate: Value = hparam(
-        client=(1e-3, 1.0), server=(3e-3, 3.0), role_defaults={"client": 3e-2, "server": 1e-1}
+        client=(1e-3, 1.0), server=(1e-3, 1.0), role_defaults={"client": 3e-2, "server": 3e-2}
     )
     beta_1: Value = hparam(0.9, BELOW_ONE)
     beta_2: Value = hparam(0.25, BELOW_ONE)

@@ -17,6 +17,9 @@ from federated_opt.toolkit import (
     register,
 )
 
+# About how long the distance takes to grow tenfold, for an MLP on the digits.
+_STEPS_PER_DECADE = 7
+
 
 class Prodigy(Rule):
     """AdamW that finds its own rate, from an estimate `d` of the distance to the solution.
@@ -61,7 +64,7 @@ class Prodigy(Rule):
     )
     elementwise = True
 
-    learning_rate: Value = hparam(1.0, search=(3e-1, 30.0))
+    learning_rate: Value = hparam(1.0, search=(1e-1, 10.0))
     beta_1: Value = hparam(0.9, BELOW_ONE)
     beta_2: Value = hparam(0.999, BELOW_ONE)
     epsilon: Value = hparam(1e-8)
@@ -80,7 +83,8 @@ class Prodigy(Rule):
         return {"first_weights": weight}
 
     def idle_steps(self) -> int:
-        return moments.steps_to_grow(self.initial_distance)
+        pace = _STEPS_PER_DECADE / max(1, self.learning_rate)
+        return moments.steps_to_grow(self.initial_distance, pace)
 
     def model_coefficients(
         self, time: Time, model_slots: Namespace, tensors: Sequence[ModelTensor]

@@ -31,7 +31,7 @@ class Signum(Rule):
     elementwise = True
 
     learning_rate: Value = hparam(
-        client=(1e-4, 3e-2), server=(3e-4, 1e-1), role_defaults={"client": 3e-3, "server": 3e-3}
+        client=(1e-4, 3e-2), server=(3e-4, 1e-1), role_defaults={"client": 1e-3, "server": 3e-3}
     )
     momentum: Value = hparam(0.9, BELOW_ONE)
 

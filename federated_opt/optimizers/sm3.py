@@ -36,7 +36,7 @@ class SM3(Rule):
     differences = "Optax fails on a scalar, which here is a vector of one element."
 
     learning_rate: Value = hparam(
-        client=(3e-3, 3.0), server=(1e-2, 3.0), role_defaults={"client": 0.1, "server": 0.1}
+        client=(1e-3, 1.0), server=(3e-3, 3.0), role_defaults={"client": 1e-2, "server": 0.1}
     )
     momentum: Value = hparam(0.9, BELOW_ONE)
     epsilon: Value = hparam(1e-8)

@@ -10,7 +10,6 @@ from federated_opt.core.rule import Namespace, Time
 divide = tf.math.divide_no_nan
 
 _USEFUL_DISTANCE = 1e-2
-_STEPS_PER_DECADE = 5
 
 
 def decayed(average: tf.Tensor, value: tf.Tensor, decay: tf.Tensor) -> tf.Tensor:
@@ -79,9 +78,9 @@ def after_first_step(time: Time) -> tf.Tensor:
     return tf.cast(time.step > 1, tf.float64)
 
 
-def steps_to_grow(initial_distance: float) -> int:
+def steps_to_grow(initial_distance: float, steps_per_decade: float) -> int:
     """Returns about how long a rule that finds its own rate takes to reach a useful one."""
-    return max(0, round(_STEPS_PER_DECADE * math.log10(_USEFUL_DISTANCE / initial_distance)))
+    return max(0, round(steps_per_decade * math.log10(_USEFUL_DISTANCE / initial_distance)))
 
 
 def norm(tensor: tf.Tensor) -> tf.Tensor:
