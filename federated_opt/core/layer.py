@@ -23,6 +23,7 @@ class Work:
 
     Attributes:
         specs: Those of all weights.
+        structure: All weights, as the caller has nested them.
         weights: The weights to update, in the dtype of the maths.
         gradients: One for each of `weights`.
         steps_taken: How many steps came before this one.
@@ -31,6 +32,7 @@ class Work:
     """
 
     specs: Sequence[tf.TensorSpec]
+    structure: Any
     weights: Tensors
     gradients: Tensors
     steps_taken: tf.Tensor

@@ -16,25 +16,32 @@ from federated_opt.core.wrapper_layer import WrapperLayer
 class Split(Wrapper):
     """A wrapper that leaves some tensors to a second optimizer, `otherwise`."""
 
-    precedes_clipping = True
-
     mask: masks.Mask = masks.field()
     otherwise: Any = dataclasses.field()
 
 
 def arrange(rule: Rule, wrappers: Sequence[Wrapper], place: Place) -> Layer:
     """Returns the outermost layer, for wrappers that are listed from the innermost on."""
-    if not any(wrapper.precedes_clipping for wrapper in wrappers):
-        return _ClippingLayer(Member(rule, place), _without_clipping(rule, wrappers, place))
+    return _ClippingLayer(*_unclipped(rule, wrappers, place))
+
+
+def _unclipped(
+    rule: Rule, wrappers: Sequence[Wrapper], place: Place
+) -> tuple[list[Member[Rule]], Layer]:
+    """Returns the rules whose clipping is still to come before a layer, and that layer."""
+    if not any(wrapper.precedes_clipping or isinstance(wrapper, Split) for wrapper in wrappers):
+        return [Member(rule, place)], _without_clipping(rule, wrappers, place)
     *inner, outer = wrappers
+    if outer.precedes_clipping:
+        return [], WrapperLayer(outer, place, arrange(rule, inner, place))
     if not isinstance(outer, Split):
-        return WrapperLayer(outer, place, arrange(rule, inner, place))
+        clippers, layer = _unclipped(rule, inner, place)
+        return clippers, WrapperLayer(outer, place, layer)
     chosen, rest = place.side(outer.mask, True), place.side(outer.mask, False)
-    return _SplitLayer(
-        Member(outer, place),
-        (chosen, arrange(rule, inner, chosen)),
-        (rest, arrange(outer.otherwise.rule, outer.otherwise.wrappers, rest)),
-    )
+    clippers, layer = _unclipped(rule, inner, chosen)
+    other_clippers, other_layer = _unclipped(outer.otherwise.rule, outer.otherwise.wrappers, rest)
+    sides = (chosen, layer), (rest, other_layer)
+    return [*clippers, *other_clippers], _SplitLayer(Member(outer, place), *sides)
 
 
 def _without_clipping(rule: Rule, wrappers: Sequence[Wrapper], place: Place) -> Layer:
@@ -48,14 +55,16 @@ def _without_clipping(rule: Rule, wrappers: Sequence[Wrapper], place: Place) -> 
 
 
 class _ClippingLayer(Layer):
-    def __init__(self, rule: Member[Rule], inner: Layer) -> None:
-        self._rule, self._inner, self.members = rule, inner, inner.members
+    def __init__(self, rules: Sequence[Member[Rule]], inner: Layer) -> None:
+        self._rules, self._inner, self.members = rules, inner, inner.members
 
     def _step(self, state: Entries, work: Work) -> tuple[Entries, Tensors]:
-        if limits := [name for name in clipping.KEYWORDS if name in self._rule.curves]:
-            values = self._rule.values(state, work.time().clock, work.widest_dtype)
-            clipped = clipping.clip(work.gradients, {name: values[name] for name in limits})
-            work = dataclasses.replace(work, gradients=clipped)
+        for rule in self._rules:
+            limits = [name for name in clipping.KEYWORDS if name in rule.curves]
+            if limits and (own := work.only(rule.place.positions(work.specs)).gradients):
+                values = rule.values(state, work.time().clock, work.widest_dtype)
+                clipped = clipping.clip(own, {name: values[name] for name in limits})
+                work = dataclasses.replace(work, gradients={**work.gradients, **clipped})
         return self._inner.step(state, work)
 
 

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 from federated_opt.core import config as configs
 from federated_opt.core import overrides, wrapper_config, wrapper_order
 from federated_opt.core.declarations import is_built_in
-from federated_opt.core.errors import InputError, unknown_name
+from federated_opt.core.errors import InputError, errors_in, unknown_name
 from federated_opt.core.layers import Split
 from federated_opt.core.round_part import RoundPart
 from federated_opt.core.rule import RULES, Rule, overrides_method
@@ -107,7 +107,10 @@ def wrap(optimizer: RuleOptimizer, wrapper: Wrapper) -> RuleOptimizer:
     """Returns `optimizer` with one more wrapper, around those that it has."""
     for given in (optimizer, *([wrapper.otherwise] if isinstance(wrapper, Split) else [])):
         if not isinstance(given, RuleOptimizer):
-            raise TypeError(f"{wrapper.name} wraps an optimizer of federated_opt, not {given!r}.")
+            hint = " Call the builder first." if hasattr(given, "rule") else ""
+            raise TypeError(
+                f"{wrapper.name} wraps an optimizer of federated_opt, not {given!r}.{hint}"
+            )
     if any(other.name == wrapper.name for other in optimizer.wrappers):
         fix = "put the second in `otherwise`" if isinstance(wrapper, Split) else "apply it once"
         raise InputError(f"This optimizer already has {wrapper.name}; {fix}.")
@@ -163,6 +166,7 @@ def build_from(
         if issubclass(wrapper, Split) and "otherwise" in keywords:
             if not isinstance(other := keywords["otherwise"], Mapping):
                 raise InputError('`otherwise` takes a table, as in otherwise.optimizer = "adamw".')
-            keywords = {**keywords, "otherwise": build_other(other)}
+            with errors_in("partition.otherwise"):
+                keywords = {**keywords, "otherwise": build_other(other)}
         optimizer = wrap(optimizer, configs.construct(wrapper, wrapper.name, keywords))
     return optimizer

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from federated_opt.core import config, layers, masks, structures, wrapper_config
 from federated_opt.core.declarations import bind, mask_fields
-from federated_opt.core.errors import InputError, check_names
+from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.core.hparams import as_float64, store
 from federated_opt.core.layer import Entries, Work
 from federated_opt.core.members import Member, Place
@@ -43,6 +43,7 @@ class RuleOptimizer(Optimizer):
         self._curves = {m.key(name): curve for m in members for name, curve in m.curves.items()}
         self._model_slots = [key for m in members for key in m.model_slot_keys.values()]
         self._starters = [m for m in members if overrides_method(m.part, OptimizerPart, "start")]
+        self._warnings: set[str] = set()
         keys = [
             m.key(name)
             for m in members
@@ -112,6 +113,8 @@ class RuleOptimizer(Optimizer):
         state.update(dict.fromkeys(self._model_slots, np.float64(0)))
         for member in self._members:
             own = [flat[i] for i in member.place.initial_positions(flat)]
+            if not own and len(flat) > 1 and isinstance(member.part, Rule):
+                self._warn_once(f"The partition's `mask` leaves {member.part.name} no tensor.")
             for name, key in member.slot_keys.items():
                 state[key] = tuple(map(_zeros, _slot_specs(member, name, own)))
             if member in self._starters:
@@ -148,6 +151,7 @@ class RuleOptimizer(Optimizer):
         ]
         work = Work(
             specs=[tf.TensorSpec(weight.shape, weight.dtype) for weight in flat],
+            structure=weights,
             weights={i: _promote(flat[i]) for i in active},
             gradients={i: _promote(dense[i]) for i in active},
             steps_taken=taken,
@@ -241,6 +245,11 @@ class RuleOptimizer(Optimizer):
         name = RULES.name_of(type(self._rule))
         wrappers = wrapper_config.describe(self._wrappers)
         return {"optimizer": name, **config.describe(self._rule), **wrappers}
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            log.warning(warning)
 
     def _skipped(self, weights: Sequence[tf.Tensor]) -> set[int]:
         skipped: set[int] = set()

@@ -24,6 +24,11 @@ def labels(root: str, structure: Any) -> list[str]:
     return [root + "".join(f"[{key!r}]" for key in path) for path in paths]
 
 
+def names(structure: Any) -> list[str]:
+    """Returns the place of every leaf in a structure, such as `['dense'][0]`."""
+    return labels("", structure)
+
+
 def flatten_gradients(
     gradients: Any, weights: Any, flat_weights: Sequence[tf.Tensor]
 ) -> list[tf.Tensor | None]:

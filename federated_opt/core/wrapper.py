@@ -33,6 +33,7 @@ class WrappedStep:
         model_slots: The wrapper's scalars, likewise.
         time: The counters.
         specs: Those of all weights, with a gradient or not, for choosing among them.
+        names: Where each of `specs` stands in the structure of the weights; see `toolkit.names`.
         positions: Where each of `weights` stands in `specs`.
         inner_hparams: The names of the wrapped rule's hyperparameters.
         inner: Lets the wrapped optimizer step on the given gradients, and returns the new weights.
@@ -47,6 +48,7 @@ class WrappedStep:
     model_slots: Namespace
     time: Time
     specs: Sequence[tf.TensorSpec]
+    names: Sequence[str]
     positions: Sequence[int]
     inner_hparams: Collection[str]
     inner: _Inner

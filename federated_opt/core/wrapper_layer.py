@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from federated_opt.core import structures
 from federated_opt.core.declarations import bind
 from federated_opt.core.errors import InputError, listing
 from federated_opt.core.layer import (
@@ -43,6 +44,7 @@ class WrapperLayer(Layer):
 
         inner = _InnerStep(member.part, self._inner, state, work)
         positions = member.place.positions(work.specs)
+        names = structures.names(work.structure)
         step = WrappedStep(
             weights=list(work.weights.values()),
             gradients=[
@@ -53,6 +55,7 @@ class WrapperLayer(Layer):
             model_slots=read_model_slots(member, state),
             time=time,
             specs=[work.specs[i] for i in positions],
+            names=[names[i] for i in positions],
             positions=[positions.index(i) for i in work.weights],
             inner_hparams=inner.hparams,
             inner=inner,

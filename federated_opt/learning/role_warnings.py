@@ -13,8 +13,10 @@ from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.learning.round.client_optimizer import ClientOptimizer
 
 
-def for_clients(clients: ClientOptimizer, steps: np.ndarray | None = None) -> Iterator[str]:
-    """Yields warnings about clients that each take so many steps in a round, if that is known."""
+def for_clients(
+    clients: ClientOptimizer, steps: np.ndarray | None = None, rounds: int = 1
+) -> Iterator[str]:
+    """Yields warnings about clients that each take so many steps a round, if that is known."""
     if not isinstance(optimizer := clients.optimizer, RuleOptimizer):
         return
     yield from _wrong_role(optimizer, "client")
@@ -24,20 +26,32 @@ def for_clients(clients: ClientOptimizer, steps: np.ndarray | None = None) -> It
                 f"{rule.name} measures each step from the weights at its first one, so a client "
                 "that keeps its state drifts back from the server's model. Remove `keep_state`."
             )
-    if clients.keep_state or clients.is_held_by_server:
+    if clients.is_held_by_server:
         return
     idle, cause = _slow_start(optimizer)
     if steps is None:
         # Few clients take a single step, so that alone is not worth a warning on every use.
-        who = "a client that takes no more" if idle > 1 else None
+        who = "a client that takes no more" if idle > 1 and not clients.keep_state else None
     else:
-        count = np.count_nonzero((steps > 0) & (steps <= idle))
-        who = f"{count} of the {len(steps)} clients, which take no more," if count else None
-    if who:
-        yield (
-            f"{cause}, and a client starts anew each round. So {who} will not train. Give clients "
-            "more steps, set `keep_state`, or use it on the server."
+        count = np.count_nonzero(
+            (steps > 0) & (steps * (rounds if clients.keep_state else 1) <= idle)
         )
+        who = f"{count} of the {len(steps)} clients, which take no more" if count else None
+    if who and clients.keep_state:
+        yield f"{cause}. So it will not train {who} in the whole run. Give them more steps."
+    elif who:
+        yield (
+            f"{cause}, and a client starts anew each round. So it will not train {who}. Give "
+            "clients more steps, set `keep_state`, or use it on the server."
+        )
+
+
+def for_fine_tuning(optimizer: Optimizer, steps: int | None) -> Iterator[str]:
+    """Yields a warning if so many steps from a new state achieve nothing."""
+    if steps and isinstance(optimizer, RuleOptimizer):
+        idle, cause = _slow_start(optimizer)
+        if steps <= idle:
+            yield f"{cause}, and fine-tuning starts anew. Raise `fine_tune.steps`."
 
 
 def for_server(server: Optimizer, rounds: int | None = None) -> Iterator[str]:

@@ -10,7 +10,8 @@ class Accumulate(Wrapper):
 
     The wrapped optimizer clips that mean, and its schedules and bias corrections count its own
     steps. A client drops the gradients that are left over at the end of its round, unless it keeps
-    its state.
+    its state. A gradient of `None` counts as zero, but if it comes when the step is due, that
+    tensor's sum waits for the next step.
 
     Args:
         optimizer: Any optimizer of this package.
@@ -26,7 +27,10 @@ class Accumulate(Wrapper):
     steps: Value = hparam(valid=COUNT)
 
     def slots(self) -> tuple[str, ...]:
-        return ("gradient_sum",)
+        return ("gradient_sum", "gradient_count")
+
+    def slot_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape if name == "gradient_sum" else ()
 
     def model_slots(self) -> tuple[str, ...]:
         return ("gradients_summed", "updates")
@@ -40,8 +44,10 @@ class Accumulate(Wrapper):
         is_due = summed >= tf.cast(self.steps, tf.float64)
         means = []
         for gradient, slots in zip(step.gradients, step.slots, strict=True):
-            total = slots.gradient_sum + gradient
-            means.append(total / tf.cast(summed, total.dtype))
+            total, count = slots.gradient_sum + gradient, slots.gradient_count + 1
+            # A tensor that had no gradient when the last step was due still holds its older ones.
+            means.append(total / tf.maximum(tf.cast(summed, total.dtype), count))
+            slots.gradient_count = tf.where(is_due, tf.zeros_like(count), count)
             slots.gradient_sum = tf.where(is_due, tf.zeros_like(total), total)
         weights = step.inner(means, only_if=is_due, steps_taken=counts.updates)
         counts.gradients_summed = tf.where(is_due, tf.zeros_like(summed), summed)

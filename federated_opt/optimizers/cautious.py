@@ -13,8 +13,8 @@ class Cautious(Wrapper):
         keep = (u * g > 0)
         w = w - u * keep / max(mean(keep), 1e-3)
 
-    `u` is the wrapped optimizer's step for one tensor. Weight decay is no part of it, and applies
-    to every element. The slots advance as they would without this wrapper.
+    `u` is the wrapped optimizer's step for one tensor, with `weight_decay` at 0. What the decay
+    adds to the real step applies to every element. The slots advance as without this wrapper.
 
     Args:
         optimizer: Any optimizer of this package.

@@ -10,6 +10,8 @@ import tensorflow as tf
 from federated_opt.core import registry
 from federated_opt.core.rule_optimizer import RuleOptimizer
 
+_KERAS_SETTINGS = ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "use_ema")
+
 
 @tf.keras.utils.register_keras_serializable(package="federated_opt")
 class KerasOptimizer(tf.keras.optimizers.Optimizer):
@@ -26,6 +28,14 @@ class KerasOptimizer(tf.keras.optimizers.Optimizer):
         self._optimizer = optimizer
         self._rule_weights: list[Any] = []
         self._rule_slots: list[Any] = []
+        self._fixed_at_build = frozenset([*hparams, *_KERAS_SETTINGS])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_fixed_at_build", ()) and value is not None:
+            raise ValueError(
+                f"Only `learning_rate` can be set on this optimizer. Give `{name}` to the builder."
+            )
+        super().__setattr__(name, value)
 
     def build(self, variables: Sequence[Any]) -> None:
         if getattr(self, "_built", False):

@@ -29,4 +29,6 @@ def partition(
     Example:
         >>> client = fo.partition("matrices", fo.build_lars(1.0), fo.build_sgdm(0.05))
     """
+    if isinstance(mask, RuleOptimizer):
+        raise TypeError("The mask comes first: `partition(mask, optimizer, otherwise)`.")
     return registry.wrap(optimizer, _Partition(mask, otherwise))

@@ -59,10 +59,12 @@ def find_wrapper(name: Any) -> type[Wrapper]:
     if not user_code.is_reference(name):
         return _registered(WRAPPERS, "wrapper", name) or WRAPPERS.find(name)
     wrapper = getattr(user_code.load(name), "wrapper", None)
-    if wrapper is None or wrapper.name != names.short(name):
+    if wrapper is None:
+        raise InputError(f"{name} must be what `fo.register` returned for a wrapper.")
+    if wrapper.name != names.short(name):
         raise InputError(
-            f"{name} must be what `fo.register` returned for a wrapper, under the wrapper's "
-            "`name`, as in `smooth = fo.register(Smooth)`."
+            f"{name} must be called by the wrapper's `name`. In its file, write "
+            f"`{wrapper.name} = fo.register({wrapper.__name__})`."
         )
     WRAPPERS.add(wrapper)  # Another file may have taken the name since this one was imported.
     return wrapper

@@ -25,6 +25,9 @@ def build(experiment: settings.Experiment, role: str, given: Given) -> tuple[Opt
         table = getattr(experiment, role)
         written = table.config
         rule = lookup.find(role, table.name, given)
+        for key in written.keys() - lookup.keywords(role, rule):
+            if key.startswith("otherwise_"):  # That is its name in the state.
+                raise InputError(f"Write `{key}` as `{role}.partition.{key.replace('_', '.', 1)}`.")
         check_names(f"{role} keyword for {rule.name}", written, lookup.keywords(role, rule))
         with errors_in(role):
             optimizer = _from_table(rule, written, experiment, role, given)

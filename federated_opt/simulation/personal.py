@@ -131,6 +131,10 @@ def _at_rate(broadcast: Broadcast, rate: float | None) -> Broadcast:
     hparams: Nest = broadcast.client_settings.optimizer_hparams
     if "learning_rate" not in hparams:
         raise InputError("The client optimizer has no rate; remove `fine_tune.learning_rate`.")
+    if "otherwise_learning_rate" in hparams:
+        raise InputError(
+            "The clients' partition has several rates; remove `fine_tune.learning_rate`."
+        )
     hparams = type(hparams)(
         hparams, learning_rate=tf.constant(rate, hparams["learning_rate"].dtype)
     )

@@ -284,8 +284,10 @@ class Trainer:
     def _check_roles(self) -> None:
         client, sizes = self.experiment.client, np.diff(self._training_data.offsets)
         steps = np.sign(sizes) * (client.steps or client.epochs * -(-sizes // client.batch_size))
+        clients = self._round.client.optimizer
         for warning in (
-            *role_warnings.for_clients(self._round.client.optimizer, steps),
+            *role_warnings.for_clients(clients, steps, self.experiment.rounds),
+            *role_warnings.for_fine_tuning(clients.optimizer, self.experiment.fine_tune.steps),
             *role_warnings.for_server(self._round.server.optimizer, self.experiment.rounds),
         ):
             # A sweep's trials share the host, so it warns once.

@@ -40,6 +40,8 @@ def check_rule(build: Callable[..., RuleOptimizer], **keywords: Any) -> None:
     Raises:
         AssertionError: With a line for each part of the contract that the rule breaks.
     """
+    if hasattr(build, "wrapper"):
+        raise InputError("To check a wrapper, pass `lambda: my_wrapper(fo.build_adam())`.")
     rule = getattr(build, "rule", None)
     rate = rule.declarations().get("learning_rate") if rule else None
     if rate is not None and rate.default is dataclasses.MISSING:

@@ -13,6 +13,7 @@ from federated_opt.core.hparams import (
 )
 from federated_opt.core.registry import register
 from federated_opt.core.rule import ModelTensor, Namespace, Rule, Time
+from federated_opt.core.structures import names
 from federated_opt.core.validation import Range
 from federated_opt.core.wrapper import WrappedStep, Wrapper
 from federated_opt.schedules import CYCLE_LENGTH, one_cycle_factors
@@ -37,6 +38,7 @@ __all__ = [
     "hparam",
     "masks",
     "moments",
+    "names",
     "one_cycle_factors",
     "projection",
     "register",

@@ -152,3 +152,9 @@ def test_other_variables_are_refused():
     optimizer.apply_gradients([(tf.ones(2), tf.Variable([1.0, 2.0]))])
     with pytest.raises(ValueError, match="other variables"):
         optimizer.apply_gradients([(tf.ones(2), tf.Variable([1.0, 2.0]))])
+
+
+@pytest.mark.parametrize("name", ["beta_1", "weight_decay", "clipvalue"])
+def test_setting_that_would_have_no_effect_is_refused(name):
+    with pytest.raises(ValueError, match=f"Give `{name}` to the builder"):
+        setattr(fo.as_keras(fo.build_adam()), name, 0.5)

@@ -139,6 +139,23 @@ def test_each_side_of_a_partition_steps_as_it_would_alone():
         assert_close([weights[i] for i in positions], end_of(side, positions=positions))
 
 
+def test_partition_changes_nothing_about_when_gradients_are_clipped():
+    clipped = fo.build_adamw(0.1, clipnorm=0.1)
+    split = fo.partition("matrices", clipped, clipped)
+    assert_close(end_of(fo.proximal(split, 5.0)), end_of(fo.proximal(clipped, 5.0)))
+
+
+def test_side_without_tensors_is_pointed_out(caplog):
+    end_of(fo.partition(lambda spec: False, fo.build_adam(), fo.build_dog()), STEPS[:1])
+    assert caplog.text.count("leaves adam no tensor") == 1 and "dog" not in caplog.text
+
+
+def test_accumulate_never_inflates_the_mean_of_a_tensor_that_missed_a_step():
+    gradients = [[ONE, ONE], [None, ONE], [ONE, ONE], [ONE, ONE], [None, ONE], [ONE, ONE]]
+    weights = descend(fo.accumulate(fo.build_sgdm(1.0), 2), [ONE, ONE], gradients)[1]
+    assert weights == [1 - 1 - 0.5, 1 - 3]
+
+
 def test_partition_shows_and_sets_the_hparams_of_both_sides():
     def build(first, second):
         return fo.partition("vectors", fo.build_adam(first), fo.build_adam(second))
@@ -182,6 +199,7 @@ def test_new_wrappers_follow_the_order_of_wrapping_but_the_first_four_do_not():
         (lambda adam: fo.scale_rate(adam, 0.5), "a number per tensor"),
         (lambda adam: fo.scale_rate(adam, [1, -1, 1, 1]), "`factors` must be"),
         (lambda adam: fo.scale_rate(adam, [1, 1]), "2 entries but there are 4"),
+        (lambda adam: fo.scale_rate(adam, dict.fromkeys("abcd", 1)), "their structure"),
         (lambda adam: fo.scale_rate(adam, lambda spec: None), "`factors` must be"),
         (lambda adam: fo.partition([True], adam, adam), "1 entries"),
         (lambda adam: fo.partition("kernels", adam, adam), "matrices"),

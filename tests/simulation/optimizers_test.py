@@ -75,14 +75,22 @@ def test_own_wrapper_in_a_file_is_recorded_like_other_code(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "warning"),
     [
-        ({"client.optimizer": "adopt"}, "So 1 of the 3 clients, which take no more, will not"),
-        ({"client.optimizer": "prodigy"}, "So 3 of the 3 clients"),
+        (
+            {"client.optimizer": "adopt"},
+            "it will not train 1 of the 3 clients, which take no more.",
+        ),
+        ({"client.optimizer": "prodigy"}, "it will not train 3 of the 3 clients"),
+        ({"client.accumulate.steps": 5, "client.keep_state": True}, "no more in the whole run"),
+        (
+            {"client.optimizer": "adopt", "fine_tune.steps": 1, "data.test_fraction": 0.2},
+            "Raise `fine_tune.steps`",
+        ),
         ({"client.accumulate.steps": 3}, "sgdm with accumulate moves the weights little or not"),
         ({"client.optimizer": "fed_adam"}, "fed_adam is meant as a server optimizer"),
         ({"client.optimizer": "madgrad", "client.keep_state": True}, "Remove `keep_state`"),
         ({"server.optimizer": "soap"}, "Raise `rounds`"),
         ({"client.optimizer": "adopt", "client.epochs": 2}, ""),
-        ({"client.optimizer": "adopt", "client.keep_state": True}, ""),
+        ({"client.optimizer": "adopt", "client.keep_state": True, "rounds": 2}, ""),
     ],
 )
 def test_role_that_defeats_a_rule(overrides, warning, caplog):
@@ -113,3 +121,24 @@ def test_soap_gives_the_same_weights_on_both_engines_where_its_basis_is_unique()
 def test_soap_on_clients_stays_on_threads():
     with pytest.raises(fo.InputError, match=r"cannot be batched: .*(Qr|TopK)"):
         run(CLIENTS, {"client.optimizer": "soap", "batched": True})
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"client.otherwise_learning_rate": 1}, "`client.partition.otherwise.learning_rate`"),
+        (
+            {"client.partition.otherwise.learning_rate": -1},
+            r"partition\.otherwise.*`learning_rate`",
+        ),
+        ({"fine_tune": {"steps": 1, "learning_rate": 0.1}}, "several rates"),
+    ],
+)
+def test_rate_of_a_partition_is_never_set_on_the_wrong_side(overrides, message):
+    partition = {"mask": "matrices", "otherwise": {"optimizer": "adam"}}
+    with pytest.raises(fo.InputError, match=message):
+        run(
+            CLIENTS,
+            {"client.partition": partition, "data.test_fraction": 0.2, **overrides},
+            two_layers,
+        )
