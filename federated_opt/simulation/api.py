@@ -223,7 +223,7 @@ def _open_folder(folder: Path, trainer: Trainer, resources: Resources) -> run_fo
         run_folder.RunFolder(folder, identity, trainer.evaluator.names)
     )
     has_own_loss = trainer.tasks.task.plan.source is not LossSource.DEFAULT
-    trainer.progress = record.resume(trainer.progress, has_own_loss)
+    trainer.resume(record.resume(trainer.progress, has_own_loss))
     record.begin(trainer.progress, trainer.finished)
     return record
 

@@ -19,7 +19,7 @@ from federated_opt.learning.round.definition import Round, sides
 from federated_opt.learning.round.state import ClientState, RoundMetrics
 from federated_opt.simulation import builders, engines, memory_limits, personal
 from federated_opt.simulation.builders import Method
-from federated_opt.simulation.divergence import Watch
+from federated_opt.simulation.divergence import Watch, Yardsticks
 from federated_opt.simulation.engines.engine import Cohort, Engine, PendingRound, RoundResult
 from federated_opt.simulation.engines.local_engine import LocalEngine
 from federated_opt.simulation.engines.ray_engine import RayEngine, Workers
@@ -59,7 +59,7 @@ class Trainer:
         tasks: The model, with the threads that train it.
         evaluator: Scores weights on the data.
         sharing: Which weights each client keeps to itself.
-        progress: What the rounds so far have produced. Replace it to resume a run.
+        progress: What the rounds so far have produced.
     """
 
     def __init__(
@@ -105,8 +105,9 @@ class Trainer:
         self._state_bytes = capacity * count_bytes(self._start.client)
         store = ClientStore.empty(self._start.client, capacity)
         self.progress = Progress(self._start.server, store, rows=[])
-        self._watch = Watch(self.experiment, self._training_data, self._untrained_loss)
         self._draws = resources.draws(self.experiment, self._training_data)
+        yardsticks = Yardsticks(self._untrained_loss, lambda: self.evaluator.baseline, self._draws)
+        self._watch = Watch(self.experiment, self._training_data, yardsticks)
 
     @property
     def finished(self) -> bool:
@@ -123,6 +124,18 @@ class Trainer:
             keys = descriptions.graph_keys(self._round, self._start)
             self._host.graphs.get(("noise", keys), self._check_noise)
         return self._engine
+
+    def resume(self, progress: Progress) -> None:
+        """Goes on from stored progress. With more rounds, a run that ended badly may recover."""
+        if progress.divergence and progress.rounds < self.experiment.rounds:
+            *earlier, last = progress.history
+            are_finite = all(np.isfinite(weight).all() for weight in progress.server.weights)
+            if not (
+                self._watch.in_training(earlier, last, are_finite)
+                or self._watch.in_evaluation(earlier, last)
+            ):
+                progress = progress._replace(divergence=None)
+        self.progress = progress
 
     def spread(self, workers: Workers) -> None:
         """Has these workers train the clients from now on."""
@@ -221,7 +234,7 @@ class Trainer:
         with model_call.failing_on_data():
             figures = self._evaluate(tuned, with_test=True)
         for name in self.data.held_out:
-            if reason := self._watch.over_limit(f"{name}_loss", figures):
+            if reason := self._watch.over_limit(name, figures):
                 self.progress = self.progress._replace(divergence=f"after [fine_tune], {reason}")
         return tuned, figures
 

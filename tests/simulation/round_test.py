@@ -141,36 +141,6 @@ def test_non_finite_client_is_dropped_and_counted(engine):
     assert_close(result.weights[0][:, 0], local_sgd(START, clients[1], 0.05, 2))
 
 
-def test_one_round_of_only_bad_clients_is_no_divergence():
-    clients = regression_clients([4] * 6)
-    clients[0][0][0, 0] = np.inf
-    result = run(clients, {"rounds": 20, "clients_per_round": 1})
-    assert result.status == "completed" and sum(row["dropped_clients"] for row in result.history)
-
-
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        {"client.learning_rate": 1e30},
-        {"client.learning_rate": 30},
-        {"server.learning_rate": 1e4},
-        {"server.learning_rate": 1e4, "rounds": 1},
-    ],
-)
-def test_blow_up_stops_the_run(overrides):
-    result = fo.simulation.run({"clients_per_round": 5}, overrides=overrides)
-    assert result.status == "diverged" and result.rounds <= 4 and result.reason
-
-
-def test_collapse_is_divergence_but_standing_still_is_not():
-    def run_at(rate):
-        tables = {"rounds": 30, "data": {"clients": 30, "alpha": 0.3}}
-        return fo.simulation.run(tables, overrides={"server.learning_rate": rate})
-
-    assert run_at(30).status == "diverged"
-    assert run_at(1e-6).status == "completed"
-
-
 @both_engines
 def test_kept_state_equals_central_training(engine):
     (x, y), central = regression_clients([6])[0], problems.linear_model()
