@@ -1,5 +1,6 @@
 """A project with its own model, a run and a sweep, as each format version stored it."""
 
+import json
 import shutil
 
 import pytest
@@ -45,3 +46,27 @@ def test_sweep_extends_and_then_notices_an_edit(project):
     edit_the_model(project)
     with pytest.raises(fo.InputError, match=r"net.py has changed"):
         sweep()
+
+
+def test_table_keeps_the_encoding_that_its_folders_recorded(tmp_path):
+    project = shutil.copytree(ROOT / "tests/stored/table-1", tmp_path / "project")
+    experiment, folder = project / "experiment.toml", project / "run"
+
+    def encoding(folder):
+        return json.loads((folder / "data.json").read_text())["preprocessing"]
+
+    recorded = encoding(folder)
+    assert len(fo.simulation.load(folder).predict(project / "table.csv")) == 30
+    for rounds in (3, 4):
+        assert (
+            fo.simulation.run(experiment, overrides={"rounds": rounds}, out=folder).rounds == rounds
+        )
+        assert encoding(folder) == recorded
+    fo.simulation.run(experiment, out=tmp_path / "new")
+    assert encoding(tmp_path / "new") != recorded
+
+    scores = [row["score"] for row in read_csv(project / "sweep/trials.csv")]
+    wider = {"sweep.space.client.learning_rate": [0.1, 0.3, 1.0]}
+    trials = fo.sweep.run(experiment, overrides=wider, out=project / "sweep").trials
+    assert [str(trial["score"]) for trial in trials[:-1]] == scores
+    assert encoding(project / "sweep") == encoding(ROOT / "tests/stored/table-1/sweep")

@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     predict = add("predict", "Predict new rows with the model of a finished run.")
     predict.add_argument("run", metavar="RUN", help="a run folder")
-    predict.add_argument("input", metavar="INPUT", help="a CSV file, or arrays as NPY or NPZ")
+    predict.add_argument("input", metavar="INPUT", help="a table, images, or arrays as NPY or NPZ")
     predict.add_argument(
         "--out", dest="predictions", metavar="FILE.csv", help="default: print them"
     )
@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="set data.encoding, data.decimal, data.missing or model.name",
+        help="say how the input is written, as with data.decimal, or set model.name",
     )
     predict.add_argument("--client", metavar="NAME", help="whose model, if each has its own")
     add("optimizers", "List every rule with its hyperparameters.")

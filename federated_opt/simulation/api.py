@@ -21,7 +21,7 @@ from federated_opt.simulation.experiment import experiment_file, metric_names, s
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.round.progress import Row
-from federated_opt.simulation.storage import code_copies, run_folder
+from federated_opt.simulation.storage import checkpoints, code_copies, first_reader, run_folder
 from federated_opt.simulation.tasks.private_weights import PrivateWeights
 from federated_opt.simulation.tasks.task_plan import LossSource
 from federated_opt.simulation.trained import model_record
@@ -114,7 +114,10 @@ def run(
     folder = None if out is None else Path(out)
     with user_code.frozen(), Resources(given) as resources:
         with user_code.exit_is_failure():
-            parsed = _parse(given.load_experiment(experiment, overrides, engine), ray)
+            tables = given.load_experiment(experiment, overrides, engine)
+            if folder is not None and (stored := folder / run_folder.CHECKPOINT).exists():
+                first_reader.keep(tables, lambda: checkpoints.load(stored).record)
+            parsed = _parse(tables, ray)
             trainer = Trainer(parsed, resources, cohorts_a_call=1 if ray is None else 0)
             for note in splitting.unused_keys(parsed.data, trainer.experiment.data):
                 log.warning(note)

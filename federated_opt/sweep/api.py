@@ -21,7 +21,7 @@ from federated_opt.simulation.experiment import experiment_file, metric_names, n
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.scoring.evaluator import Evaluator
-from federated_opt.simulation.storage import files
+from federated_opt.simulation.storage import files, first_reader
 from federated_opt.sweep.execution import pipeline as pipelines
 from federated_opt.sweep.execution.search import Search
 from federated_opt.sweep.execution.simulated import Simulation
@@ -118,6 +118,8 @@ def run(
     given = Given(data, model, algorithm=algorithm, aggregator=aggregator)
     with user_code.frozen(), user_code.exit_is_failure(), Resources(given) as resources:
         tables = _with_pipeline(given.load_experiment(experiment, overrides, engine), pipeline)
+        if out is not None and Path(out, sweep_folder.RECORD).exists():
+            first_reader.keep(tables, lambda: sweep_folder.read_record(Path(out)))
         plan = plans.make(tables, given)
         for argument, key in ((data, "data.source"), (model, "model.name")):
             if argument is not None and key in plan.keys:

@@ -68,6 +68,12 @@ VARIANTS = {
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "footer": CLEAN + "\nSource: the clinic\n",
     "index column": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
+    "row names": "".join(
+        f'"r{i}",' * bool(i) + f"{line}\n" for i, line in enumerate(CLEAN.splitlines())
+    ),
+    "spaces between cells": CLEAN.replace("blood ", "").replace(",,", ",NA,").replace(",", "  "),
+    "infinity": CLEAN.replace(",,900", ",-Infinity,900"),
+    "swiss thousands": CLEAN.replace("1200", "1'200").replace("1500", "1 500"),
     "two files joined": CLEAN.replace("south,130", CLEAN.splitlines()[0] + "\nsouth,130"),
 }
 
@@ -86,12 +92,15 @@ def test_variant_gives_the_clean_result(load, text):
     [
         (CLEAN.replace("1500", "15OO"), {}, "Row 4, column 'dose': '15OO' is not a number"),
         (CLEAN.replace("120.5", '"120,5"'), {}, "Row 2, column 'blood pressure'"),
-        (CLEAN.replace("1500", "inf"), {}, "Row 4, column 'dose' is infinite"),
+        (CLEAN.replace("1500", "$1500").replace("700", "\u20ac700"), {}, "mixes the units"),
+        (CLEAN.replace("1500", "15'00"), {}, "is not a number"),
+        (CLEAN.replace("1500", "15 00"), {}, "is not a number"),
+        (CLEAN.replace("1500", "15\u00b2"), {}, "is not a number"),
         (CLEAN.replace("120.5", "120,5"), {}, "more cells than the header"),
         (CLEAN.replace("130", "1,3,0"), {}, "does not fit its 5 columns"),
         ("site;a;outcome\nn;1,200;0\ns;950;1\n", {}, "decimal mark or a thousands separator"),
         (CLEAN + "Total,591,7900,,6\n", {}, "row of totals"),
-        (CLEAN.replace("dose", "colour"), {}, "two columns named 'colour'"),
+        (CLEAN.replace("dose", "outcome"), {}, "two columns named 'outcome'"),
         (CLEAN.replace("sick", "well"), {}, "only one class"),
         (CLEAN, {"label": "outcom"}, "Did you mean 'outcome'"),
         (CLEAN, {"label": None}, "Set `data.label`"),
@@ -136,12 +145,122 @@ def test_scaling_sees_training_rows_only(load):
 def test_id_column_is_left_out_and_too_many_categories_are_refused(load, caplog):
     def table(distinct):
         return "site,a,code,outcome\n" + "".join(
-            f"s,{i},id{i % distinct},{i % 2}\n" for i in range(5000)
+            f"s,{i / 7},id{i % distinct},{i % 2}\n" for i in range(5000)
         )
 
     assert load(table(5000)).encoded.x.shape == (5000, 1) and "look like IDs: code" in caplog.text
     with pytest.raises(fo.InputError, match="1,500 categories"):
         load(table(1500))
+
+
+def table_of(*columns, separator=",", header="site,a,outcome"):
+    """Returns sixty rows that go round the values of each column."""
+    rows = ([str(values[row % len(values)]) for values in columns] for row in range(60))
+    return "".join(separator.join(row) + "\n" for row in [header.split(","), *rows])
+
+
+def features_of(data):
+    return list(dict.fromkeys(f["column"] for f in data.encoded.preprocessing["features"]))
+
+
+@pytest.mark.parametrize("name", ["semicolons", "tabs", "bom and crlf", "title", "spaces"])
+def test_file_without_a_header(load, name, caplog):
+    text = re.sub(r"site.*outcome *\r?\n", "", VARIANTS[name])
+    data = load(text, label=4, client=0)
+    np.testing.assert_array_equal(data.encoded.x, load(CLEAN).encoded.x)
+    assert features_of(data) == ["1", "2", "3"] and "has no header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("first", "keys", "rows"),
+    [
+        ("7,2,0", {}, 61),
+        ("0,1,2", {}, 60),
+        ("0,1,2", {"header": False}, 61),
+        ("7,5,2", {"header": True}, 60),
+        ("a,b,2", {}, 60),
+    ],
+)
+def test_first_row_of_numbers(load, first, keys, rows):
+    text = table_of([3, 9, 4], [1.5, 2], [0, 1], header=first)
+    assert len(load(text, label=2, client=None, **keys).client_rows) == rows
+
+
+def test_repeated_name_is_numbered(load):
+    data = load(table_of("s", [1, 2], [3, 5], [4, 9], "01", header="site,a,a,a.1,outcome"))
+    assert features_of(data) == ["a", "a.2", "a.1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_id"),
+    [
+        ("n", range(1, 61), True),
+        ("n", np.random.default_rng(0).permutation(70), True),
+        ("PatientID", np.arange(60) // 1.1 * 977, True),
+        ("Sample code number", np.arange(60) ** 3, True),
+        ("ticket", [f"QX {i}" if i % 4 == 0 else 7 * i**2 for i in range(60)], True),
+        ("income", np.arange(60) ** 2, False),
+        ("NO", np.arange(60) ** 2, False),
+        ("lipid", np.arange(60) * 7, False),
+        ("time", np.arange(60) / 4, False),
+        ("ward_id", [1, 2, 3], False),
+    ],
+)
+def test_ids_are_left_out_unless_kept(load, name, values, is_id, caplog):
+    text = table_of("s", values, [1, 5], "01", header=f"site,{name},a,outcome")
+    assert (name not in features_of(load(text))) == is_id == ("look like IDs" in caplog.text)
+    assert name in features_of(load(text, keep=[name]))
+
+
+@pytest.mark.parametrize(
+    ("cells", "separator"), [(["-200.0", 4, 7], ","), (["-200,00", "4,5", "6,5"], ";")]
+)
+def test_missing_numbers_are_compared_by_value(load, cells, separator):
+    text = table_of("s", cells, "01", separator=separator)
+    assert load(text, missing=[-200]).encoded.preprocessing["features"][0]["mean"] == 5.5
+    by_label = load(text, missing=["-200"], label="a", task="regression")
+    assert (len(by_label.client_rows), by_label.encoded.target_mean) == (40, 5.5)
+
+
+@pytest.mark.parametrize(
+    "cells", [["5'11", "6'0", "5'4"], ["10\u00b3", "10\u2074", "10\u2075"], ["1 2", "3", "1 3 4"]]
+)
+def test_cells_that_only_look_like_numbers_are_categories(load, cells):
+    features = load(table_of("s", cells, "01")).encoded.preprocessing["features"]
+    assert [feature["equals"] for feature in features] == cells
+
+
+def test_classes_differ_in_trailing_zeros_only_after_a_fraction(load):
+    def classes(*labels):
+        return load(table_of("s", [1, 2], labels), task="classification").classes
+
+    assert classes("250.1", "250.10", "401.9") == ["250.1", "250.10", "401.9"]
+    assert classes("1", "1.0", "2") == ["1", "2"]
+
+
+def test_merged_spellings_are_named_and_can_be_kept_apart(load, caplog):
+    text = table_of(["aB3x", "Ab3X"], ["AA", "Aa", "aa"], "01")
+    assert load(text).num_clients == 1
+    assert "AA = Aa = aa" in caplog.text and "aB3x = Ab3X" in caplog.text
+    apart = load(text, merge_spellings=False)
+    assert (apart.num_clients, apart.encoded.x.shape[1]) == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        (table_of("s", ["02134", "10001"], "01"), "02134 looks like a code"),
+        (table_of("s", ["50%", "20"], "01"), "50% is read as 0.5"),
+        (table_of("s", [1, 2, "inf"], "01"), "infinite in 20 rows"),
+        (table_of("s", [1, 2], [0.5, 1, "inf"]), "Left out 20 rows with no 'outcome'"),
+        (table_of("s", [1, 2], ["sick", "well"]) + "s,1,si", "cut off in its last row, 62"),
+        (table_of("s", [1, 2], ["sick", "well"]) + "s,1", "cut off in its last row, 62"),
+        (table_of("s", [1, 2], ["sick", "well"]) + "s,1,sick", ""),
+    ],
+)
+def test_what_is_assumed_is_said(load, text, note, caplog):
+    load(text)
+    assert note in caplog.text if note else not caplog.text
 
 
 @pytest.mark.parametrize("name", ["heart_disease", "parkinsons"])

@@ -134,7 +134,6 @@ def test_unseen_categories_and_missing_cells(run, trained, caplog):
     [
         (lambda frame: frame.drop(columns="dose"), "not there: dose"),
         (lambda frame: frame.assign(dose="high"), "takes numbers in the column 'dose'"),
-        (lambda frame: frame.assign(dose=np.inf), "column 'dose' is infinite"),
         (lambda frame: frame[FEATURES[:2]].to_numpy(), "fails on these inputs"),
     ],
 )

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,16 +47,33 @@ def load_tff(data: settings.Data) -> Examples:
     if name in _SYNTHETIC:
         train, test = module.get_synthetic(), None
     else:
-        try:
-            train, test = module.load_data(cache_dir=data.path, **arguments)
-        except OSError as error:
-            raise InputError(f"Could not download {data.source}: {error}") from error
+        train, test = _download(module, arguments, data)
     if module_name == "shakespeare":
         return text.from_texts(_texts(train), _texts(test) if test else {}, data.sequence_length)
     if module_name == "cifar100":
         other_label = "label" if data.label == "coarse_label" else "coarse_label"
         data = dataclasses.replace(data, drop=[other_label])
     return from_client_data(train, test, data)
+
+
+def _download(module: Any, arguments: Mapping[str, Any], data: settings.Data) -> tuple[Any, Any]:
+    """TFF writes straight to its cache, and takes whatever it finds there for a whole file."""
+    cache = Path(data.path or Path.home() / ".tff")
+    pattern = f"{module.__name__.rpartition('.')[2]}*.sqlite"
+    before = set(cache.glob(pattern))
+    try:
+        return module.load_data(cache_dir=data.path, **arguments)
+    except BaseException as error:
+        for partial in set(cache.glob(pattern)) - before:
+            partial.unlink()
+        if not isinstance(error, Exception):
+            raise
+        if before:
+            raise InputError(
+                f"{min(before)} is damaged, as after an interrupted download. Delete it, and run "
+                "again."
+            ) from error
+        raise InputError(f"Could not download {data.source}: {error}") from error
 
 
 def from_client_data(train: Any, test: Any, data: settings.Data) -> Examples:

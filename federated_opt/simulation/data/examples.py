@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import hashlib
+import io
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,7 @@ class Examples:
         are_whole_numbers: Whether the labels could be classes or a quantity, and no key said which.
         question: What to ask then, unless the model shows which. Without it, they are classes.
         table_rows: For a table, each example's position among its rows.
+        own_keys: The keys of the split that the source has used itself, with their values.
     """
 
     labels: np.ndarray
@@ -93,6 +95,7 @@ class Examples:
     are_whole_numbers: bool = False
     question: str | None = None
     table_rows: np.ndarray | None = None
+    own_keys: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -267,10 +270,10 @@ def existing_file(path: str | None, source: str, max_bytes: int) -> Path:
     return Path(path)
 
 
-def read_text(path: Path, encoding: str | None) -> str:
+def decode(path: PurePath, content: bytes, encoding: str | None) -> str:
     """Returns a text file's content, with any line ending turned into a newline."""
     try:
-        return path.read_text(encoding=encoding or "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8-sig").read()
     except (UnicodeError, LookupError) as error:
         raise InputError(
             f"{path} is not {encoding or 'UTF-8'} text. Save it as UTF-8, or set data.encoding, "

@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from federated_opt.core.errors import InputError, unknown_name
-from federated_opt.simulation.data import array_files, arrays, client_data, images, text
+from federated_opt.simulation.data import (
+    array_files,
+    arrays,
+    client_data,
+    image_folders,
+    images,
+    leaf,
+    synthetic,
+    text,
+)
 from federated_opt.simulation.data.examples import Examples
 from federated_opt.simulation.experiment import settings, user_code
 
@@ -23,21 +32,35 @@ _TABLE_KEYS = (
     "label",
     "client",
     "drop",
+    "keep",
+    "day_first",
+    "merge_spellings",
     "categorical",
     "missing",
     "threshold",
     "decimal",
     "standardize_label",
 )
+_TABLE_FILE_KEYS = ("path", "test_path", "encoding", "header", "sheet", "reader", *_TABLE_KEYS)
 # The keys that a loader may read. All others of `[data]` belong to the split.
-SOURCE_KEYS = ("path", *_TABLE_KEYS, "encoding", "sequence_length")
-_BUILT_IN: dict[str, tuple[Callable[[settings.Data], Examples], list[str]]] = {
+SOURCE_KEYS = (*_TABLE_FILE_KEYS, "sequence_length", "image_size", "beta")
+_BUILT_IN: dict[str, tuple[Callable[[settings.Data], Examples], Collection[str]]] = {
     "digits": (images.load_digits, []),
     "fashion_mnist": (images.load_fashion_mnist, ["path"]),
     "shakespeare": (text.load_shakespeare, ["path", "encoding", "sequence_length"]),
     "npz": (array_files.load_npz, ["path", "task"]),
-    "csv": (lambda data: _tables().load_csv(data), ["path", "encoding", *_TABLE_KEYS]),
+    "csv": (lambda data: _tables().load(data), _TABLE_FILE_KEYS),
+    "table": (lambda data: _tables().load(data), _TABLE_FILE_KEYS),
+    "images": (image_folders.load, ["path", "test_path", "image_size"]),
+    "leaf": (leaf.load, ["path", "test_path", "task"]),
+    "synthetic": (synthetic.load, ["beta"]),
 }
+
+
+def identity(data: settings.Data) -> str:
+    """Returns a text that is equal for settings that load the same examples."""
+    own = synthetic.own_keys(data) if data.source == "synthetic" else {}
+    return repr([own, *(getattr(data, name) for name in ("source", *SOURCE_KEYS))])
 
 
 def load(data: settings.Data, given: Any = None) -> Examples:

@@ -14,6 +14,7 @@ _PARTITION_DEFAULTS: dict[str, dict[str, Any]] = {
     "iid": {},
     "dirichlet": {"alpha": 0.5, "capped": None},
     "shards": {"shards_per_client": 2},
+    "quantity": {"alpha": 0.5},
 }
 KEYS = (
     "partition",
@@ -42,6 +43,7 @@ def resolve(data: settings.Data, source: Examples) -> settings.Data:
             )
     if not source.test_size:
         defaults.update(test_fraction=0.2, test_seed=0)
+    defaults.update(source.own_keys)
     given = {key: getattr(data, key) for key in KEYS if getattr(data, key) is not None}
     return dataclasses.replace(
         data, **{key: given.get(key, defaults[key]) if key in defaults else None for key in KEYS}
@@ -56,6 +58,8 @@ def unused_keys(given: settings.Data, resolved: settings.Data) -> list[str]:
         if resolved.partition
         else "the data has its own clients"
     )
+    if given.source == "synthetic":
+        reasons["alpha"] = "in this generator it shifts all classes alike, and changes no label"
     return [
         f"`data.{key}` is not used: {reasons.get(key, other)}."
         for key in KEYS
@@ -136,6 +140,8 @@ def _partition(
         )
     if data.partition == "iid":
         return partitions.iid(len(rows), data.clients, rng)
+    if data.partition == "quantity":  # With one class for all, only the sizes differ.
+        return partitions.dirichlet(np.zeros(len(rows)), data.clients, data.alpha, rng)
     labels = _strata(source, rows)
     if data.partition == "dirichlet":
         return partitions.dirichlet(labels, data.clients, data.alpha, rng, bool(data.capped))

@@ -29,7 +29,7 @@ class DataStore:
 
     def examples(self, data: settings.Data) -> Examples:
         """Loads the source."""
-        key = repr([getattr(data, name) for name in ("source", *sources.SOURCE_KEYS)])
+        key = sources.identity(data)
         if key not in self.loaded:
             self.loaded[key] = sources.load(data, self._given)
         return self.loaded[key]

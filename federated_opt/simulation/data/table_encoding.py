@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,15 @@ import pandas as pd
 from sklearn import impute, preprocessing
 
 from federated_opt.core.errors import InputError, listing, log
-from federated_opt.simulation.data import cells, csv_file
+from federated_opt.simulation.data import cells, column_names, dates
 from federated_opt.simulation.data.examples import Encoded
 from federated_opt.simulation.experiment import settings
 
-# One column of the matrix: a scaled number, or whether a cell `equals` a category or is missing.
+# One column of the matrix: a scaled number or `calendar` feature, or whether a cell `equals` a
+# category or is missing.
 Feature = Mapping[str, Any]
 _TRUTH_VALUES = {"false": 0.0, "true": 1.0}
+_ROUNDING = 1e-9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Encoder:
     """Imputes, scales and one-hot encodes, from what the training rows show."""
 
     numbers: dict[str, np.ndarray]
+    moments: dict[str, dates.Moments]
     categories: dict[str, tuple[np.ndarray, list[str]]]
     labels: np.ndarray
     standardize_label: bool
@@ -31,15 +34,16 @@ class Encoder:
     def __call__(self, train_rows: np.ndarray) -> Encoded:
         blocks: list[np.ndarray] = []
         features: list[dict[str, Any]] = []
-        for name, values in self.numbers.items():
-            column, absent = values[:, None], np.isnan(values[:, None])
-            imputer = impute.SimpleImputer(strategy="mean", keep_empty_features=True)
-            scaled, record = _standardize(
-                imputer.fit(column[train_rows]).transform(column), train_rows
-            )
-            blocks.append(scaled)
-            features.append({"column": name, **record})
-            if absent[train_rows].any():
+        for name, values, parts in self._quantities(train_rows):
+            for details, part in parts:
+                column = part[:, None]
+                imputer = impute.SimpleImputer(strategy="mean", keep_empty_features=True)
+                scaled, record = _standardize(
+                    imputer.fit(column[train_rows]).transform(column), train_rows
+                )
+                blocks.append(scaled)
+                features.append({"column": name, **details, **record})
+            if (absent := np.isnan(values[:, None]))[train_rows].any():
                 blocks.append(absent)
                 features.append({"column": name, "equals": None})
         for name, (codes, names) in self.categories.items():
@@ -53,23 +57,45 @@ class Encoder:
         y, target = _standardize(self.labels, train_rows)
         return Encoded(x, y, {"features": features, "target": target})
 
+    def _quantities(
+        self, train_rows: np.ndarray
+    ) -> Iterator[tuple[str, np.ndarray, list[tuple[dict[str, Any], np.ndarray]]]]:
+        """Yields each column of numbers or moments, with the features that come of it."""
+        for name, values in self.numbers.items():
+            yield name, values, [({}, values)]
+        for name, (seconds, day_first) in self.moments.items():
+            parts = {part: function(seconds) for part, function in dates.FEATURES.items()}
+            # Scaling would blow up a wave that differs by rounding alone, so that is left out too.
+            varying = [p for p, v in parts.items() if pd.Series(v[train_rows]).std() > _ROUNDING]
+            yield (
+                name,
+                seconds,
+                [
+                    ({"calendar": part, "day_first": day_first}, parts[part])
+                    for part in varying or ["days"]
+                ],
+            )
+
     def as_recorded(self, record: Mapping[str, Any], labels: np.ndarray) -> Encoded:
         """Encodes the rows as an earlier run encoded its own."""
-        features, own = record["features"], [*self.numbers, *self.categories]
+        features, own = record["features"], [*self.numbers, *self.moments, *self.categories]
         names = matching_names(list(dict.fromkeys(feature["column"] for feature in features)), own)
         if unused := [name for name in own if name not in names.values()]:
             log.warning(
                 "Left out columns that `model.weights` has no use for: %s.", listing(unused)
             )
-        numeric = {feature["column"] for feature in features if "mean" in feature}
-        for name, found in names.items():
-            if (name in numeric) != (found in self.numbers):
-                kind = "numbers" if name in numeric else "categories"
+        numbers, categories = {}, {}
+        for name, kind in _kinds(features).items():
+            if (found := names[name]) not in getattr(self, kind):
                 raise InputError(
                     f"`model.weights` takes the column {found!r} as {kind}; see `data.categorical`."
                 )
-        numbers = {name: self.numbers[names[name]] for name in numeric}
-        categories = {n: self.categories[found] for n, found in names.items() if n not in numeric}
+            if kind == "categories":
+                categories[name] = self.categories[found]
+            else:
+                numbers[name] = (
+                    self.numbers[found] if kind == "numbers" else self.moments[found].seconds
+                )
         x, target = _matrix(features, numbers, categories), record.get("target")
         if labels.ndim == 1 or target is None:
             return Encoded(
@@ -85,38 +111,20 @@ def _standardize(column: np.ndarray, train_rows: np.ndarray) -> tuple[np.ndarray
     return scaler.transform(column).astype(np.float32), record
 
 
-def as_table(frame: pd.DataFrame) -> pd.DataFrame:
-    """Returns a user's DataFrame with text for names, and its rows counted from 0."""
-    names = pd.Index([" ".join(str(name).split()) for name in frame.columns])
-    if not names.is_unique:
-        raise InputError(f"Two columns are named {names[names.duplicated()][0]!r}; rename one.")
-    if frame.empty:
-        raise InputError("The DataFrame has no rows.")
-    return frame.set_axis(names, axis=1).reset_index(drop=True)
-
-
-def decimal_mark(
-    frame: pd.DataFrame, columns: dict[str, cells.Column], separator: str
-) -> str | None:
-    """Returns the decimal mark that the numbers prove, or else the one the separator implies."""
-    marks = set().union(*(column.decimal_marks() for column in columns.values()))
-    if any((frame[name] % 1 > 0).any() for name in frame.select_dtypes("float")):
-        marks.add(".")
-    if len(marks) == 1:
-        return marks.pop()
-    return "." if marks or separator == "," else None
-
-
-def check_finite(frame: pd.DataFrame, name: str, values: np.ndarray) -> None:
-    """Refuses infinity among the numbers that were read from a column."""
-    if np.isinf(values).any():
-        row = frame.index[np.argmax(np.isinf(values))]
-        raise InputError(f"Row {row}, column {name!r} is infinite. Mend the cell or empty it.")
+def _kinds(features: Sequence[Feature]) -> dict[str, str]:
+    """Returns, for each column, the field of `Encoder` that it was in."""
+    kinds: dict[str, str] = {}
+    for feature in features:
+        kind = (
+            "moments" if "calendar" in feature else "numbers" if "mean" in feature else "categories"
+        )
+        kinds.setdefault(feature["column"], kind)
+    return kinds
 
 
 def matching_names(wanted: Sequence[str], present: Sequence[str]) -> dict[str, str]:
     """Returns, for each column that a model was trained on, its name in another table."""
-    matches = {name: csv_file.matching_columns(name, present) for name in wanted}
+    matches = {name: column_names.matching(name, present) for name in wanted}
     if absent := [name for name, found in matches.items() if not found]:
         raise InputError(
             f"The model needs columns that are not there: {listing(absent)}. The input has "
@@ -130,13 +138,8 @@ def matching_names(wanted: Sequence[str], present: Sequence[str]) -> dict[str, s
 
 def numbers_in(frame: pd.DataFrame, separator: str, data: settings.Data) -> dict[str, np.ndarray]:
     """Reads columns in which a model takes numbers, with NaN for a missing cell."""
-    missing = data.missing or ()
-    texts = {n: cells.Column(frame[n], missing) for n in frame if frame[n].dtype.kind not in "biuf"}
-    # `data.decimal` was set for the training file, so what this one proves comes first.
-    decimal = (
-        decimal_mark(frame, texts, "") or data.decimal or decimal_mark(frame, texts, separator)
-    )
-    marks = [value for mark in missing if isinstance(value := _by_value(str(mark)), float)]
+    texts = {n: cells.Column(frame[n], data) for n in frame if frame[n].dtype.kind not in "biuf"}
+    decimal = cells.proven_decimal_mark(frame, texts, separator, data)
     numbers = {}
     for name in frame:
         values = (
@@ -144,8 +147,7 @@ def numbers_in(frame: pd.DataFrame, separator: str, data: settings.Data) -> dict
             if name in texts
             else frame[name].to_numpy(float, na_value=np.nan)
         )
-        check_finite(frame, name, values)
-        numbers[name] = np.where(np.isin(values, marks), np.nan, values)
+        numbers[name] = cells.known_numbers(name, values, dataclasses.replace(data, reader=None))
     return numbers
 
 
@@ -153,9 +155,14 @@ def encode_again(
     frame: pd.DataFrame, separator: str, features: Sequence[Feature], data: settings.Data
 ) -> np.ndarray:
     """Encodes new rows as `Encoder` did the training rows, from its record."""
-    numbers = numbers_in(frame[[f["column"] for f in features if "mean" in f]], separator, data)
+    kinds = _kinds(features)
+    numbers = numbers_in(frame[[n for n in kinds if kinds[n] == "numbers"]], separator, data)
+    for name, day_first in {
+        f["column"]: f["day_first"] for f in features if "calendar" in f
+    }.items():
+        numbers[name] = _seconds(cells.Column(frame[name], data), data.day_first, day_first)
     words = [name for name in frame if name not in numbers]
-    categories = {n: cells.Column(frame[n], data.missing or ()).categories() for n in words}
+    categories = {name: cells.Column(frame[name], data).categories() for name in words}
     return _matrix(features, numbers, categories)
 
 
@@ -168,11 +175,30 @@ def _matrix(
     for name, group in itertools.groupby(features, lambda feature: feature["column"]):
         own = list(group)
         if name in numbers:
-            blocks.append(np.nan_to_num((numbers[name] - own[0]["mean"]) / own[0]["scale"]))
-            blocks += [np.isnan(numbers[name]) for _ in own[1:]]
+            blocks += [_quantity(feature, numbers[name]) for feature in own]
         else:
             blocks += _indicators(name, *categories[name], [feature["equals"] for feature in own])
     return np.stack(blocks, axis=1, dtype=np.float32)
+
+
+def _quantity(feature: Feature, values: np.ndarray) -> np.ndarray:
+    if "equals" in feature:
+        return np.isnan(values)
+    if "calendar" in feature:
+        values = dates.FEATURES[feature["calendar"]](values)
+    return np.nan_to_num((values - feature["mean"]) / feature["scale"])
+
+
+def _seconds(column: cells.Column, day_first: bool | None, in_training: bool | None) -> np.ndarray:
+    if not (is_present := column.is_present()).any():
+        return np.full(len(is_present), np.nan)
+    # The order was set for the training file, so what this one proves comes first.
+    if moments := dates.read(column, None, in_training if day_first is None else day_first):
+        return moments.seconds
+    raise InputError(
+        f"The model takes dates or times in the column {column.name!r}, and it holds "
+        f"{listing(filter(None, column.texts), most=5)}. Mend or empty those cells."
+    )
 
 
 def _numbers(column: cells.Column, decimal: str | None) -> np.ndarray:
@@ -194,7 +220,10 @@ def _indicators(
     # Saving a table again turns the category 3 into 3.0 or True into 1, so values match too.
     by_key = {_by_value(name): i for i, name in enumerate(known) if name is not None}
     by_key.update({cells.category_key(name): i for i, name in enumerate(known)})
-    matches = [by_key.get(cells.category_key(n), by_key.get(_by_value(n), -1)) for n in names]
+    exact = {name: index for index, name in enumerate(known)}
+    matches = [
+        exact.get(n, by_key.get(cells.category_key(n), by_key.get(_by_value(n), -1))) for n in names
+    ]
     if unseen := [name for name, match in zip(names, matches, strict=True) if match < 0]:
         log.warning(
             "The column %r has categories that training did not: %s. They count as none of the "

@@ -1,96 +1,198 @@
 """A table's columns as labels, clients and features."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from federated_opt.core.errors import InputError, listing, log
-from federated_opt.simulation.data import cells, csv_file, labels, limits, table_encoding
+from federated_opt.simulation.data import (
+    cells,
+    column_names,
+    dates,
+    examples,
+    identifiers,
+    labels,
+    limits,
+    table_encoding,
+    table_files,
+    table_formats,
+)
 from federated_opt.simulation.data.examples import Examples
+from federated_opt.simulation.data.table_files import Joined
 from federated_opt.simulation.experiment import settings
 
 MAX_CATEGORIES = 1_000
 
 
-def load_csv(data: settings.Data) -> Examples:
-    """Loads a table with a label column and, optionally, a client column."""
-    return _from_table(*csv_file.read(data), data)
+def load(data: settings.Data) -> Examples:
+    """Loads the files of a table with a label column and, optionally, a client column."""
+    return _from_table(table_files.read(data), data)
 
 
 def from_frame(given: pd.DataFrame, data: settings.Data) -> Examples:
     """Reads a DataFrame as the CSV file of the same cells would be read."""
-    frame = table_encoding.as_table(given)
-    frame = frame.mask(frame.isin(data.missing or ()))
-    as_text = dict.fromkeys(csv_file.text_columns(data, list(frame)), object)
-    return _from_table(frame.astype(as_text), ",", data)
+    return _from_table(Joined.of_one(table_formats.as_table(given, data)), data)
 
 
-def _from_table(frame: pd.DataFrame, separator: str, data: settings.Data) -> Examples:
-    label, client = csv_file.label_and_client(data, list(frame))
-    all_rows = frame.index
-    dropped, categorical = (
-        {
-            csv_file.find_column(f"data.{key}", name, list(frame))
-            for name in getattr(data, key) or ()
-        }
-        for key in ("drop", "categorical")
-    )
+def _from_table(table: Joined, data: settings.Data) -> Examples:
+    names = list(table.frame)
+    label, client = column_names.label_and_client(data, names)
+    dropped = set(column_names.listed(data, "drop", names))
+    categorical = set(column_names.listed(data, "categorical", names))
+    kept = set(column_names.listed(data, "keep", names))
     if needed := dropped & {label, client}:
         raise InputError(f"`data.drop` lists {needed.pop()!r}, which is the label or the client.")
-    frame = _complete_rows(frame.drop(columns=list(dropped)), label, client, data)
-    columns = {
-        name: cells.Column(frame[name], data.missing or (), usual_missing=name != client)
-        for name in frame
-        if frame[name].dtype.kind not in "iuf"
-    }
-    clients, client_names = columns.pop(client).categories() if client else (None, [])
-    decimal = data.decimal or table_encoding.decimal_mark(frame, columns, separator)
+    if both := dropped & kept:
+        raise InputError(f"`data.drop` and `data.keep` both list {both.pop()!r}; choose one.")
+    as_text = dict.fromkeys({label, client, *categorical} - {None, *dropped}, object)
+    frame = table.frame.drop(columns=list(dropped)).astype(as_text)
+    is_test = table.files >= table.training_files
 
-    def numbers_in(name: str) -> np.ndarray | None:
-        if name in categorical:
-            return None
-        values = (
-            columns[name].numbers(decimal)
-            if name in columns
-            else frame[name].to_numpy(float, na_value=np.nan)
-        )
-        if values is not None:
-            table_encoding.check_finite(frame, name, values)
-        return values
+    rows = np.flatnonzero(_is_complete(frame, label, client, is_test, data))
+    frame, files, is_test = frame.iloc[rows], table.files[rows], is_test[rows]
+    if is_test.all() or (table.files[-1] >= table.training_files and not is_test.any()):
+        key = "data.path" if is_test.all() else "data.test_path"
+        raise InputError(f"No row of `{key}` has a value in {label!r}.")
+    owners = _owners(frame, client, table._replace(files=files), is_test, data)
+    frame = frame.drop(columns=[client] if client else [])
+    columns = cells.text_columns(frame, data)
+    is_one_kind = table.separator != table_files.MIXED
+    decimal = (
+        data.decimal or cells.decimal_mark(frame, columns, table.separator) if is_one_kind else "."
+    )
 
-    read = _labels(columns[label], numbers_in(label), data)
-    features = {name: numbers_in(name) for name in frame if name not in (label, client)}
-    numbers = {k: v for k, v in features.items() if v is not None and not np.isnan(v).all()}
-    words = {name: columns[name].categories() for name, v in features.items() if v is None}
-    categories = {k: v for k, v in words.items() if k in categorical or not _is_identifier(*v)}
-    if unused := [name for name in features if name not in numbers and name not in categories]:
-        log.warning("Left out columns that are empty or look like IDs: %s.", listing(unused))
-    if guessed := [f"{k} ({len(v[1])})" for k, v in categories.items() if k not in categorical]:
-        log.warning("Read as categories: %s.", listing(guessed))
-    _check_size(len(frame), numbers, categories)
+    values = None if label in categorical else columns[label].numbers(decimal, False)
+    read = _labels(columns.pop(label), values, data)
+    features = _Features(categorical, kept, data)
+    for name in frame.columns.drop(label):
+        features.add(frame[name], columns.get(name), decimal, files)
+    features.report(len(frame))
     standardize = read.classes is None and data.standardize_label is not False
     return Examples(
-        encode=table_encoding.Encoder(numbers, categories, read.labels, standardize),
-        clients=clients,
-        client_names=client_names,
-        table_rows=all_rows.get_indexer(frame.index),
+        encode=table_encoding.Encoder(
+            features.numbers, features.moments, features.categories, read.labels, standardize
+        ),
+        test_size=np.count_nonzero(is_test),
+        table_rows=rows,
+        **owners,
         **read._asdict(),
     )
 
 
-def _complete_rows(
-    frame: pd.DataFrame, label: str, client: str | None, data: settings.Data
-) -> pd.DataFrame:
+def _is_complete(
+    frame: pd.DataFrame, label: str, client: str | None, is_test: np.ndarray, data: settings.Data
+) -> np.ndarray:
+    """Returns which rows have a label and, where they need one, a client."""
+    is_complete = np.ones(len(frame), bool)
     for name in filter(None, (label, client)):
-        present = cells.Column(
-            frame[name], data.missing or (), usual_missing=name == label
-        ).is_present()
-        if not present.any():
+        column = cells.Column(frame[name], data, usual_missing=name == label)
+        is_present = column.is_present()
+        if name == label:
+            is_present &= ~column.is_infinite()
+        elif not is_present[is_test].any():  # A test file need not say whose its rows are.
+            is_present |= is_test
+        if not is_present.any():
             raise InputError(f"The column {name!r} is empty.")
-        if not present.all():
-            count, first = (~present).sum(), frame.index[~present][0]
-            log.warning("Left out %d rows with no %r; the first is row %d.", count, name, first)
-            frame = frame[present]
-    return frame
+        if (is_lost := is_complete & ~is_present).any():
+            first = cells.row_name(frame.index[is_lost][0])
+            log.warning(
+                "Left out %d rows with no %r; the first is row %s.", is_lost.sum(), name, first
+            )
+        is_complete &= is_present
+    return is_complete
+
+
+def _owners(
+    frame: pd.DataFrame, client: str | None, table: Joined, is_test: np.ndarray, data: settings.Data
+) -> Mapping[str, Any]:
+    """Returns the fields of `Examples` that say whose each row is."""
+    if client is not None:
+        column = cells.Column(frame[client], data, usual_missing=False)
+        column.note_merged_spellings()
+        codes, names = column.categories()
+    elif table.owners[0] is not None:
+        by_file, distinct = pd.factorize(pd.Series(table.owners, dtype=object))
+        codes, names = by_file[table.files], list(distinct)
+    else:
+        return {}
+    is_owned = is_test.any() and (codes[is_test] != examples.NO_OWNER).all()
+    test_clients = codes[is_test] if is_owned else None
+    return {"clients": codes[~is_test], "client_names": names, "test_clients": test_clients}
+
+
+class _Features:
+    """Sorts columns into numbers, moments and categories, and leaves out the useless ones."""
+
+    def __init__(self, categorical: set[str], kept: set[str], data: settings.Data) -> None:
+        self._categorical, self._kept, self._data = categorical, kept, data
+        self.numbers: dict[str, np.ndarray] = {}
+        self.moments: dict[str, dates.Moments] = {}
+        self.categories: dict[str, tuple[np.ndarray, list[str]]] = {}
+        self._empty: list[str] = []
+        self._ids: list[str] = []
+
+    def add(
+        self, given: pd.Series, column: cells.Column | None, decimal: str | None, files: np.ndarray
+    ) -> None:
+        """Takes a column and, unless pandas has read it as numbers, its texts."""
+        name, data = str(given.name), self._data
+        if column is None:
+            self._add_numbers(name, given.to_numpy(float, na_value=np.nan), files)
+        elif name in self._categorical:
+            self._add_words(column)
+        elif not data.is_first_reader and (moments := dates.read(column, data.day_first)):
+            self.moments[name] = moments
+        elif (values := column.numbers(decimal)) is not None:
+            self._add_numbers(name, values, files)
+        elif name not in self._kept and identifiers.are_words_ids(*column.categories()):
+            self._ids.append(name)
+        else:
+            self._add_words(column)
+
+    def report(self, rows: int) -> None:
+        """Says what became of the columns, and refuses too few or too many features."""
+        if self._empty:
+            log.warning("Left out columns that are empty: %s.", listing(self._empty))
+        if self._ids:
+            log.warning(
+                "Left out columns that look like IDs: %s. See `data.keep`.", listing(self._ids)
+            )
+        if self.moments:
+            log.warning("Read as dates or times: %s.", listing(self.moments))
+        sizes = {name: len(names) for name, (_, names) in self.categories.items()}
+        if guessed := [f"{n} ({size})" for n, size in sizes.items() if n not in self._categorical]:
+            log.warning("Read as categories: %s.", listing(guessed))
+        if self._data.day_first is not None and all(
+            m.day_first is None for m in self.moments.values()
+        ):
+            log.warning("`data.day_first` is not used: no date begins with a day or a month.")
+
+        width = len(self.numbers) + len(dates.FEATURES) * len(self.moments) + sum(sizes.values())
+        if not width:
+            raise InputError("No column is left to predict from; see `data.keep` and `data.drop`.")
+        for name, size in sizes.items():
+            if size > MAX_CATEGORIES:
+                raise InputError(
+                    f"The column {name!r} has {size:,} categories, and the limit is "
+                    f"{MAX_CATEGORIES:,}. List it in `data.drop`, or group its values."
+                )
+        limits.check_bytes(f"{rows:,} rows of {width:,} encoded features", 4 * rows * width)
+
+    def _add_numbers(self, name: str, values: np.ndarray, files: np.ndarray) -> None:
+        values = cells.known_numbers(name, values, self._data)
+        may_go = name not in self._kept and not self._data.is_first_reader
+        if np.isnan(values).all() and name not in self._kept:
+            self._empty.append(name)
+        elif may_go and identifiers.are_numbers_ids(name, values, files):
+            self._ids.append(name)
+        else:
+            self.numbers[name] = values
+
+    def _add_words(self, column: cells.Column) -> None:
+        column.note_merged_spellings()
+        self.categories[column.name] = column.categories()
 
 
 def _labels(column: cells.Column, values: np.ndarray | None, data: settings.Data) -> labels.Labels:
@@ -100,11 +202,12 @@ def _labels(column: cells.Column, values: np.ndarray | None, data: settings.Data
             raise InputError(
                 f"{what} holds words, but regression and `data.threshold` need numbers."
             )
+        column.note_merged_spellings()
         codes, names = column.categories()
         limits.check_classes(what, len(names))
         order = sorted(range(len(names)), key=lambda code: names[code].casefold())
         return labels.Labels(np.argsort(order).astype(np.int32)[codes], [names[c] for c in order])
-    if np.isnan(values).any():
+    if np.isnan(values := cells.known_numbers(column.name, values, data)).any():
         raise InputError(
             f'{what} has cells such as "-" among its numbers; list them in `data.missing`.'
         )
@@ -121,25 +224,17 @@ def _labels(column: cells.Column, values: np.ndarray | None, data: settings.Data
     if data.task is None and len(distinct) > labels.FEW:
         question = labels.question_about(what, len(distinct))
         return labels.Labels(values[:, None], None, True, question)
+    if not data.is_first_reader and _are_codes(column, values):
+        log.warning("%s has classes such as 250.1 and 250.10, which are kept apart.", what)
+        return _labels(column, None, data)
     limits.check_classes(what, len(distinct))
     is_open = data.task is None and len(distinct) > 2
     return labels.Labels(codes.astype(np.int32), [f"{v:.15g}" for v in distinct], is_open)
 
 
-def _is_identifier(codes: np.ndarray, names: list[str]) -> bool:
-    return len(names) > max(labels.FEW, np.count_nonzero(codes >= 0) / 2)
-
-
-def _check_size(
-    rows: int, numbers: dict[str, np.ndarray], categories: dict[str, tuple[np.ndarray, list[str]]]
-) -> None:
-    if not numbers and not categories:
-        raise InputError("No column is left to predict from.")
-    for name, (_, names) in categories.items():
-        if len(names) > MAX_CATEGORIES:
-            raise InputError(
-                f"The column {name!r} has {len(names):,} categories, and the limit is "
-                f"{MAX_CATEGORIES:,}. List it in `data.drop`, or group its values."
-            )
-    width = len(numbers) + sum(len(names) for _, names in categories.values())
-    limits.check_bytes(f"{rows:,} rows of {width:,} encoded features", 4 * rows * width)
+def _are_codes(column: cells.Column, values: np.ndarray) -> bool:
+    """Returns whether classes differ only in trailing zeros. Those of 1 and 1.0 mean nothing."""
+    is_fractional = values % 1 > 0
+    spellings = column.per_row(range(len(column.texts)), -1)[is_fractional]
+    texts = {str(column.texts[i]).replace(",", ".") for i in np.unique(spellings)}
+    return len(texts) > len(np.unique(values[is_fractional]))

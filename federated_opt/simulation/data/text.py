@@ -20,7 +20,9 @@ def load_shakespeare(data: settings.Data) -> Examples:
     path = examples.existing_file(data.path, "shakespeare", _MAX_FILE_BYTES)
     speeches: dict[str, str] = collections.defaultdict(str)
     role, unspoken = None, 0
-    for block in re.split(r"\n\s*\n", examples.read_text(path, data.encoding).strip()):
+    for block in re.split(
+        r"\n\s*\n", examples.decode(path, path.read_bytes(), data.encoding).strip()
+    ):
         first, _, rest = block.partition("\n")
         if first.rstrip().endswith(":"):
             role, block = first.strip()[:-1], rest

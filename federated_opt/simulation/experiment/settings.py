@@ -79,8 +79,9 @@ class Data(Table):
 
     source: str = "digits"
     path: str | None = None
+    test_path: str | None = None
     task: str | None = option(None, choices=("classification", "regression"))
-    partition: str | None = option(None, choices=("iid", "dirichlet", "shards"))
+    partition: str | None = option(None, choices=("iid", "dirichlet", "shards", "quantity"))
     clients: int | None = option(None, between(1, MAX_CLIENTS))
     alpha: float | None = option(None, between(1e-6, 1e9))
     capped: bool | None = None
@@ -92,13 +93,26 @@ class Data(Table):
     label: str | None = _column()
     client: str | None = _column()
     drop: list | None = None
+    keep: list | None = None
     categorical: list | None = None
     missing: list | None = None
     threshold: float | None = option(None, between(-math.inf))
     decimal: str | None = option(None, choices=(".", ","))
     standardize_label: bool | None = None
     encoding: str | None = None
+    header: bool | None = None
+    sheet: str | None = _column()
+    day_first: bool | None = None
+    merge_spellings: bool | None = None
+    reader: int | None = option(None, between(1, 2))
     sequence_length: int | None = option(None, between(1, 10_000))
+    image_size: list | None = None
+    beta: float | None = option(None, between(0, 1e3))
+
+    @property
+    def is_first_reader(self) -> bool:
+        """Whether a CSV file is read as version 0.1.0 read it, for the folders that it wrote."""
+        return self.reader == 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -311,9 +325,17 @@ NAME_KEYS = (
     *METHOD_KEYS,
     *(f"{role}.{wrapper_order.KEY}" for role in ROLES),
 )
-PATH_KEYS = ("data.path", "model.weights")
+PATH_KEYS = ("data.path", "data.test_path", "model.weights")
 
 
 # Keys that may change when a folder is resumed: the weights of no round depend on them. The data
 # with its classes, and the initial weights, are compared by content.
-FREE_KEYS = ("rounds", "threads", "checkpoint_every", "tensorboard", "data.task", *PATH_KEYS)
+FREE_KEYS = (
+    "rounds",
+    "threads",
+    "checkpoint_every",
+    "tensorboard",
+    "data.task",
+    "data.reader",
+    *PATH_KEYS,
+)

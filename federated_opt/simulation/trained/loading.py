@@ -16,7 +16,10 @@ from federated_opt.simulation.trained import model_record, older_folders
 from federated_opt.simulation.trained.model_record import ModelRecord
 from federated_opt.simulation.trained.trained_model import TrainedModel
 
-_KEYS_FOR_NEW_INPUT = ("data.encoding", "data.decimal", "data.missing", "model.name")
+_KEYS_FOR_NEW_INPUT = (
+    *(f"data.{key}" for key in ("encoding", "decimal", "missing", "header", "sheet", "day_first")),
+    "model.name",
+)
 
 
 def load(
@@ -34,8 +37,9 @@ def load(
     Args:
         folder: The run folder.
         model: The function that was given to `run`, if its model has custom or Lambda layers.
-        overrides: `data.encoding`, `data.decimal` or `data.missing`, for a file that is written
-            otherwise than the training file; or `model.name`, for a function that has moved.
+        overrides: `encoding`, `decimal`, `missing`, `header`, `sheet` or `day_first` of `data`, for
+            a file that is written otherwise than the training file; or `model.name`, for a function
+            that has moved.
         client: Whose model, if the algorithm left each client with its own.
 
     Raises:
@@ -45,8 +49,13 @@ def load(
     _check_finished(folder)
     check_names("key for predicting", overrides or {}, _KEYS_FOR_NEW_INPUT)
     tables = experiment_file.load(folder / "experiment.toml", overrides)
-    experiment, summary = settings.Experiment.parse(tables), files.read_json(folder / "data.json")
     has_record = (folder / run_folder.MODEL).exists()
+    if not has_record:
+        tables.setdefault("data", {}).setdefault("reader", 1)
+    for key in {"header", "sheet"}.intersection(tables.get("data", ())):
+        if f"data.{key}" not in (overrides or {}):  # They describe the training file alone.
+            del tables["data"][key]
+    experiment, summary = settings.Experiment.parse(tables), files.read_json(folder / "data.json")
     try:
         if has_record:
             record = ModelRecord.from_plain(files.read_json(folder / run_folder.MODEL))

@@ -11,7 +11,15 @@ import pandas as pd
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError, listing, log
-from federated_opt.simulation.data import array_files, arrays, csv_file, nests, table_encoding
+from federated_opt.simulation.data import (
+    array_files,
+    arrays,
+    image_folders,
+    nests,
+    table_encoding,
+    table_files,
+    table_formats,
+)
 from federated_opt.simulation.data.nests import Nest, Padded
 from federated_opt.simulation.data.table_encoding import Feature
 from federated_opt.simulation.experiment import settings
@@ -33,16 +41,18 @@ class InputReader:
 
     def read(self, given: Any) -> Nest:
         """Returns the inputs, with a row for each row that was given."""
+        if images := images_in(given):
+            return self._from_images(images)
         if isinstance(given, str | os.PathLike):
             if not Path(given).is_file():
                 raise InputError(f"There is no file {given}.")
             if Path(given).suffix.lower() not in (".npy", ".npz"):
-                return self._from_csv(Path(given))
+                return self._from_file(Path(given))
             given = array_files.load_inputs(Path(given))
         if self._columns and not isinstance(self.record.inputs, Mapping):
             given = _as_frame(given)
         if isinstance(given, pd.DataFrame) and self._columns:
-            return self._from_table(table_encoding.as_table(given), ",")
+            return self._from_table(table_formats.as_table(given, self.experiment.data), ",")
         if self.features and len(self.features) == len(self._columns):
             raise InputError(
                 "This model was trained on a table, and an array does not show whether its columns "
@@ -60,13 +70,22 @@ class InputReader:
         named = dict.fromkeys(feature["column"] for feature in self.features)
         return list(named) or self.record.columns.get("x", [])
 
-    def _from_csv(self, path: Path) -> Nest:
+    def _from_images(self, paths: Sequence[Path]) -> Nest:
+        if self.experiment.data.source != "images":
+            raise InputError(
+                "This model was not trained on image files, so it is not known how to scale their "
+                "pixels. Give the rows as they were given in training."
+            )
+        return image_folders.read(paths, self.record.inputs.shape[1:])
+
+    def _from_file(self, path: Path) -> Nest:
         if not self._columns:
             raise InputError(
                 "This model was trained on arrays, which have no column names. Give the rows as an "
                 "NPY file, or as the array `x` of an NPZ file."
             )
-        return self._from_table(*csv_file.read_features(path, self._columns, self.experiment.data))
+        table = table_files.read_features(path, self._columns, self.experiment.data)
+        return self._from_table(table.frame, table.separator)
 
     def _from_table(self, frame: pd.DataFrame, separator: str) -> Nest:
         names, data = (
@@ -102,6 +121,16 @@ class InputReader:
         ):
             log.warning("The model was trained on values from 0 to 255, and takes these as such.")
         return nests.map_arrays(_like, x, specs)
+
+
+def images_in(given: Any) -> list[Path]:
+    """Returns the image that a path names, or those anywhere in the folder, in order."""
+    if not isinstance(given, str | os.PathLike):
+        return []
+    paths = sorted(Path(given).rglob("*")) if Path(given).is_dir() else [Path(given)]
+    return [
+        p for p in paths if image_folders.is_image(p) and not p.name.startswith(".") and p.is_file()
+    ]
 
 
 def _as_frame(given: Any) -> Any:

@@ -17,6 +17,7 @@ from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.tasks import compiled_metrics, model_call
 from federated_opt.simulation.tasks.model_call import ModelCall
 from federated_opt.simulation.tasks.readout import CLASSES, MULTILABEL, VALUES, Readout
+from federated_opt.simulation.trained import new_inputs
 from federated_opt.simulation.trained.model_record import ModelRecord
 from federated_opt.simulation.trained.new_inputs import InputReader
 
@@ -60,8 +61,9 @@ class TrainedModel:
         """Returns a row for each row of the input, in its order.
 
         Args:
-            inputs: A DataFrame, the path of a CSV, NPY or NPZ file, or arrays as in training. A
-                table's columns are found by name, and any others are passed over.
+            inputs: A DataFrame; the path of a table, an NPY or NPZ file, an image or a folder of
+                images; or arrays as in training. A table's columns are found by name, and any
+                others are passed over. The rows for images begin with their `file`.
 
         Returns:
             `prediction`, in the label's own terms, and for classes `probability_CLASS`. With
@@ -88,6 +90,8 @@ class TrainedModel:
                 np.argmin(is_finite) + 1,
             )
             frame = frame[is_finite].convert_dtypes().reindex(frame.index)
+        if images := new_inputs.images_in(inputs):
+            frame.insert(0, "file", list(map(str, images)))
         return frame.set_axis(inputs.index) if isinstance(inputs, pd.DataFrame) else frame
 
     def _outputs(self, x: Nest) -> list[np.ndarray]:

@@ -66,7 +66,12 @@ def _read_runs(folders: Sequence[Path]) -> ReportInput:
     """Runs that differ only in their seed become one outcome."""
     runs = {folder: _read_run(folder) for folder in dict.fromkeys(f.resolve() for f in folders)}
     metric = _shared_metric(list(runs.values()))
-    ignored = {"seed", *settings.FREE_KEYS} - {"rounds", "data.task", *settings.PATH_KEYS}
+    ignored = {"seed", *settings.FREE_KEYS} - {
+        "rounds",
+        "data.task",
+        "data.reader",
+        *settings.PATH_KEYS,
+    }
     flat = {
         f: {k: v for k, v in experiment_file.flatten(run[0]) if k not in ignored}
         for f, run in runs.items()

@@ -1,0 +1,45 @@
+"""The files that a path stands for, and the clients that they are named after."""
+
+import glob
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePath
+
+from federated_opt.core.errors import InputError, listing, log
+
+
+def find(key: str, name: str | None, is_wanted: Callable[[PurePath], bool]) -> list[Path]:
+    """Returns a file, the wanted files in a folder, or the files that fit a pattern, in order."""
+    if name is None:
+        raise InputError(f"This source needs `{key}`.")
+    if Path(name).is_file():
+        return [Path(name)]
+    if not Path(name).is_dir():
+        found = [Path(path) for path in sorted(glob.glob(name, recursive=True))]
+        if not (files := [p for p in found if p.is_file() and not p.name.startswith("~$")]):
+            raise InputError(f"There is no file {name}; check `{key}`.")
+        return files
+    entries = sorted(path for path in Path(name).iterdir() if not path.name.startswith("."))
+    files = [path for path in entries if path.is_file() and is_wanted(path)]
+    others = listing(sorted(path.name for path in {*entries} - {*files}), most=5)
+    if not files:
+        raise InputError(
+            f"The folder {name} holds no file to read{others and ', only: '}{others}. `{key}` can "
+            f"also be a pattern, such as {Path(name, '*', '*.csv')}."
+        )
+    if others:
+        log.warning("Left out of %s: %s.", name, others)
+    return files
+
+
+def client_names(paths: Sequence[PurePath]) -> list[str]:
+    """Names each file's client, alike for `north_train.csv` and `north/test.csv.gz`."""
+    stems = [re.sub(r"(?i)\.\w+(\.(gz|bz2|xz|zip))?$", "", path.name) for path in paths]
+    bare = [
+        re.sub(r"(?i)^(train(ing)?|test)[-_. ]|[-_. ](train(ing)?|test)$", "", s) for s in stems
+    ]
+    folders = [path.parent.name for path in paths]
+    for names in (bare, stems, folders, [f"{f}/{s}" for f, s in zip(folders, stems, strict=True)]):
+        if len(set(names)) == len(paths):
+            return names
+    return list(map(str, paths))
