@@ -223,3 +223,12 @@ def test_stored_runs_predict_their_test_figures(stored, tmp_path):
     figures = files.read_json(folder / "result.json")["metrics"]
     assert np.mean(found.prediction == y) == figures["test_accuracy"]
     assert_close(metrics.log_loss(y, found.iloc[:, 1:]), figures["test_loss"])
+
+
+def test_infinity_counts_as_missing_as_in_training(tmp_path):
+    table = pd.DataFrame({"dose": [0.5, 1.5, np.inf, 4.0] * 10, "y": [0, 1] * 20})
+    fo.simulation.run({"rounds": 1, "model": {"name": "linear"}}, data=table, out=tmp_path)
+    infinite, missing = fo.simulation.load(tmp_path).encode(
+        pd.DataFrame({"dose": [np.inf, np.nan]})
+    )
+    assert infinite.tolist() == missing.tolist() == [0, 1]

@@ -183,3 +183,25 @@ def test_stored_run_resumes_with_its_best_weights(tmp_path):
     resumed = fo.simulation.run(stored / "experiment.toml", out=stored)
     assert resumed.weights_round < resumed.rounds
     assert_identical(resumed.weights, read_weights(ROOT / "tests/stored/run-2"))
+
+
+@pytest.mark.parametrize(
+    ("name", "readers"),
+    [
+        ("data.json", (fo.simulation.load, fo.sweep.report)),
+        ("experiment.toml", (fo.simulation.load, fo.sweep.report)),
+        ("result.json", (fo.simulation.load, fo.sweep.report)),
+        ("model.json", (fo.simulation.load,)),
+        ("weights.npz", (fo.simulation.load,)),
+        ("metrics.csv", (fo.sweep.report,)),
+        ("clients.csv", (fo.sweep.report,)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_damaged_file_is_named_by_whatever_reads_it(folder, name, readers):
+    whole = (folder / name).read_bytes()
+    for content in (whole[:40], b"", b"{}", b"\xff\x00\x9c"):
+        (folder / name).write_bytes(content)
+        for read in readers:
+            with pytest.raises(fo.InputError, match=name):
+                read(folder)

@@ -14,13 +14,13 @@ from federated_opt.simulation.data.examples import Examples
 def encoded_alike(source: Examples, weights: Path) -> Examples:
     """Returns a table with the encoding of the run that `model.weights` names, if it names one."""
     path = (weights.parent if weights.name == "weights.npz" else weights) / "data.json"
-    if not path.is_file():
+    if not path.is_file() and not path.with_name("result.json").is_file():
         return source
     try:
         summary = json.loads(path.read_bytes())
         classes, preprocessing = summary["classes"], summary["preprocessing"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged. Restore it from a copy.") from error
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
     is_a_table = source.table_rows is not None
     if is_a_table and classes and source.classes:
         source = _numbered_alike(source, classes)

@@ -16,6 +16,11 @@ import numpy as np
 
 from federated_opt.core.errors import InputError
 
+# What these files have held in every format.
+RESULT_KEYS = ("status", "rounds", "metrics")
+DATA_KEYS = ("description", "classes", "preprocessing")
+EXPERIMENT_KEYS = ("seed", "data", "model", "client", "server")
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
@@ -64,12 +69,25 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(_finite(value), indent=1, allow_nan=False) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Reads a JSON file that a run or a sweep wrote."""
+def read_json(path: Path, keys: Collection[str] = ()) -> dict[str, Any]:
+    """Reads a JSON file that a run or a sweep wrote, and that must have these keys."""
     try:
-        return dict(json.loads(path.read_bytes()))
+        content = dict(json.loads(path.read_bytes()))
     except (FileNotFoundError, ValueError, TypeError) as error:
-        raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
+        raise damaged(path) from error
+    return with_keys(path, content, keys)
+
+
+def with_keys(path: Path, content: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """Returns the content of a file, unless it has lost one of these keys."""
+    if not content.keys() >= set(keys):
+        raise damaged(path)
+    return content
+
+
+def damaged(path: Path) -> InputError:
+    """Returns the error for a file that is not as a run or a sweep wrote it."""
+    return InputError(f"{path} is missing or damaged. Restore it from a copy.")
 
 
 def _finite(value: Any) -> Any:

@@ -46,26 +46,25 @@ def load(
         InputError: If the folder holds no finished run, or its model cannot be built.
     """
     folder = Path(folder)
-    _check_finished(folder)
+    result = _result(folder)
     check_names("key for predicting", overrides or {}, _KEYS_FOR_NEW_INPUT)
-    tables = experiment_file.load(folder / "experiment.toml", overrides)
-    has_record = (folder / run_folder.MODEL).exists()
-    if not has_record:
-        tables.setdefault("data", {}).setdefault("reader", 1)
-    for key in {"header", "sheet"}.intersection(tables.get("data", ())):
-        if f"data.{key}" not in (overrides or {}):  # They describe the training file alone.
-            del tables["data"][key]
-    experiment, summary = settings.Experiment.parse(tables), files.read_json(folder / "data.json")
+    has_record = "baseline" in result  # `model.json` came with it.
+    experiment = _experiment(folder, overrides or {}, has_record)
+    summary = files.read_json(folder / "data.json", files.DATA_KEYS)
+    path = folder / (run_folder.MODEL if has_record else weights_file.IN_RUN_FOLDER)
     try:
         if has_record:
-            record = ModelRecord.from_plain(files.read_json(folder / run_folder.MODEL))
+            record = ModelRecord.from_plain(files.read_json(path))
         else:
-            weights = list(files.read_npz(folder / weights_file.IN_RUN_FOLDER).values())
-            record = older_folders.record(experiment.model, summary, weights)
-    except (TypeError, *checkpoints.SIGNS_OF_DAMAGE) as error:
-        raise InputError(f"{folder} is damaged. Restore it from a copy.") from error
+            record = older_folders.record(
+                experiment.model, summary, [*files.read_npz(path).values()]
+            )
+    except (FileNotFoundError, TypeError, *checkpoints.SIGNS_OF_DAMAGE) as error:
+        raise files.damaged(path) from error
 
-    private = _private_weights(folder, client)
+    private = PrivateWeights([], {})
+    if result.get("has_private_weights"):
+        private = _private_weights(folder, client)
     chosen = experiment.model
     with user_code.frozen(), user_code.exit_is_failure():
         if (
@@ -86,7 +85,19 @@ def load(
     return TrainedModel(call, record, summary, experiment)
 
 
-def _check_finished(folder: Path) -> None:
+def _experiment(
+    folder: Path, overrides: Mapping[str, Any], has_record: bool
+) -> settings.Experiment:
+    path = folder / "experiment.toml"
+    tables = files.with_keys(path, experiment_file.load(path), files.EXPERIMENT_KEYS)
+    for key in ("header", "sheet"):  # They describe the training file alone.
+        tables["data"].pop(key, None)
+    if not has_record:
+        tables["data"]["reader"] = 1
+    return settings.Experiment.parse(experiment_file.load(tables, overrides))
+
+
+def _result(folder: Path) -> dict[str, Any]:
     if (folder / "sweep.json").exists():
         raise InputError(
             f"{folder} is a sweep, which keeps no weights. Train its winner first: fedopt run "
@@ -96,20 +107,19 @@ def _check_finished(folder: Path) -> None:
         if (folder / run_folder.CHECKPOINT).exists():
             raise InputError(f"The run in {folder} has not finished; resume it with `fedopt run`.")
         raise InputError(f"{folder} is not a run folder.")
-    result = files.read_json(folder / "result.json")
+    result = files.read_json(folder / "result.json", files.RESULT_KEYS)
     files.check_format(folder, result.get("format_version", 1), checkpoints.FORMAT_VERSION)
     if result.get("reason"):
         log.warning("The run in %s diverged: %s.", folder, result["reason"])
+    return result
 
 
 def _private_weights(folder: Path, client: object) -> PrivateWeights:
     path = folder / private_weights.IN_RUN_FOLDER
-    if not files.read_json(folder / "result.json").get("has_private_weights"):
-        return PrivateWeights([], {})
     try:
         private = PrivateWeights.from_arrays(files.read_npz(path))
     except (FileNotFoundError, *checkpoints.SIGNS_OF_DAMAGE) as error:
-        raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
+        raise files.damaged(path) from error
     if client is None:
         raise InputError(
             "Each client of this run has a model of its own. Name one with `--client`, or "

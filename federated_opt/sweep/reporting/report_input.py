@@ -121,7 +121,7 @@ def _read_runs(folders: Sequence[Path]) -> ReportInput:
         text = "Some runs have the same settings but other code, so they stand apart."
         found.append(Note(text, False))
     title = next(iter(runs)).name if len(runs) == 1 else f"{len(runs)} runs"
-    data = files.read_json(folders[0] / "data.json")
+    data = files.read_json(folders[0] / "data.json", files.DATA_KEYS)
     return ReportInput(title, ranking, found, data, _client_scores(ranking, first_folders))
 
 
@@ -187,25 +187,36 @@ def _differs(key: str, experiments: Sequence[dict[str, Any]]) -> bool:
 
 
 def _read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any], list[dict[str, str]]]:
-    if not (folder / "metrics.csv").is_file():
+    if not any((folder / name).is_file() for name in ("metrics.csv", "checkpoint.npz")):
         raise InputError(f"{folder} is neither a run folder nor a sweep folder.")
     if not (folder / "result.json").exists():
         raise InputError(f"The run in {folder} has not finished; resume it with `fedopt run`.")
-    result = files.read_json(folder / "result.json")
+    result = files.read_json(folder / "result.json", files.RESULT_KEYS)
     rows = _read_table(folder / "metrics.csv")
     # A spreadsheet may have sorted the rows otherwise.
     by_round = {row.get("round"): row for row in rows}
-    numbers = [str(number) for number in range(1, result.get("rounds", 0) + 1)]
+    numbers = [str(number) for number in range(1, result["rounds"] + 1)]
     if not numbers or by_round.keys() != set(numbers) or "train_loss" not in rows[0]:
         raise _changed(folder / "metrics.csv")
     rows = [by_round[number] for number in numbers]
-    return experiment_file.read_toml(folder / "experiment.toml"), result, rows
+    path = folder / "experiment.toml"
+    return (
+        files.with_keys(path, experiment_file.read_toml(path), files.EXPERIMENT_KEYS),
+        result,
+        rows,
+    )
 
 
 def _read_table(path: Path) -> list[dict[str, Any]]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return [row for row in csv.DictReader(file) if any(row.values())]
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            rows = [row for row in csv.DictReader(file) if any(row.values())]
+    except (FileNotFoundError, UnicodeError, csv.Error) as error:
+        raise _changed(path) from error
+    if not rows or None in rows[-1].values():  # It is cut short.
+        raise _changed(path)
+    return rows
 
 
 def _changed(path: Path) -> InputError:
-    return InputError(f"{path} was changed; repeat the run's command to restore it.")
+    return InputError(f"{path} was changed or damaged; repeat the run's command to restore it.")
