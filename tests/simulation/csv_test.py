@@ -72,6 +72,7 @@ VARIANTS = {
         f'"r{i}",' * bool(i) + f"{line}\n" for i, line in enumerate(CLEAN.splitlines())
     ),
     "spaces between cells": CLEAN.replace("blood ", "").replace(",,", ",NA,").replace(",", "  "),
+    "numpy's header": "# " + CLEAN.replace("blood ", "").replace(",,", ",nan,").replace(",", " "),
     "infinity": CLEAN.replace(",,900", ",-Infinity,900"),
     "swiss thousands": CLEAN.replace("1200", "1'200").replace("1500", "1 500"),
     "two files joined": CLEAN.replace("south,130", CLEAN.splitlines()[0] + "\nsouth,130"),
@@ -107,6 +108,8 @@ def test_variant_gives_the_clean_result(load, text):
         (CLEAN, {"drop": ["color"]}, "Did you mean 'colour'"),
         (CLEAN, {"task": "regression"}, "holds words"),
         (CLEAN, {"codec": "utf-16"}, "not UTF-8"),
+        ("1 1:0.5 2:37\n0 1:0.7 2:12\n", {}, "LIBSVM"),
+        ("a,b,c\nPATH,1,2,3\nPATH,4,5,6\n", {"label": None}, "name every column"),
         ("", {}, "is empty"),
         (CLEAN.splitlines()[0], {}, "no rows"),
     ],
@@ -186,6 +189,12 @@ def test_first_row_of_numbers(load, first, keys, rows):
     assert len(load(text, label=2, client=None, **keys).client_rows) == rows
 
 
+def test_spaces_and_a_tab_between_cells(load):
+    text = '18.0   8   307.0  1\t"ford torino"\n15.5   4   ?      2\t"amc rebel sst"\n' * 3
+    data = load(text, label=0, client=None, clients=2)
+    assert features_of(data) == ["1", "2", "3", "4"] and data.encoded.target_mean == 16.75
+
+
 def test_repeated_name_is_numbered(load):
     data = load(table_of("s", [1, 2], [3, 5], [4, 9], "01", header="site,a,a,a.1,outcome"))
     assert features_of(data) == ["a", "a.2", "a.1"]
@@ -199,6 +208,9 @@ def test_repeated_name_is_numbered(load):
         ("PatientID", np.arange(60) // 1.1 * 977, True),
         ("Sample code number", np.arange(60) ** 3, True),
         ("ticket", [f"QX {i}" if i % 4 == 0 else 7 * i**2 for i in range(60)], True),
+        ("patient_nbr", np.arange(60) ** 3, True),
+        ("Year", range(1900, 1960), False),
+        ("Id_mA", np.arange(60) ** 2, False),
         ("income", np.arange(60) ** 2, False),
         ("NO", np.arange(60) ** 2, False),
         ("lipid", np.arange(60) * 7, False),
@@ -250,6 +262,9 @@ def test_merged_spellings_are_named_and_can_be_kept_apart(load, caplog):
     ("text", "note"),
     [
         (table_of("s", ["02134", "10001"], "01"), "02134 looks like a code"),
+        (table_of("s", np.arange(60) ** 4, "01"), "though they could be IDs: a"),
+        (table_of(["1", "1.0"], [1, 2], "01"), "different clients: 1, 1.0"),
+        (table_of("s", ["192.168.100.101", "192.168.100.200"], "01"), "Read as categories: a (2)"),
         (table_of("s", ["50%", "20"], "01"), "50% is read as 0.5"),
         (table_of("s", [1, 2, "inf"], "01"), "infinite in 20 rows"),
         (table_of("s", [1, 2], [0.5, 1, "inf"]), "Left out 20 rows with no 'outcome'"),

@@ -17,7 +17,7 @@ TIMES = ["", " %H:%M", " %I:%M:%S %p", " %H:%M:%S.000Z", " %H:%M:%S+02:00"]
 
 
 def read(texts, day_first=None):
-    return dates.read(cells.Column(pd.Series(texts, name="when"), settings.Data()), day_first)
+    return dates.read(cells.Column(pd.Series(texts, name="when"), settings.Data()), day_first, {})
 
 
 @pytest.mark.parametrize("day", DAYS)
@@ -27,6 +27,28 @@ def test_spellings(day):
         seconds = read([None, *(moment.strftime(day + time) for moment in MOMENTS)]).seconds
         expected = [moment.replace(tzinfo=datetime.timezone.utc).timestamp() for moment in meant]
         np.testing.assert_array_equal(seconds, [np.nan, *expected])
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["%d%b%Y:%H:%M:%S", "%d/%b/%Y:%H:%M:%S +0100", "%a %b %d %H:%M:%S PDT %Y", "%Y%m%dT%H%M%S"],
+)
+def test_timestamps_of_other_programs(form):
+    expected = read([str(moment) for moment in MOMENTS]).seconds
+    np.testing.assert_array_equal(read([m.strftime(form) for m in MOMENTS]).seconds, expected)
+
+
+def test_one_spelling_proves_nothing_about_another():
+    with pytest.raises(fo.InputError, match=r"'02\.01\.1970' may begin"):
+        read(["01/13/1970", "02.01.1970"])
+    assert (read(["01/13/1970", "02.01.1970"], True).seconds / 86_400).tolist() == [12, 1]
+
+
+def test_year_of_two_digits_that_may_stand_first():
+    days = pd.date_range("2019-01-01", periods=60)
+    with pytest.raises(fo.InputError, match="may begin with the year"):
+        read(days.strftime("%y-%m-%d"))
+    assert np.ptp(read(days.strftime("%d-%m-%y")).seconds) == 59 * 86_400
 
 
 def test_time_alone_and_words_that_are_no_dates():
@@ -63,3 +85,5 @@ def test_model_learns_the_hour_and_the_weekend_and_predicts_from_any_spelling(tm
     # In the first rows alone, the day and the month could be swapped.
     for rows in (table[:20], pd.DataFrame({"when": when[:20]})):
         np.testing.assert_allclose(trained.predict(rows)["prediction"], load[:20], atol=0.15)
+    with pytest.raises(fo.InputError, match="may begin with the day or with the month"):
+        trained.predict(pd.DataFrame({"when": ["01.02.2020 10:00"]}))

@@ -112,6 +112,7 @@ def test_test_files_belong_to_the_clients_of_their_names(sites):
         ("west.csv", b"\xd0\xcf\x11\xe0\xa1", "west.csv is an old Excel workbook"),
         ("west.csv", gzip.compress(b"%PDF-1.4"), "west.csv is a PDF"),
         ("west.csv.gz", gzip.compress(b"a,label\n1,0\n")[:-9], "damaged or cut short"),
+        ("north.tsv", b"a\tlabel\n1\t0\n", "may hold the same rows"),
         ("west.parquet", b"PAR1\xff", "no whole Parquet file"),
         ("west.xlsx", b"PK\x03\x04\xff", "damaged or cut short"),
     ],

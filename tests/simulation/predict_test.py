@@ -232,3 +232,17 @@ def test_infinity_counts_as_missing_as_in_training(tmp_path):
         pd.DataFrame({"dose": [np.inf, np.nan]})
     )
     assert infinite.tolist() == missing.tolist() == [0, 1]
+
+
+def test_file_without_a_header_must_keep_its_positions(tmp_path):
+    table = pd.DataFrame({"y": [1, 0] * 10, "a": np.arange(20) / 8, "b": [7.5, 3.5] * 10})
+    table.to_csv(path := tmp_path / "t.csv", header=False, index=False)
+    keys = {"source": "csv", "path": path, "label": 0}
+    fo.simulation.run({"rounds": 1, "model": {"name": "linear"}, "data": keys}, out=tmp_path / "r")
+    trained = fo.simulation.load(tmp_path / "r")
+    with_label = trained.encode(path)
+    table[["a", "b"]].to_csv(path, header=False, index=False)
+    np.testing.assert_array_equal(trained.encode(path), with_label)
+    table.to_csv(path, header=False)
+    with pytest.raises(fo.InputError, match="has 4 columns without names"):
+        trained.encode(path)

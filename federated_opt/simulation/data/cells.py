@@ -18,6 +18,7 @@ _MISSING = ("", "na", "n/a", "nan", "null", "?", "#n/a", "<na>")
 _MISSING_NUMBER = ("-", "--", "\u2013", "\u2014", ".", "none")
 # NFKC would make digits of these superscripts, subscripts and fractions.
 _ALL_BUT_SMALL_DIGITS = re.compile(r"[^\u00b2\u00b3\u00b9\u00bc-\u00be\u2070-\u209f]+")
+_IP_ADDRESS = re.compile(r"([12]?\d?\d\.){3}[12]?\d?\d")
 _MANY_CODES = 10
 
 
@@ -45,6 +46,9 @@ class Column:
             None if text.casefold() in absent or (marks and _sure_value(text) in marks) else text
             for text in texts
         ]
+        # Some addresses read as billions with points between the thousands.
+        present = [text for text in self.texts if text is not None]
+        self._are_addresses = bool(present) and all(map(_IP_ADDRESS.fullmatch, present))
 
     def is_present(self) -> np.ndarray:
         """Returns which rows have a value."""
@@ -59,7 +63,7 @@ class Column:
     def decimal_marks(self) -> set[str]:
         """Returns the marks that are, in some number here, certainly the decimal mark."""
         readings = [self._readings(text) for text in self.texts[:5000] if text is not None]
-        if 2 * sum(map(bool, readings)) < len(readings):
+        if 2 * sum(map(bool, readings)) < len(readings) or self._are_addresses:
             return set()
         return set().union(*(marks for marks in readings if len(marks) == 1))
 
@@ -73,6 +77,8 @@ class Column:
         Raises:
             InputError: For words among numbers, or a number that can be read in two ways.
         """
+        if self._are_addresses:
+            return None
         values, odd, ambiguous = np.full(len(self.texts), np.nan), [], []
         for index, text in enumerate(self.texts):
             if text is None or text.casefold() in _MISSING_NUMBER:
@@ -87,6 +93,11 @@ class Column:
         if odd and self._holds_words(odd, values):
             return None
         otherwise = " Or list the column in `data.categorical` or `data.drop`." * may_be_left_out
+        if odd and self._readings(str(self.texts[odd[0]])):
+            raise InputError(
+                f"{self.cell(odd[0])} does not have the table's decimal mark, {decimal or '.'!r}. "
+                "Write all numbers with one mark, and see `data.decimal`."
+            )
         if odd:
             raise InputError(
                 f"{self.cell(odd[0])} is not a number like the rest. Mend the cell, or list the "

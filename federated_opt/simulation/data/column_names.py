@@ -81,3 +81,8 @@ def check_unrepeated(data: settings.Data, columns: Sequence[str]) -> None:
             matching(name, [*{*columns}])
         ):
             raise InputError(f"There are two columns named {name!r}, like the label; rename one.")
+
+
+def count_positions(columns: Sequence[str]) -> int:
+    """Returns the number of columns if they are known by position alone, and otherwise 0."""
+    return len(columns) if list(columns) == list(map(str, range(len(columns)))) else 0

@@ -73,7 +73,7 @@ def _read_rows(
             frame = pd.read_csv(
                 # Blank lines in place of the title and header keep pandas's line numbers true.
                 io.BytesIO(("\n" * header.rows + text[header.characters :]).encode()),
-                sep=separator,
+                sep=r"\s+" if separator == " " else separator,
                 skiprows=header.rows,
                 names=range(len(names) + 1),  # One more, for a separator at the end of a line.
                 index_col=False,
@@ -93,8 +93,8 @@ def _read_rows(
     frame.index += header.rows + 1
     if len(overlong := frame.pop(len(names)).dropna()):
         raise InputError(
-            f"row {overlong.index[0]} has more cells than the header. Put quotes around cells "
-            f"that contain {separator!r}."
+            f"row {overlong.index[0]} has more cells than the header or the first row. Remove a "
+            f"doubled {separator!r}, quote the cells that contain one, or name every column."
         )
     frame.columns = pd.Index(names)
     return frame
@@ -112,7 +112,8 @@ def _data_rows(frame: pd.DataFrame, text: str, header: Header) -> Table:
     names = [name for name in header.names if name]
     frame = frame.loc[:, ~unnamed].dropna(how="all")
     if not header.is_absent and len(suspects := frame[frame.iloc[:, 0].isin(names[:1])]):
-        frame = frame.drop(suspects.index[(suspects == names).all(axis=1)])
+        frame = frame.drop(repeats := suspects.index[(suspects == names).all(axis=1)])
+        notes += ["repeats its header. The repeats are left out."] * bool(len(repeats))
     if frame.empty:
         raise InputError("it has a header but no rows.")
     if re.fullmatch(r"(grand )?totals?:?|sum:?", str(frame.iloc[-1, 0]).strip().casefold()):

@@ -57,8 +57,10 @@ def find(text: str, expected: Sequence[str], is_present: bool | None, fewest: in
     """
     lines = [m.group() for m in itertools.islice(re.finditer(r".*\n?", text), _WITHIN)]
     by_separator = {separator: _split(lines, separator) for separator in _SEPARATORS}
-    if fewest > 1 and not any(map(_full_rows, by_separator.values())):
-        by_separator.update({" ": spaced} if _full_rows(spaced := _split(lines, " ")) else {})
+    # Some old data sets have spaces between their numbers, and a tab before a name.
+    has_one_tab = bool(lines) and bool(re.match(r" *([-\d.?]+ +){2,}[-\d.?]+ *\t", lines[0]))
+    if fewest > 1 and (has_one_tab or not any(map(_full_rows, by_separator.values()))):
+        by_separator = {" ": spaced} if _full_rows(spaced := _split(lines, " ")) else by_separator
     wanted = set(map(fold, expected))
 
     def named(row: _Row) -> set[str]:
@@ -82,6 +84,11 @@ def find(text: str, expected: Sequence[str], is_present: bool | None, fewest: in
             else "it has no table of two or more columns, separated by commas, semicolons or tabs."
         )
     if header is None:
+        above = [row for row in by_separator[separator][: best.number - 1] if row.width]
+        if not is_named and above and 1 < above[-1].width == best.width - 1:
+            best = above[-1]  # It has no name for the first column.
+        if separator == " " and best.cells[0] == "#":  # NumPy writes its header as a comment.
+            best = best._replace(cells=best.cells[1:])
         sample = [row.cells for row in by_separator[separator][best.number :] if row.width]
         names = ["", *best.cells] if _have_row_names(sample, len(best.cells)) else best.cells
         header = Header(separator, best.number, best.end, names, sample)
@@ -92,7 +99,7 @@ def find(text: str, expected: Sequence[str], is_present: bool | None, fewest: in
 
 def _split(lines: Sequence[str], separator: str) -> list[_Row]:
     ends = [0, *itertools.accumulate(map(len, lines))]
-    trimmed = [line.rstrip() for line in lines] if separator == " " else lines
+    trimmed = [" ".join(line.split()) for line in lines] if separator == " " else lines
     reader = csv.reader(trimmed, delimiter=separator, skipinitialspace=True)
     rows: list[_Row] = []
     try:

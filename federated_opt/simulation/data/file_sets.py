@@ -25,7 +25,7 @@ def find(key: str, name: str | None, is_wanted: Callable[[PurePath], bool]) -> l
     if not files:
         raise InputError(
             f"The folder {name} holds no file to read{others and ', only: '}{others}. `{key}` can "
-            f"also be a pattern, such as {Path(name, '*', '*.csv')}."
+            f"also be a pattern, such as {Path(name, '*', '*')}."
         )
     if others:
         log.warning("Left out of %s: %s.", name, others)
@@ -39,6 +39,13 @@ def client_names(paths: Sequence[PurePath]) -> list[str]:
         re.sub(r"(?i)^(train(ing)?|test)[-_. ]|[-_. ](train(ing)?|test)$", "", s) for s in stems
     ]
     folders = [path.parent.name for path in paths]
+    first_of: dict[PurePath, PurePath] = {}
+    for path, stem in zip(paths, stems, strict=True):
+        if (twin := first_of.setdefault(path.parent / stem, path)) != path:
+            raise InputError(
+                f"{twin} and {path.name} may hold the same rows. Rename one, or choose with a "
+                'pattern such as "*.csv".'
+            )
     for names in (bare, stems, folders, [f"{f}/{s}" for f, s in zip(folders, stems, strict=True)]):
         if len(set(names)) == len(paths):
             return names

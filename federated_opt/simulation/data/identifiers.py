@@ -10,10 +10,12 @@ from federated_opt.simulation.data import labels
 _FEWEST_ROWS = 20  # In fewer, a measurement can count up by chance.
 _DENSE = 0.8
 _NAMED_AS_ONE = re.compile(
-    r"id( .*)?|(.* )?(id|ids|uid|uuid|identifier|key)|.+ (no|nr)|index|idx|row|row ?names?"
-    r"|unnamed 0|(.* )?(row|line|record|serial|code|case|account|customer|patient|sample|order"
-    r"|ticket|phone) ?(id|number|num)"
+    r"(.* )?(id|ids|uid|uuid|identifier|key|mrn)|.+ (no|nr|nbr)|index|idx|row|row ?names?|unnamed 0"
+    r"|(.* )?(id|row|line|record|serial|code|case|account|customer|patient|sample|order|ticket)"
+    r" ?(id|number|num)"
 )
+_NAMED_AS_A_MEASUREMENT = ("year", "age")
+_LONG = 100_000
 
 
 def are_words_ids(codes: np.ndarray, names: list[str]) -> bool:
@@ -31,6 +33,8 @@ def are_numbers_ids(name: str, values: np.ndarray, files: np.ndarray) -> bool:
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)
     if _NAMED_AS_ONE.fullmatch(" ".join(words).lower()):
         return distinct > min(labels.FEW, len(values) / 2)
+    if words and words[-1].lower() in _NAMED_AS_A_MEASUREMENT:
+        return False
     # Each file may count from 1 again.
     by_file = pd.Series(values).groupby(files).agg(["min", "max", "size", "nunique"])
     if len(values) < _FEWEST_ROWS or (by_file["nunique"] < by_file["size"]).any():
@@ -38,3 +42,11 @@ def are_numbers_ids(name: str, values: np.ndarray, files: np.ndarray) -> bool:
     spans = by_file["max"] - by_file["min"] + 1
     counts_within_files = len(values) >= max(_DENSE * spans.sum(), _FEWEST_ROWS / 4 * len(by_file))
     return counts_within_files or distinct == len(values) >= _DENSE * (np.ptp(values) + 1)
+
+
+def could_be_ids(values: np.ndarray) -> bool:
+    """Returns whether whole numbers are long and nearly all differ, as prices may be too."""
+    values = values[~np.isnan(values)]
+    if len(values) < _FEWEST_ROWS or (values % 1).any() or values.min() < 0:
+        return False
+    return bool(np.median(values) >= _LONG and len(pd.unique(values)) >= _DENSE * len(values))

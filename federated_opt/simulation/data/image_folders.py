@@ -18,6 +18,7 @@ from federated_opt.simulation.experiment import settings
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+_DARK = 16  # What the brightest pixel of 12 bits becomes.
 _GREY, _DEEP_GREY = ("1", "L", "LA"), ("I", "I;16", "I;16B")
 
 
@@ -39,6 +40,8 @@ def load(data: settings.Data) -> Examples:
         named["y" + ending] = [folders[-1] for folders in files.values()]
         if len(next(iter(files.values()))) > 1:
             named["client" + ending] = [folders[0] for folders in files.values()]
+    if named["x"].max() < _DARK:
+        log.warning("The images are nearly black. Those of 16 bits are taken to use all 16.")
     if unknown := set(named.get("y_test", ())) - set(named["y"]):
         log.warning(
             "The test images have classes that training lacks: %s.", listing(sorted(unknown))

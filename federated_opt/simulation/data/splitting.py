@@ -58,6 +58,9 @@ def unused_keys(given: settings.Data, resolved: settings.Data) -> list[str]:
         if resolved.partition
         else "the data has its own clients"
     )
+    if given.holdout == "clients" and not (resolved.test_fraction or resolved.validation_fraction):
+        reasons["holdout"] = "neither `test_fraction` nor `validation_fraction` holds anything out"
+        resolved = dataclasses.replace(resolved, holdout=None)
     if given.source == "synthetic":
         reasons["alpha"] = "in this generator it shifts all classes alike, and changes no label"
     return [

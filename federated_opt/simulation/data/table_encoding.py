@@ -30,6 +30,7 @@ class Encoder:
     categories: dict[str, tuple[np.ndarray, list[str]]]
     labels: np.ndarray
     standardize_label: bool
+    positions: int = 0  # The number of columns, if they have no names.
 
     def __call__(self, train_rows: np.ndarray) -> Encoded:
         blocks: list[np.ndarray] = []
@@ -38,11 +39,11 @@ class Encoder:
             for details, part in parts:
                 column = part[:, None]
                 imputer = impute.SimpleImputer(strategy="mean", keep_empty_features=True)
-                scaled, record = _standardize(
+                scaled, scaling = _standardize(
                     imputer.fit(column[train_rows]).transform(column), train_rows
                 )
                 blocks.append(scaled)
-                features.append({"column": name, **details, **record})
+                features.append({"column": name, **details, **scaling})
             if (absent := np.isnan(values[:, None]))[train_rows].any():
                 blocks.append(absent)
                 features.append({"column": name, "equals": None})
@@ -51,11 +52,12 @@ class Encoder:
             blocks.append(codes[:, None] == seen)
             features += [{"column": name, "equals": names[c] if c >= 0 else None} for c in seen]
         x = np.concatenate(blocks, axis=1, dtype=np.float32)
+        record = {"features": features, **({"positions": self.positions} if self.positions else {})}
         if not self.standardize_label:
             y = self.labels if self.labels.ndim == 1 else self.labels.astype(np.float32)
-            return Encoded(x, y, {"features": features})
+            return Encoded(x, y, record)
         y, target = _standardize(self.labels, train_rows)
-        return Encoded(x, y, {"features": features, "target": target})
+        return Encoded(x, y, {**record, "target": target})
 
     def _quantities(
         self, train_rows: np.ndarray
@@ -98,9 +100,8 @@ class Encoder:
                 )
         x, target = _matrix(features, numbers, categories), record.get("target")
         if labels.ndim == 1 or target is None:
-            return Encoded(
-                x, labels if labels.ndim == 1 else labels.astype(np.float32), {"features": features}
-            )
+            y = labels if labels.ndim == 1 else labels.astype(np.float32)
+            return Encoded(x, y, {key: record[key] for key in record if key != "target"})
         y = (labels - target["mean"]) / target["scale"]
         return Encoded(x, y.astype(np.float32), dict(record))
 
@@ -189,11 +190,10 @@ def _quantity(feature: Feature, values: np.ndarray) -> np.ndarray:
     return np.nan_to_num((values - feature["mean"]) / feature["scale"])
 
 
-def _seconds(column: cells.Column, day_first: bool | None, in_training: bool | None) -> np.ndarray:
+def _seconds(column: cells.Column, day_first: bool | None, known: Mapping[str, bool]) -> np.ndarray:
     if not (is_present := column.is_present()).any():
         return np.full(len(is_present), np.nan)
-    # The order was set for the training file, so what this one proves comes first.
-    if moments := dates.read(column, None, in_training if day_first is None else day_first):
+    if moments := dates.read(column, day_first, known):
         return moments.seconds
     raise InputError(
         f"The model takes dates or times in the column {column.name!r}, and it holds "

@@ -5,6 +5,7 @@ import gzip
 import importlib.util
 import io
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -39,7 +40,7 @@ _OTHER_FORMATS = {
     "a file of SAS, SPSS, Stata or MATLAB": (".sas7bdat", ".xpt", ".sav", ".dta", ".mat"),
     "an ARFF file": (".arff",),
     "a PDF": (b"%PDF",),
-    "a web page or XML": (b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml"),
+    "a web page or XML": (b"<!DOCTYPE", b"<!doctype", b"<html", b"<table", b"<?xml"),
     'an image (see data.source = "images")': (b"\x89PNG", b"\xff\xd8\xff"),
     "an archive other than zip": (b"7z\xbc\xaf", b"Rar!", b"(\xb5/\xfd", ".tar", ".tgz"),
 }
@@ -105,7 +106,9 @@ def as_table(frame: pd.DataFrame, data: settings.Data) -> pd.DataFrame:
     column_names.check_unrepeated(data, names)
     if frame.empty:
         raise InputError("The table has no rows.")
-    return frame.set_axis(column_names.numbered(names), axis=1).reset_index(drop=True)
+    frame = frame.set_axis(column_names.numbered(names), axis=1).reset_index(drop=True)
+    durations = frame.select_dtypes("timedelta")
+    return frame.assign(**{name: durations[name].dt.total_seconds() for name in durations})
 
 
 def _from_zip(path: Path, room: int) -> list[Content]:
@@ -167,6 +170,8 @@ def _require(module: str, kind: str) -> None:
 
 
 def _refuse_other_formats(path: PurePath, start: bytes) -> None:
+    if re.match(rb"[+-]?[\d.]+( \d+:[-+.\de]+){2}", start):
+        raise InputError(f"{path} is in LIBSVM's format. A table must be CSV, Parquet or xlsx.")
     for kind, signs in _OTHER_FORMATS.items():
         for sign in signs:
             if start.startswith(sign) if isinstance(sign, bytes) else sign in _suffixes(path):

@@ -10,20 +10,17 @@ from federated_opt.core.errors import InputError, listing, log
 from federated_opt.simulation.data import (
     cells,
     column_names,
-    dates,
     examples,
-    identifiers,
     labels,
     limits,
     table_encoding,
+    table_features,
     table_files,
     table_formats,
 )
 from federated_opt.simulation.data.examples import Examples
 from federated_opt.simulation.data.table_files import Joined
 from federated_opt.simulation.experiment import settings
-
-MAX_CATEGORIES = 1_000
 
 
 def load(data: settings.Data) -> Examples:
@@ -65,14 +62,19 @@ def _from_table(table: Joined, data: settings.Data) -> Examples:
 
     values = None if label in categorical else columns[label].numbers(decimal, False)
     read = _labels(columns.pop(label), values, data)
-    features = _Features(categorical, kept, data)
+    features = table_features.Features(categorical, kept, data)
     for name in frame.columns.drop(label):
         features.add(frame[name], columns.get(name), decimal, files)
     features.report(len(frame))
     standardize = read.classes is None and data.standardize_label is not False
     return Examples(
         encode=table_encoding.Encoder(
-            features.numbers, features.moments, features.categories, read.labels, standardize
+            features.numbers,
+            features.moments,
+            features.categories,
+            read.labels,
+            standardize,
+            column_names.count_positions(names),
         ),
         test_size=np.count_nonzero(is_test),
         table_rows=rows,
@@ -112,6 +114,9 @@ def _owners(
         column = cells.Column(frame[client], data, usual_missing=False)
         column.note_merged_spellings()
         codes, names = column.categories()
+        values = pd.to_numeric(pd.Series(names, names), errors="coerce").dropna()
+        if len(twins := values.index[values.duplicated(keep=False)]):
+            log.warning("These count as different clients: %s.", listing(twins, most=6))
     elif table.owners[0] is not None:
         by_file, distinct = pd.factorize(pd.Series(table.owners, dtype=object))
         codes, names = by_file[table.files], list(distinct)
@@ -120,79 +125,6 @@ def _owners(
     is_owned = is_test.any() and (codes[is_test] != examples.NO_OWNER).all()
     test_clients = codes[is_test] if is_owned else None
     return {"clients": codes[~is_test], "client_names": names, "test_clients": test_clients}
-
-
-class _Features:
-    """Sorts columns into numbers, moments and categories, and leaves out the useless ones."""
-
-    def __init__(self, categorical: set[str], kept: set[str], data: settings.Data) -> None:
-        self._categorical, self._kept, self._data = categorical, kept, data
-        self.numbers: dict[str, np.ndarray] = {}
-        self.moments: dict[str, dates.Moments] = {}
-        self.categories: dict[str, tuple[np.ndarray, list[str]]] = {}
-        self._empty: list[str] = []
-        self._ids: list[str] = []
-
-    def add(
-        self, given: pd.Series, column: cells.Column | None, decimal: str | None, files: np.ndarray
-    ) -> None:
-        """Takes a column and, unless pandas has read it as numbers, its texts."""
-        name, data = str(given.name), self._data
-        if column is None:
-            self._add_numbers(name, given.to_numpy(float, na_value=np.nan), files)
-        elif name in self._categorical:
-            self._add_words(column)
-        elif not data.is_first_reader and (moments := dates.read(column, data.day_first)):
-            self.moments[name] = moments
-        elif (values := column.numbers(decimal)) is not None:
-            self._add_numbers(name, values, files)
-        elif name not in self._kept and identifiers.are_words_ids(*column.categories()):
-            self._ids.append(name)
-        else:
-            self._add_words(column)
-
-    def report(self, rows: int) -> None:
-        """Says what became of the columns, and refuses too few or too many features."""
-        if self._empty:
-            log.warning("Left out columns that are empty: %s.", listing(self._empty))
-        if self._ids:
-            log.warning(
-                "Left out columns that look like IDs: %s. See `data.keep`.", listing(self._ids)
-            )
-        if self.moments:
-            log.warning("Read as dates or times: %s.", listing(self.moments))
-        sizes = {name: len(names) for name, (_, names) in self.categories.items()}
-        if guessed := [f"{n} ({size})" for n, size in sizes.items() if n not in self._categorical]:
-            log.warning("Read as categories: %s.", listing(guessed))
-        if self._data.day_first is not None and all(
-            m.day_first is None for m in self.moments.values()
-        ):
-            log.warning("`data.day_first` is not used: no date begins with a day or a month.")
-
-        width = len(self.numbers) + len(dates.FEATURES) * len(self.moments) + sum(sizes.values())
-        if not width:
-            raise InputError("No column is left to predict from; see `data.keep` and `data.drop`.")
-        for name, size in sizes.items():
-            if size > MAX_CATEGORIES:
-                raise InputError(
-                    f"The column {name!r} has {size:,} categories, and the limit is "
-                    f"{MAX_CATEGORIES:,}. List it in `data.drop`, or group its values."
-                )
-        limits.check_bytes(f"{rows:,} rows of {width:,} encoded features", 4 * rows * width)
-
-    def _add_numbers(self, name: str, values: np.ndarray, files: np.ndarray) -> None:
-        values = cells.known_numbers(name, values, self._data)
-        may_go = name not in self._kept and not self._data.is_first_reader
-        if np.isnan(values).all() and name not in self._kept:
-            self._empty.append(name)
-        elif may_go and identifiers.are_numbers_ids(name, values, files):
-            self._ids.append(name)
-        else:
-            self.numbers[name] = values
-
-    def _add_words(self, column: cells.Column) -> None:
-        column.note_merged_spellings()
-        self.categories[column.name] = column.categories()
 
 
 def _labels(column: cells.Column, values: np.ndarray | None, data: settings.Data) -> labels.Labels:

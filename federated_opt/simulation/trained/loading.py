@@ -90,7 +90,7 @@ def _experiment(
 ) -> settings.Experiment:
     path = folder / "experiment.toml"
     tables = files.with_keys(path, experiment_file.load(path), files.EXPERIMENT_KEYS)
-    for key in ("header", "sheet"):  # They describe the training file alone.
+    for key in ("header", "sheet", "day_first"):  # They describe the training file alone.
         tables["data"].pop(key, None)
     if not has_record:
         tables["data"]["reader"] = 1

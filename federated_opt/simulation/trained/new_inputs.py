@@ -14,6 +14,7 @@ from federated_opt.core.errors import InputError, listing, log
 from federated_opt.simulation.data import (
     array_files,
     arrays,
+    column_names,
     image_folders,
     nests,
     table_encoding,
@@ -33,11 +34,13 @@ class InputReader:
 
     Attributes:
         features: The encoding of a table's columns, if the run trained on one.
+        positions: The number of that table's columns, if they had no names.
     """
 
     record: ModelRecord
     features: Sequence[Feature]
     experiment: settings.Experiment
+    positions: int = 0
 
     def read(self, given: Any) -> Nest:
         """Returns the inputs, with a row for each row that was given."""
@@ -88,6 +91,8 @@ class InputReader:
         return self._from_table(table.frame, table.separator)
 
     def _from_table(self, frame: pd.DataFrame, separator: str) -> Nest:
+        if self.positions and column_names.count_positions(list(frame)):
+            frame = self._in_the_positions_of_training(frame)
         names, data = (
             table_encoding.matching_names(self._columns, list(frame)),
             self.experiment.data,
@@ -103,6 +108,17 @@ class InputReader:
         columns = table_encoding.numbers_in(frame.drop(columns=words), separator, data)
         columns.update({name: frame[name].fillna("").to_numpy(str) for name in words})
         return self._from_arrays({name: columns[str(name)] for name in specs})
+
+    def _in_the_positions_of_training(self, frame: pd.DataFrame) -> pd.DataFrame:
+        names = [str(position) for position in range(self.positions)]
+        if frame.shape[1] < len(names):
+            names = [name for name in names if name != self.experiment.data.label]
+        if frame.shape[1] != len(names):
+            raise InputError(
+                f"The input has {frame.shape[1]} columns without names. Give the {self.positions} "
+                "of the training file in their order, with or without the label."
+            )
+        return frame.set_axis(names, axis=1)
 
     def _from_arrays(self, given: Any) -> Nest:
         specs = self.record.inputs

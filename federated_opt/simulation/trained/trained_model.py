@@ -42,7 +42,10 @@ class TrainedModel:
         self.model = call.model
         self._call, self._record = call, record
         self._target = summary["preprocessing"].get("target", {"mean": 0.0, "scale": 1.0})
-        self._reader = InputReader(record, summary["preprocessing"].get("features", ()), experiment)
+        table = summary["preprocessing"]
+        self._reader = InputReader(
+            record, table.get("features", ()), experiment, table.get("positions", 0)
+        )
         self.classes: list[str] | None = summary["classes"]
         if (readout := record.readout) and self.classes:
             known = [self.classes[index] for index in readout.pair or range(len(self.classes))]
