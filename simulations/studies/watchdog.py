@@ -76,7 +76,7 @@ def tasks() -> Iterator[tuple[str, dict[str, Any], pd.DataFrame | None]]:
 def main() -> None:
     """Runs every setting on every task, at each length and seed."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=1)
     seeds = range(parser.parse_args().seeds)
     logging.getLogger("federated_opt").setLevel(logging.ERROR)
     writer = csv.writer(sys.stdout, lineterminator="\n")

@@ -263,6 +263,7 @@ def test_merged_spellings_are_named_and_can_be_kept_apart(load, caplog):
     [
         (table_of("s", ["02134", "10001"], "01"), "02134 looks like a code"),
         (table_of("s", np.arange(60) ** 4, "01"), "though they could be IDs: a"),
+        (table_of("s", range(60), "01"), "though they could be IDs: a"),
         (table_of(["1", "1.0"], [1, 2], "01"), "different clients: 1, 1.0"),
         (table_of("s", ["192.168.100.101", "192.168.100.200"], "01"), "Read as categories: a (2)"),
         (table_of("s", ["50%", "20"], "01"), "50% is read as 0.5"),

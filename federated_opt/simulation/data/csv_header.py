@@ -56,16 +56,15 @@ def find(text: str, expected: Sequence[str], is_present: bool | None, fewest: in
         fewest: The fewest columns that the table can have.
     """
     lines = [m.group() for m in itertools.islice(re.finditer(r".*\n?", text), _WITHIN)]
-    by_separator = {separator: _split(lines, separator) for separator in _SEPARATORS}
-    # Some old data sets have spaces between their numbers, and a tab before a name.
-    has_one_tab = bool(lines) and bool(re.match(r" *([-\d.?]+ +){2,}[-\d.?]+ *\t", lines[0]))
-    if fewest > 1 and (has_one_tab or not any(map(_full_rows, by_separator.values()))):
-        by_separator = {" ": spaced} if _full_rows(spaced := _split(lines, " ")) else by_separator
     wanted = set(map(fold, expected))
 
     def named(row: _Row) -> set[str]:
         return wanted.intersection(map(fold, row.cells)) if row.width >= fewest else set()
 
+    by_separator = {separator: _split(lines, separator) for separator in _SEPARATORS}
+    is_any_named = any(named(row) for rows in by_separator.values() for row in rows)
+    if fewest > 1 and not is_any_named and _may_be_spaced(lines, by_separator):
+        by_separator = {" ": spaced} if _full_rows(spaced := _split(lines, " ")) else by_separator
     separator, best = max(
         ((separator, row) for separator, rows in by_separator.items() for row in rows),
         key=lambda found: (bool(named(found[1])), found[1].width),
@@ -75,26 +74,34 @@ def find(text: str, expected: Sequence[str], is_present: bool | None, fewest: in
     is_named = not all(map(str.isdigit, named(best)))
     may_lack = is_present is False or (is_present is None and not is_named)
     header = _without_names(by_separator, is_present is False) if may_lack else None
-    if header is None and (
-        best.width < fewest or is_present is False or (best.width < 2 and not named(best))
-    ):
+    if header is None and is_present is not False and (best.width > 1 or named(best)):
+        header = _with_names(separator, by_separator[separator], best, is_named)
+    if header is None:
         raise InputError(
             f"it needs a header with the column {expected[0]!r}."
             if fewest == 1
             else "it has no table of two or more columns, separated by commas, semicolons or tabs."
         )
-    if header is None:
-        above = [row for row in by_separator[separator][: best.number - 1] if row.width]
-        if not is_named and above and 1 < above[-1].width == best.width - 1:
-            best = above[-1]  # It has no name for the first column.
-        if separator == " " and best.cells[0] == "#":  # NumPy writes its header as a comment.
-            best = best._replace(cells=best.cells[1:])
-        sample = [row.cells for row in by_separator[separator][best.number :] if row.width]
-        names = ["", *best.cells] if _have_row_names(sample, len(best.cells)) else best.cells
-        header = Header(separator, best.number, best.end, names, sample)
     if len(header.names) > MAX_COLUMNS:
         raise InputError(f"it has {len(header.names):,} columns, and the limit is {MAX_COLUMNS:,}.")
     return header
+
+
+def _may_be_spaced(lines: Sequence[str], by_separator: dict[str, list[_Row]]) -> bool:
+    # Some old data sets have spaces between their numbers, and a tab before a name.
+    has_one_tab = bool(re.match(r" *([-\d.?]+ +){2,}[-\d.?]+ *\t", lines[0]))
+    return has_one_tab or not any(map(_full_rows, by_separator.values()))
+
+
+def _with_names(separator: str, rows: Sequence[_Row], names: _Row, is_certain: bool) -> Header:
+    above = [row for row in rows[: names.number - 1] if row.width]
+    if not is_certain and above and 1 < above[-1].width == names.width - 1:
+        names = above[-1]  # It has no name for the first column.
+    if separator == " " and names.cells[0] == "#":  # NumPy writes its header as a comment.
+        names = names._replace(cells=names.cells[1:])
+    sample = [row.cells for row in rows[names.number :] if row.width]
+    unnamed = [""] if _have_row_names(sample, len(names.cells)) else []
+    return Header(separator, names.number, names.end, [*unnamed, *names.cells], sample)
 
 
 def _split(lines: Sequence[str], separator: str) -> list[_Row]:

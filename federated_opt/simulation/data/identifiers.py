@@ -30,10 +30,9 @@ def are_numbers_ids(name: str, values: np.ndarray, files: np.ndarray) -> bool:
     if (values % 1).any():
         return False
     distinct = len(pd.unique(values))
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)
-    if _NAMED_AS_ONE.fullmatch(" ".join(words).lower()):
+    if is_named_as_one(name):
         return distinct > min(labels.FEW, len(values) / 2)
-    if words and words[-1].lower() in _NAMED_AS_A_MEASUREMENT:
+    if _words(name).rpartition(" ")[2] in _NAMED_AS_A_MEASUREMENT:
         return False
     # Each file may count from 1 again.
     by_file = pd.Series(values).groupby(files).agg(["min", "max", "size", "nunique"])
@@ -50,3 +49,13 @@ def could_be_ids(values: np.ndarray) -> bool:
     if len(values) < _FEWEST_ROWS or (values % 1).any() or values.min() < 0:
         return False
     return bool(np.median(values) >= _LONG and len(pd.unique(values)) >= _DENSE * len(values))
+
+
+def is_named_as_one(name: str) -> bool:
+    """Returns whether a column is called like an ID."""
+    return bool(_NAMED_AS_ONE.fullmatch(_words(name)))
+
+
+def _words(name: str) -> str:
+    """Turns `PatientID` and `patient_id` into `patient id`."""
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()

@@ -21,6 +21,7 @@ class Features:
         self._empty: list[str] = []
         self._ids: list[str] = []
         self._suspects: list[str] = []
+        self._counters: dict[str, np.ndarray] = {}
 
     def add(
         self, given: pd.Series, column: cells.Column | None, decimal: str | None, files: np.ndarray
@@ -40,8 +41,12 @@ class Features:
         else:
             self._add_words(column)
 
-    def report(self, rows: int) -> None:
+    def finish(self, rows: int) -> None:
         """Says what became of the columns, and refuses too few or too many features."""
+        if not (self.numbers or self.moments or self.categories):
+            # With nothing else to predict from, a column that counts up must be meant.
+            self.numbers, self._suspects = self._counters, list(self._counters)
+            self._ids = [name for name in self._ids if name not in self._counters]
         if self._empty:
             log.warning("Left out columns that are empty: %s.", listing(self._empty))
         if self._ids:
@@ -82,6 +87,7 @@ class Features:
             self._empty.append(name)
         elif may_go and identifiers.are_numbers_ids(name, values, files):
             self._ids.append(name)
+            self._counters.update({} if identifiers.is_named_as_one(name) else {name: values})
         else:
             self.numbers[name] = values
             if may_go and identifiers.could_be_ids(values):

@@ -65,7 +65,7 @@ def _from_table(table: Joined, data: settings.Data) -> Examples:
     features = table_features.Features(categorical, kept, data)
     for name in frame.columns.drop(label):
         features.add(frame[name], columns.get(name), decimal, files)
-    features.report(len(frame))
+    features.finish(len(frame))
     standardize = read.classes is None and data.standardize_label is not False
     return Examples(
         encode=table_encoding.Encoder(
