@@ -11,7 +11,7 @@ from federated_opt.core.errors import InputError, check_names, errors_in, log
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.round_part import RoundPart
 from federated_opt.core.rule_optimizer import RuleOptimizer
-from federated_opt.simulation import lookup, optimizer_tables
+from federated_opt.simulation import lookup, optimizer_tables, schedule_lengths
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.given import Given
 
@@ -79,6 +79,7 @@ def _round_part(
     table = getattr(experiment, name)
     declared = lookup.find(name, table.name, given)
     keywords = {key: value for key, value in table.config.items() if key != table.name_key}
+    keywords = schedule_lengths.filled_in(keywords, experiment.rounds)
     if name == "aggregator":
         keywords = _with_algorithms_weighting(keywords, experiment, given)
     if keywords and not dataclasses.fields(declared):

@@ -10,7 +10,7 @@ from federated_opt.core.protocol import Optimizer
 from federated_opt.core.rule import Rule, overrides_method
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.core.wrapper import Wrapper
-from federated_opt.simulation import lookup
+from federated_opt.simulation import lookup, schedule_lengths
 from federated_opt.simulation.experiment import names, settings, user_code
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.round import descriptions
@@ -51,9 +51,10 @@ def _from_table(
         for name, declared in rule.declarations().items()
         if role in declared.role_defaults
     }
-    counts_rounds = role == "server" or experiment.client.schedule_by == "round"
-    if "cycle_length" in rule.declarations() and counts_rounds:
-        defaults["cycle_length"] = max(experiment.rounds, 10)
+    if role == "server" or experiment.client.schedule_by == "round":
+        table = schedule_lengths.filled_in(table, experiment.rounds)
+        if "cycle_length" in rule.declarations():
+            defaults["cycle_length"] = schedule_lengths.cycle_length(experiment.rounds)
 
     def build_other(other: Mapping[str, Any]) -> RuleOptimizer:
         if "optimizer" not in other:

@@ -142,3 +142,23 @@ def test_rate_of_a_partition_is_never_set_on_the_wrong_side(overrides, message):
             {"client.partition": partition, "data.test_fraction": 0.2, **overrides},
             two_layers,
         )
+
+
+@pytest.mark.parametrize(
+    ("table", "schedule"),
+    [
+        ({"schedule": "cosine"}, fo.schedules.Cosine(0.5, 12)),
+        ({"schedule": "cosine", "warmup_steps": 2}, fo.schedules.Cosine(0.5, 10, warmup_steps=2)),
+        ({"schedule": "cosine", "decay_steps": 5}, fo.schedules.Cosine(0.5, 5)),
+        ({"schedule": "one_cycle"}, fo.schedules.OneCycle(0.5, 12)),
+    ],
+)
+def test_schedule_by_round_lasts_for_the_run_unless_it_has_a_length(table, schedule):
+    written = run(CLIENTS, {"rounds": 12, "server.learning_rate": {**table, "value": 0.5}})
+    built = run(CLIENTS, {"rounds": 12}, server_optimizer=fo.build_sgdm(schedule))
+    assert_identical(written.weights, built.weights)
+
+
+def test_schedule_by_step_needs_its_length():
+    with pytest.raises(fo.InputError, match="needs a value for `decay_steps`"):
+        run(CLIENTS, {"client.learning_rate": {"schedule": "cosine", "value": 0.1}})
