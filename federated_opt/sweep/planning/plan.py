@@ -262,7 +262,9 @@ def _check_budget(plan: Plan, budget: int) -> None:
             f"{_TRIALS * least:,}",
         )
     for candidate in plan.candidates if plan.settings.pipeline is None else ():
-        if not candidate.is_declared and not any("learning_rate" in key for key in candidate.space):
+        has_a_rate = any("learning_rate" in key for key in candidate.space)
+        is_untuned = all(len(d.extremes()) == 1 for d in candidate.space.values())
+        if not (candidate.is_declared or has_a_rate or is_untuned):
             log.warning(
                 "No rate is searched for %s, since your keys take the place of the declared "
                 "ranges. Add a range for `client.learning_rate` or `server.learning_rate`.",
