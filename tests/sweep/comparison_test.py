@@ -91,7 +91,10 @@ def test_target_is_added_without_training_and_names_stay_text(compared, tmp_path
     assert result.trials == compared.trials
     best = read_csv(folder / "leaderboard.csv")[0]
     assert (best["candidate"], best["rounds_to_target"]) == (f"'{MOMENTUM}", "2")
+    # In each of two rounds, four clients get and return 650 weights of four bytes.
+    assert int(best["bytes_to_target"]) == 2 * 4 * 2 * 650 * 4
     page = fo.sweep.report(folder).read_text()
+    assert "41.6kB" in page
     assert "on fresh seeds" in page and "Rounds to 9" in page and "<i>" not in page
 
 
@@ -144,6 +147,9 @@ def test_rounds_to_the_target_and_good_rates(metric, sign):
         [*tried, trial(1, "B", [sign * 1.0], 100.0)], Metric.named(metric), sign * 0.7
     )
     assert ranking.rounds_to_target(tried[0]) == 20
+    assert ranking.bytes_to_target(tried[0]) is None
+    tried[0].traffic = [[5, 10, 15], [4, 7, 9], [1, 2, 3]]
+    assert ranking.bytes_to_target(tried[0]) == 7
     assert ranking.good_rates(tried[0], "server") == (0.1, 3.0)
     assert ranking.roles_with_swept_rate == ["server"]
     out_of_reach = Ranking(tried, Metric.named(metric), sign * 0.95)

@@ -3,6 +3,8 @@
 import collections
 from collections.abc import Mapping, Sequence
 
+from tqdm import tqdm
+
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.results import labels, outcomes
 from federated_opt.sweep.results.outcomes import Outcome
@@ -35,6 +37,8 @@ def finalist_table(ranking: Ranking) -> list[dict[str, str]]:
         if ranking.target is not None:
             rounds = ranking.rounds_to_target(finalist)
             row[f"rounds to {ranking.target:g}"] = str(rounds or "never")
+            sent = ranking.bytes_to_target(finalist)
+            row["bytes by then"] = "" if sent is None else tqdm.format_sizeof(sent, "B")
             for role in ranking.roles_with_swept_rate:
                 ends = dict.fromkeys(ranking.good_rates(finalist, role) or ["none"])
                 row[f"good {role} rates"] = " to ".join(map(dimensions.show, ends))

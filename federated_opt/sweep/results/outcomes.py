@@ -101,6 +101,11 @@ class Outcome:
         return self.seeds or [(first + repeat) % 2**31 for repeat in range(count)]
 
     @property
+    def has_traffic(self) -> bool:
+        """Whether the bytes are known for every point of every curve."""
+        return list(map(len, self.traffic)) == list(map(len, self.curves))
+
+    @property
     def is_of_a_pipeline(self) -> bool:
         """Whether the user's own loop trained it."""
         return "sweep" in self.experiment

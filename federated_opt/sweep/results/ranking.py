@@ -119,12 +119,24 @@ class Ranking:
 
     def rounds_to_target(self, finalist: Outcome) -> int | None:
         """Returns the first evaluated round by which half of the seeds had met the target."""
-        firsts = [
-            next((number for number, value in curve if self._meets_target(value)), math.inf)
-            for curve in finalist.curves
-        ]
-        rounds = statistics.median_low(firsts) if finalist.score is not None else math.inf
-        return int(rounds) if math.isfinite(rounds) else None
+        rounds = [[number for number, _ in curve] for curve in finalist.curves]
+        return self._cost_of_target(finalist, rounds)
+
+    def bytes_to_target(self, finalist: Outcome) -> int | None:
+        """Like `rounds_to_target`, in bytes sent both ways. It is `None` if they are not known."""
+        return self._cost_of_target(finalist, finalist.traffic) if finalist.has_traffic else None
+
+    def _cost_of_target(self, finalist: Outcome, costs: Sequence[Sequence[float]]) -> int | None:
+        """Takes, for each seed, what it had spent by each point of its curve."""
+        if finalist.score is None:
+            return None
+        firsts = []
+        for curve, spent in zip(finalist.curves, costs, strict=True):
+            points = zip(curve, spent, strict=True)
+            on_target = (cost for (_, value), cost in points if self._meets_target(value))
+            firsts.append(next(on_target, math.inf))
+        cost = statistics.median_low(firsts)
+        return int(cost) if math.isfinite(cost) else None
 
     def good_rates(self, finalist: Outcome, role: str) -> tuple[float, float] | None:
         """Returns the lowest and highest rate at which a trial of its optimizer ended on target."""

@@ -96,6 +96,7 @@ def winner_rows(ranking: Ranking, keys: Sequence[str]) -> list[dict[str, Any]]:
         row.update(gap=gap and gap.size, gap_low=low, gap_high=high)
         if ranking.target is not None:
             row["rounds_to_target"] = ranking.rounds_to_target(finalist)
+            row["bytes_to_target"] = ranking.bytes_to_target(finalist)
             for role in ranking.roles_with_swept_rate:
                 low, high = ranking.good_rates(finalist, role) or (None, None)
                 row.update({f"good_{role}_rate_low": low, f"good_{role}_rate_high": high})
