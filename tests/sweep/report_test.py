@@ -161,9 +161,9 @@ def test_parts_for_a_paper_hold_the_sweeps_figures(grid, tmp_path):
     assert set(last["bytes"]) == {4 * 2 * 650 * 4 * 4}
     pd.testing.assert_frame_equal(grid.history_frame(), curves)
     assert grid.trials_frame()["rounds"].max() == 8
-    assert grid.leaderboard_frame()["method"].tolist() == ["FedAvg (adamw server)", "FedAvg"]
+    assert grid.leaderboard_frame()["method"].tolist() == ["FedOpt (adamw server)", "FedAvg"]
     table = (tmp_path / "r-table.tex").read_text()
-    assert rf"FedAvg (adamw server) & {best['score']:.4f} $\pm$" in table and r"95\%" in table
+    assert rf"FedOpt (adamw server) & {best['score']:.4f} $\pm$" in table and r"95\%" in table
     assert (tmp_path / "r-curves.pdf").read_bytes().startswith(b"%PDF")
     assert grid.figures().keys() == fo.sweep.figures(grid.folder).keys()
     line = grid.figures()["curves"].axes[0].lines[0]

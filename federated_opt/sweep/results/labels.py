@@ -10,7 +10,7 @@ _BY_SERVER = {"fed_adam": "FedAdam", "fed_yogi": "FedYogi", "fed_adagrad": "FedA
 
 
 def method(outcome: Outcome) -> str:
-    """Returns a name such as "FedAvgM", or "FedAvg (adamw server)"."""
+    """Returns a name such as "FedAvgM", or "FedOpt (adamw server)"."""
     if CANDIDATE in outcome.point or outcome.is_of_a_pipeline:
         return outcome.optimizers
     client, server, algorithm, aggregator = map(outcome.named, settings.NAMING_TABLES)
@@ -20,9 +20,9 @@ def method(outcome: Outcome) -> str:
         declared = built_in(outcome.experiment, "algorithm")
         parts = [(declared.title or declared.__name__) if declared else algorithm]
     else:
-        parts = [] if by_server else ["FedAvg"]
+        parts = [] if by_server else ["FedAvg" if server == "sgdm" else "FedOpt"]
     if "proximal" in outcome.experiment.get("client", {}):
-        parts = [*(part for part in parts if part != "FedAvg"), "FedProx"]
+        parts = [*(part for part in parts if part not in ("FedAvg", "FedOpt")), "FedProx"]
     parts += [by_server] if by_server else [f"{server} server"] * (server != "sgdm")
     parts += [f"{client} clients"] * (client != "sgdm")
     if aggregator != settings.Aggregator.default_name:
