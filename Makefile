@@ -4,7 +4,7 @@ UV := .tools/uv/bin/uv
 BIN := .venv/bin
 export UV_PYTHON_DOWNLOADS := never
 
-.PHONY: setup run test lint benchmark pins
+.PHONY: setup run test lint docs benchmark pins
 
 setup: .venv/.ready
 
@@ -18,6 +18,9 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: setup
+	$(BIN)/python docs/generate
 
 benchmark: setup
 	$(BIN)/python simulations/benchmarks/rounds.py

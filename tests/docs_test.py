@@ -63,10 +63,23 @@ def test_docstring_examples():
     assert runner.failures == 0 and runner.tries > 20
 
 
-def test_generated_pages_are_current():
-    generate = runpy.run_path(str(ROOT / "docs/generate.py"))
-    assert generate["page"]() == (ROOT / "docs/optimizers.md").read_text()
-    assert generate["algorithms_page"]() == (ROOT / "docs/algorithms.md").read_text()
+@pytest.fixture
+def generated(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs/generate")
+    return runpy.run_path(str(ROOT / "docs/generate/__main__.py"))["PAGES"]
+
+
+def test_generated_pages_are_current(generated):
+    for path, page in generated.items():
+        assert page() == path.read_text(), f"Run `make docs` for {path.name}."
+
+
+def test_reference_has_every_public_name():
+    page = (ROOT / "docs/reference.md").read_text()
+    modules = {f"fo.{name}": getattr(fo, name) for name in dir(fo)}
+    for path, module in {"fo": fo, **modules}.items():
+        for name in module.__all__ if inspect.ismodule(module) else ():
+            assert re.search(rf"(# |- \[?`){path}\.{name}\b", page), f"{path}.{name}"
 
 
 def test_links_lead_somewhere():

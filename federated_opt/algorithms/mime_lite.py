@@ -16,8 +16,7 @@ class MimeLite(Algorithm):
         s advances once, on the cohort's mean of the gradients at x over all of a client's data
 
     The base optimizer is the client's, so give that momentum or use an adaptive rule: with plain
-    SGD this is FedAvg. Its state travels down, and each gradient up. The state advances at `x`,
-    where TFF's Mime Lite passes zeros for the weights.
+    SGD this is FedAvg. Its state travels down, and each gradient up.
     """
 
     name = "mime_lite"

@@ -1,4 +1,4 @@
-"""The algorithms as processes for TFF's own models. Only the names listed here are public."""
+"""The algorithms as processes for TFF's own models."""
 
 from typing import TYPE_CHECKING
 

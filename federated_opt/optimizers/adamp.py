@@ -90,9 +90,6 @@ class SGDP(Rule):
         m = d                                                 (unless nesterov)
         w = w * (1 - learning_rate * weight_decay * r / (1 - momentum)) - learning_rate * d
 
-    As Mime Lite's base optimizer, the stored `m` is never projected, because TFF advances the
-    state with all-zero weights. Without `nesterov`, the result is not this rule.
-
     Args:
         learning_rate: Scales each step.
         momentum: The share of `m` that each step keeps.

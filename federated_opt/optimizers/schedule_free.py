@@ -29,9 +29,6 @@ class ScheduleFreeAdamW(Rule):
     `optimizer.evaluation_weights(state, weights)` returns; the simulator does so for the server.
     A client sends its `y`.
 
-    As Mime Lite's base optimizer it computes the wrong thing, because TFF advances the state with
-    all-zero weights.
-
     Args:
         learning_rate: Scales each step.
         beta_1: How near to the average `x` the gradient is taken.

@@ -17,9 +17,6 @@ class SGDM(Rule):
     On the server, a rate of 1 is plain FedAvg, and momentum 0.9 makes it FedAvgM. While
     `momentum` is zero, `m` is left as it is and costs nothing.
 
-    As Mime Lite's base optimizer, weight decay never enters `m`, because TFF advances the state
-    with all-zero weights. With both set, the result is not this rule.
-
     Args:
         learning_rate: Scales each step.
         momentum: The share of `m` that each step keeps. `None` is 0.

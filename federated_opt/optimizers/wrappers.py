@@ -44,8 +44,7 @@ class Proximal(Wrapper):
     """FedProx on a client: adds `mu * (w - w_start)` to the gradient, after any clipping.
 
     `w_start` is the weight at the first step of the round, so a larger `mu` gives a smaller
-    update. Use it with TFF's FedAvg: TFF's own FedProx has this sign reversed. Under Mime Lite
-    it computes the wrong thing, because TFF advances the state with all-zero weights.
+    update. Use it with TFF's FedAvg: TFF's own FedProx has this sign reversed.
 
     Args:
         optimizer: Any optimizer of this package.
@@ -75,9 +74,6 @@ class Proximal(Wrapper):
 
 class Lookahead(Wrapper):
     """Every `sync_period` steps, moves slow weights towards the current ones and restarts there.
-
-    Under Mime Lite it computes the wrong thing, because TFF advances the state with all-zero
-    weights.
 
     Args:
         optimizer: Any optimizer of this package.
@@ -115,8 +111,7 @@ class AverageWeights(Wrapper):
     """Keeps a moving average of the weights, from the initial ones on. Training is unchanged.
 
     `evaluation_weights(state, weights)` returns the average, and the simulator evaluates the
-    server's. Under Mime Lite the average is wrong, because TFF advances the state with all-zero
-    weights.
+    server's.
 
     Args:
         optimizer: Any optimizer of this package.

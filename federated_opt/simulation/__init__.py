@@ -1,4 +1,4 @@
-"""Federated training on your data. Only the names listed here are public."""
+"""Federated training on your data."""
 
 from typing import TYPE_CHECKING
 

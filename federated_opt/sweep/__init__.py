@@ -1,4 +1,4 @@
-"""Hyperparameter sweeps and their reports. Only the names listed here are public."""
+"""Hyperparameter sweeps and their reports."""
 
 from typing import TYPE_CHECKING
 

@@ -1,0 +1,18 @@
+"""Rewrites the generated pages of the manual. `make docs` runs this."""
+
+from pathlib import Path
+
+import algorithms_page
+import optimizers_page
+import reference_page
+
+DOCS = Path(__file__).parent.parent
+PAGES = {
+    DOCS / "optimizers.md": optimizers_page.page,
+    DOCS / "algorithms.md": algorithms_page.page,
+    DOCS / "reference.md": reference_page.page,
+}
+
+if __name__ == "__main__":
+    for path, page in PAGES.items():
+        path.write_text(page(), encoding="utf-8")
