@@ -22,7 +22,7 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--without-tff", action="store_true", help="for the stack that has no TFF")
+    parser.addoption("--without-tff", action="store_true", help="for an environment without TFF")
 
 
 def pytest_configure(config):

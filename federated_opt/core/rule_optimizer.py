@@ -168,7 +168,7 @@ class RuleOptimizer(Optimizer):
         return new_state, tf.nest.pack_sequence_as(weights, flat)
 
     def get_hparams(self, state: State) -> State:
-        """Returns the hyperparameters. For a scheduled one this is the level of its curve."""
+        """Returns the hyperparameters. For a scheduled one this is the scale of its curve."""
         self._check_keys(state)
         return collections.OrderedDict((name, state[name]) for name in self._curves)
 

@@ -1,4 +1,4 @@
-"""What a trial, or a group of runs, came to; and how such outcomes are ranked."""
+"""The outcome of a trial or of a group of runs, and how outcomes are ranked."""
 
 import dataclasses
 import math

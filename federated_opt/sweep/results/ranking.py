@@ -107,7 +107,7 @@ class Ranking:
             )
         still_open = [name for name, gap in zip(named, found, strict=True) if not gap.is_clear]
         if not still_open:
-            return f"It has a clear lead over every rival, and over {named[0]} by {found[0]}."
+            return f"It has a clear lead over all others, and over {named[0]} by {found[0]}."
         return (
             f"It leads {named[0]} by {found[0]}, with a 95% interval over the seeds. Its lead over "
             f"{listing(still_open, most=8)} is undecided; more seeds may settle that."
