@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pandas as pd
 import pytest
 
 import federated_opt as fo
@@ -70,3 +71,40 @@ def test_table_keeps_the_encoding_that_its_folders_recorded(tmp_path):
     trials = fo.sweep.run(experiment, overrides=wider, out=project / "sweep").trials
     assert [str(trial["score"]) for trial in trials[:-1]] == scores
     assert encoding(project / "sweep") == encoding(ROOT / "tests/stored/table-1/sweep")
+
+
+@pytest.fixture
+def methods(tmp_path):
+    return shutil.copytree(ROOT / "tests/stored/methods-2", tmp_path / "project")
+
+
+@pytest.mark.parametrize("name", ["clip", "dp", "feddyn", "fedper", "mime"])
+def test_states_of_algorithms_and_aggregators_resume(methods, name):
+    folder = methods / "runs" / name
+
+    def run(**arguments):
+        return fo.simulation.run(folder / "experiment.toml", overrides={"rounds": 4}, **arguments)
+
+    rounds = []
+    resumed = run(out=folder, on_round=lambda row: rounds.append(row["round"]))
+    assert rounds == [3, 4]
+    assert_close(resumed.weights, run().weights, 1e-5)
+
+
+def test_personal_model_predicts_what_it_did(methods):
+    predicted = fo.simulation.load(methods / "runs/fedper", client="a").predict(
+        methods / "table.csv"
+    )
+    stored = pd.read_csv(methods / "predictions.csv")
+    assert_close(predicted["probability_1"].to_numpy(), stored["probability_1"].to_numpy(), 1e-5)
+
+
+def test_sweep_of_a_pipeline_extends(methods):
+    trained = []
+    result = fo.sweep.run(
+        methods / "pipeline.toml",
+        overrides={"sweep.space.params.start": [2.0, 3.0, 1.0]},
+        out=methods / "sweep",
+        on_trial=trained.append,
+    )
+    assert len(trained) == 1 and [trial["score"] for trial in result.trials] == [1, 1.5, 0.5]

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 import federated_opt as fo
+from federated_opt.core.wrapper import WRAPPERS
 from tests.helpers import ROOT
 
 
@@ -15,7 +16,17 @@ def layout(optimizer):
     return [f"{key} {array.dtype} {array.shape}" for key, array in arrays.items()]
 
 
+def samples():
+    files = sorted((ROOT / "tests/stored").glob("optimizers-*.jsonl"))
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+
+
 def test_stored_configs_build_the_stored_layouts():
-    for line in (ROOT / "tests/stored/optimizers-1.jsonl").read_text().splitlines():
-        stored = json.loads(line)
+    for stored in samples():
         assert layout(fo.from_config(stored["config"])) == stored["layout"]
+
+
+def test_every_rule_and_wrapper_has_a_sample():
+    configs = [stored["config"] for stored in samples()]
+    assert {config["optimizer"] for config in configs} == set(fo.list_optimizers())
+    assert set(WRAPPERS.built_in) <= {key for config in configs for key in config}

@@ -9,8 +9,8 @@ _INTRODUCTION = """\
 
 An algorithm decides how clients step and what the server optimizer steps on. An aggregator decides
 how the clients' updates are combined. Their keywords go in the same table as the name, and can be
-swept, or scheduled by round. A combination that would compute the wrong thing is refused. `fedopt algorithms` lists
-them, and you can [add your own](adding-an-algorithm.md).
+swept, or scheduled by round. A combination that would compute the wrong thing is refused.
+`fedopt algorithms` lists them, and you can [add your own](adding-an-algorithm.md).
 
 ```toml
 [algorithm]
@@ -25,9 +25,10 @@ bits = 4
 FedProx is `client.proximal.mu`, FedAvgM is `server.momentum`, and FedAdam and its kin are
 [server optimizers](optimizers.md).
 
-In the equations, `x` is the server's weights, `y` a client's, `g(y)` a batch's gradient and `d_i = x - y` a client's
-update. `|.|` is the norm over all tensors, and `D` is what the server optimizer steps on. States
-start at zero. Means follow `aggregator.weighting`: by `examples`, or `uniform`.
+In the equations, `x` is the server's weights, `y` a client's, `g(y)` a batch's gradient and
+`d_i = x - y` a client's update. `|.|` is the norm over all tensors, and `D` is what the server
+optimizer steps on. States start at zero. Means follow `aggregator.weighting`: by `examples`, or
+`uniform`.
 
 `metrics.csv` counts `bytes_up` and `bytes_down` in each round: the weights that training changes,
 the algorithm's own messages, and the aggregator's. BatchNorm's statistics bypass the aggregator,

@@ -13,8 +13,9 @@ _INTRODUCTION = """\
 
 <!-- Generated. Edit the rules' docstrings, and run `make docs`. -->
 
-In the equations, `w` is a weight, `g` its gradient and `t = 1, 2, ...` the step. The other letters are slots, the
-tensors that an optimizer keeps for each weight. They start at zero unless a start is given. [Using the optimizers](usage.md) covers wrappers and the keywords that all rules share.
+In the equations, `w` is a weight, `g` its gradient and `t = 1, 2, ...` the step. The other letters
+are slots, the tensors that an optimizer keeps for each weight. They start at zero unless a start is
+given. [Using the optimizers](usage.md) covers wrappers and the keywords that all rules share.
 Methods that need more than the protocol carries are [algorithms](algorithms.md).
 
 "Adam on the server" can mean three things. For a gradient of 0.01, a rate of 0.1, betas of 0.9
