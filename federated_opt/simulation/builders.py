@@ -79,7 +79,7 @@ def _round_part(
     table = getattr(experiment, name)
     declared = lookup.find(name, table.name, given)
     keywords = {key: value for key, value in table.config.items() if key != table.name_key}
-    keywords = schedule_lengths.filled_in(keywords, experiment.rounds)
+    keywords = schedule_lengths.filled_in(keywords, experiment.rounds, name)
     if name == "aggregator":
         keywords = _with_algorithms_weighting(keywords, experiment, given)
     if keywords and not dataclasses.fields(declared):

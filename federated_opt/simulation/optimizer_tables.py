@@ -29,8 +29,10 @@ def build(experiment: settings.Experiment, role: str, given: Given) -> tuple[Opt
             if key.startswith("otherwise_"):  # That is its name in the state.
                 raise InputError(f"Write `{key}` as `{role}.partition.{key.replace('_', '.', 1)}`.")
         check_names(f"{role} keyword for {rule.name}", written, lookup.keywords(role, rule))
+        steps = schedule_lengths.steps_of(experiment, role)
         with errors_in(role):
-            optimizer = _from_table(rule, written, experiment, role, given)
+            complete = schedule_lengths.filled_in(written, steps, role)
+            optimizer = _from_table(rule, complete, steps, role, given)
         if role == "client":
             _refuse_averages(optimizer)
     config = descriptions.describe(optimizer)
@@ -42,7 +44,7 @@ def build(experiment: settings.Experiment, role: str, given: Given) -> tuple[Opt
 def _from_table(
     rule: type[Rule],
     table: Mapping[str, Any],
-    experiment: settings.Experiment,
+    steps: int | None,
     role: str,
     given: Given,
 ) -> RuleOptimizer:
@@ -51,16 +53,14 @@ def _from_table(
         for name, declared in rule.declarations().items()
         if role in declared.role_defaults
     }
-    if role == "server" or experiment.client.schedule_by == "round":
-        table = schedule_lengths.filled_in(table, experiment.rounds)
-        if "cycle_length" in rule.declarations():
-            defaults["cycle_length"] = schedule_lengths.cycle_length(experiment.rounds)
+    if steps is not None and "cycle_length" in rule.declarations():
+        defaults["cycle_length"] = schedule_lengths.cycle_length(steps)
 
     def build_other(other: Mapping[str, Any]) -> RuleOptimizer:
         if "optimizer" not in other:
             raise InputError("Name the second optimizer, as `partition.otherwise.optimizer`.")
         other_rule = lookup.find(role, other["optimizer"], given)
-        return _from_table(other_rule, other, experiment, role, given)
+        return _from_table(other_rule, other, steps, role, given)
 
     optimizer = registry.build_from(rule, {**defaults, **table}, lookup.find_wrapper, build_other)
     if len(optimizer.rules) > 1:

@@ -160,5 +160,23 @@ def test_schedule_by_round_lasts_for_the_run_unless_it_has_a_length(table, sched
 
 
 def test_schedule_by_step_needs_its_length():
-    with pytest.raises(fo.InputError, match="needs a value for `decay_steps`"):
+    with pytest.raises(fo.InputError, match=r"needs `decay_steps`.*schedule_by"):
         run(CLIENTS, {"client.learning_rate": {"schedule": "cosine", "value": 0.1}})
+
+
+def test_schedule_counts_the_updates_of_a_server_that_accumulates():
+    cosine = {"schedule": "cosine", "value": 0.5}
+    keys = {"rounds": 12, "server.learning_rate": cosine, "server.accumulate.steps": 3}
+    server = fo.accumulate(fo.build_sgdm(fo.schedules.Cosine(0.5, 4)), steps=3)
+    built = run(CLIENTS, {"rounds": 12}, server_optimizer=server)
+    assert_identical(run(CLIENTS, keys).weights, built.weights)
+
+
+def test_more_rounds_than_a_schedule_has_do_not_pass_in_silence(tmp_path, caplog):
+    cosine = {"server.learning_rate": {"schedule": "cosine", "value": 0.5}}
+    run(CLIENTS, {**cosine, "rounds": 2}, out=tmp_path)
+    assert "decays to 0" not in caplog.text
+    with pytest.raises(fo.InputError, match="it changes with `rounds`"):
+        run(CLIENTS, {**cosine, "rounds": 3}, out=tmp_path)
+    run(CLIENTS, {**cosine, "rounds": 3, "server.learning_rate.decay_steps": 2}, out=tmp_path)
+    assert "`server.learning_rate` decays to 0 after 2 of its 3 steps" in caplog.text

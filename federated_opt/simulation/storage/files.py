@@ -143,11 +143,14 @@ def claim(folder: Path, marker: str, outputs: Collection[str]) -> Iterator[None]
 
 def refuse_changes(folder: Path, kind: str, changes: Sequence[str]) -> None:
     """Refuses to resume a run or a sweep, if anything that decides its results has changed."""
-    if changes:
-        raise InputError(
-            f"{folder} holds another {kind}: {'; '.join(changes[:3])}. Undo that to resume, or "
-            "choose another `--out`."
-        )
+    if not changes:
+        return
+    shown = "; ".join(changes[:3])
+    message = f"{folder} holds another {kind}: {shown}. "
+    message += "Undo that to resume, or choose another `--out`."
+    if "decay_steps" in shown or "cycle_length" in shown:
+        message += " Unless you set a schedule's length, it changes with `rounds`."
+    raise InputError(message)
 
 
 def check_format(path: Path, version: Any, newest: int) -> None:
