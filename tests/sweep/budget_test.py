@@ -170,12 +170,15 @@ def test_space_that_drops_a_schedule_or_the_rates_says_so(caplog):
     overrides = {"client.learning_rate": cosine}
     plan.make({"client": {"learning_rate": cosine}, "sweep": {"space": {f"{RATE}.value": [0.1]}}})
     plan.make({"rounds": 2, "sweep": {"budget": 40, "space": SERVERS}})
-    plan.make({"rounds": 2, "sweep": {"budget": 40, "space": {"client.epochs": [2]}}})
+    candidates = {"tuned": {}, "untuned": {"client.epochs": [2]}}
+    plan.make({"rounds": 2, "sweep": {"budget": 40, "candidates": candidates}})
     assert "not used" not in caplog.text and "No rate" not in caplog.text
     sweep({"space": {RATE: [0.1]}}, overrides=overrides)
     assert "The schedule in `client.learning_rate` is not used" in caplog.text
     plan.make({"rounds": 2, "sweep": {"budget": 90, "space": {**SERVERS, "client.epochs": [1, 2]}}})
     assert "No rate is searched for fed_yogi" in caplog.text
+    plan.make({"rounds": 2, "sweep": {"budget": 40, "space": {"client.epochs": [2]}}})
+    assert "No rate is searched for the experiment" in caplog.text
 
 
 def test_no_advice_to_widen_a_key_that_changes_nothing():

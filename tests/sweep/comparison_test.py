@@ -12,6 +12,7 @@ from federated_opt.simulation.experiment import experiment_file
 from federated_opt.sweep.execution import trial_runner
 from federated_opt.sweep.planning import plan
 from federated_opt.sweep.reporting import notes
+from federated_opt.sweep.results import gaps
 from federated_opt.sweep.results.outcomes import Metric, Outcome
 from federated_opt.sweep.results.ranking import Ranking
 from federated_opt.sweep.storage import sweep_folder
@@ -186,3 +187,19 @@ def test_lead_is_clear_only_over_all_rivals_and_seeds_that_differ():
     assert rows[2]["gap_low"] < 0 < rows[2]["gap"] == pytest.approx(0.19)
     unseeded = Ranking([trial(0, "A", [0.9] * 3), trial(1, "B", [0.8] * 3)], ACCURACY)
     assert "undecided" in unseeded.confidence()
+
+
+def test_baseline_has_no_server_rates_or_bytes_and_is_not_recommended(tmp_path):
+    candidates = {
+        "Slow": {"server.learning_rate": [0.01, 0.02]},
+        "Pooled": {"algorithm.name": "pooled", "client.learning_rate": [0.1]},
+    }
+    table = {"metric": "loss", "target": 9, "candidates": candidates}
+    pooled, slow = fo.sweep.run({**GRID, "sweep": table}, out=tmp_path).winners
+    assert slow["good_server_rate_low"] == 0.01 and slow["bytes_to_target"] > 0
+    assert pooled["good_server_rate_low"] is None and pooled["bytes_to_target"] is None
+    assert "Recommendation" not in fo.sweep.report(tmp_path).read_text()
+
+
+def test_large_gaps_are_written_in_full():
+    assert str(gaps.Gap(159.2, (-90.3, 412.0))) == "159 (-90 to 410)"

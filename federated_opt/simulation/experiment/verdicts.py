@@ -48,7 +48,8 @@ def about_clients(clients: Sequence[Mapping[str, Any]], column: str) -> str | No
     mean = statistics.fmean(row[column] for row in scored)
     return (
         f"Mean {column} over {len(scored):,} clients: {mean:.4f}. Worst client: {worst['client']}, "
-        f"with {worst[column]:.4f} on {worst['test_examples']:,.0f} test examples."
+        f"with {worst[column]:.4f} on {worst['test_examples']:,.0f} test example"
+        + ("." if worst["test_examples"] == 1 else "s.")
     )
 
 

@@ -261,10 +261,10 @@ def _check_budget(plan: Plan, budget: int) -> None:
             budget // least,
             f"{_TRIALS * least:,}",
         )
-    for candidate in plan.candidates if plan.settings.pipeline is None else ():
-        has_a_rate = any("learning_rate" in key for key in candidate.space)
-        is_untuned = all(len(d.extremes()) == 1 for d in candidate.space.values())
-        if not (candidate.is_declared or has_a_rate or is_untuned):
+    # Beside candidates that are searched, one that has a single setting is untuned on purpose.
+    searched = [c for c in plan.candidates if any(len(d.extremes()) > 1 for d in c.space.values())]
+    for candidate in (searched or plan.candidates) if plan.settings.pipeline is None else ():
+        if not candidate.is_declared and not any("learning_rate" in key for key in candidate.space):
             log.warning(
                 "No rate is searched for %s, since your keys take the place of the declared "
                 "ranges. Add a range for `client.learning_rate` or `server.learning_rate`.",

@@ -26,21 +26,16 @@ def by_round(ranking: Ranking, shown: Sequence[Outcome], labels: Sequence[str]) 
 def by_bytes(ranking: Ranking, shown: Sequence[Outcome], labels: Sequence[str]) -> Figure:
     """The same against all that has been sent, in both directions."""
     figure = _curves(
-        ranking, shown, labels, lambda o: np.mean(o.traffic, 0) if sends(o) else np.zeros(1)
+        ranking, shown, labels, lambda o: np.mean(o.traffic, 0) if o.sends else np.zeros(1)
     )
     axes = figure.axes[0]
-    totals = [np.mean(outcome.traffic, 0)[-1] for outcome in shown if sends(outcome)]
+    totals = [np.mean(outcome.traffic, 0)[-1] for outcome in shown if outcome.sends]
     if max(totals) > 5 * min(totals):
         use_logarithms(axes, "x")
         axes.xaxis.set_minor_formatter(matplotlib.ticker.NullFormatter())
     axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter("B"))
     axes.set_xlabel("bytes sent, up and down")
     return figure
-
-
-def sends(outcome: Outcome) -> bool:
-    """Returns whether it is known to have sent something."""
-    return bool(outcome.traffic) and all(sent and sent[-1] for sent in outcome.traffic)
 
 
 def _curves(

@@ -29,7 +29,7 @@ def draw(found: ReportInput) -> dict[str, Figure]:
     with matplotlib.rc_context(plot_style.STYLE):
         if shown:
             figures["curves"] = curve_plots.by_round(ranking, shown, labels)
-        if any(map(curve_plots.sends, shown[: len(plot_style.MARKERS)])):
+        if any(outcome.sends for outcome in shown[: len(plot_style.MARKERS)]):
             figures["bytes"] = curve_plots.by_bytes(ranking, shown, labels)
         if ranking.winners and ranking.roles_with_swept_rate:
             figures["sensitivity"] = rate_plots.sensitivity(by_rate)

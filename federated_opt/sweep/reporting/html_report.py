@@ -76,7 +76,11 @@ def report(
 
 
 def figures(folders: Folders) -> dict[str, Figure]:
-    """Returns the plots of `report` as Matplotlib figures, by name. It writes nothing."""
+    """Returns the plots of `report` as Matplotlib figures, by name. It writes nothing.
+
+    The names are `curves`, `bytes`, `sensitivity`, `rates`, `clients` and `labels`, as far as they
+    apply to these folders.
+    """
     return plots.draw(report_input.read(_paths(folders)))
 
 
@@ -105,7 +109,7 @@ def _is_of_a_report(path: Path, page: Path) -> bool:
 def _page(found: report_input.ReportInput, images: dict[str, str]) -> str:
     ranking, best = found.ranking, found.ranking.best
     completed = outcomes.ranked(ranking.finalists, ranking.metric) or ranking.winners.values()
-    pasted = next(filter(snippet.is_federated, completed), None)
+    pasted = next(filter(labels.is_federated, completed), None)
     has_finalists = text_tables.has_finalist_table(ranking)
     models = dict.fromkeys(labels.model(outcome) for outcome in ranking.finalists or ranking.trials)
     return _TEMPLATES.get_template("report.html.jinja").render(

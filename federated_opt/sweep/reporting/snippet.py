@@ -14,11 +14,6 @@ _IMPORTS = ["import tensorflow_federated as tff", "import federated_opt as fo"]
 _OPTIMIZER_KEYS = [f"{r}.{key}" for r in settings.ROLES for key in ("optimizer", wrapper_order.KEY)]
 
 
-def is_federated(outcome: Outcome) -> bool:
-    """Returns whether there is a process to write, which a baseline lacks."""
-    return getattr(labels.built_in(outcome.experiment, "algorithm"), "baseline", None) is None
-
-
 def for_tff(outcome: Outcome, client_sizes: Sequence[int] | None) -> str:
     """Returns code that builds the process for the user's `model_fn`, and notes what it lacks."""
     experiment = _with_algorithm_apart(outcome.experiment)

@@ -47,6 +47,11 @@ def model(outcome: Outcome) -> str:
     return names.with_module(name) + (f" with {table['units']} units" if "units" in table else "")
 
 
+def is_federated(outcome: Outcome) -> bool:
+    """Returns whether it has a server, which a baseline lacks."""
+    return getattr(built_in(outcome.experiment, "algorithm"), "baseline", None) is None
+
+
 def built_in(experiment: Any, table: str) -> Any:
     """Returns the class that a table names, if it is this package's. A user's is never loaded."""
     if table not in experiment:

@@ -101,9 +101,12 @@ class Outcome:
         return self.seeds or [(first + repeat) % 2**31 for repeat in range(count)]
 
     @property
-    def has_traffic(self) -> bool:
-        """Whether the bytes are known for every point of every curve."""
-        return list(map(len, self.traffic)) == list(map(len, self.curves))
+    def sends(self) -> bool:
+        """Whether it is known to have sent something, and how much by each evaluation."""
+        is_known = bool(self.traffic) and list(map(len, self.traffic)) == list(
+            map(len, self.curves)
+        )
+        return is_known and all(sent and sent[-1] for sent in self.traffic)
 
     @property
     def is_of_a_pipeline(self) -> bool:

@@ -123,8 +123,8 @@ class Ranking:
         return self._cost_of_target(finalist, rounds)
 
     def bytes_to_target(self, finalist: Outcome) -> int | None:
-        """Like `rounds_to_target`, in bytes sent both ways. It is `None` if they are not known."""
-        return self._cost_of_target(finalist, finalist.traffic) if finalist.has_traffic else None
+        """Like `rounds_to_target`, in bytes sent both ways. A baseline has none."""
+        return self._cost_of_target(finalist, finalist.traffic) if finalist.sends else None
 
     def _cost_of_target(self, finalist: Outcome, costs: Sequence[Sequence[float]]) -> int | None:
         """Takes, for each seed, what it had spent by each point of its curve."""
@@ -140,6 +140,8 @@ class Ranking:
 
     def good_rates(self, finalist: Outcome, role: str) -> tuple[float, float] | None:
         """Returns the lowest and highest rate at which a trial of its optimizer ended on target."""
+        if role == "server" and not labels.is_federated(finalist):
+            return None
         rates = [
             trial.setting(role, "learning_rate")
             for trial in self.trials
