@@ -20,7 +20,7 @@ def as_markdown(docstring: str) -> str:
         elif heading == "Returns":
             parts.append(f"Returns: {body}")
         else:
-            verb = "Raises " if heading == "Raises" else ""
+            start = "Raises" if heading == "Raises" else "-"
             items = re.sub(r"\n +", " ", body)
-            parts.append(re.sub(r"^(\*{0,2}\w+):", rf"- {verb}`\1`:", items, flags=re.M))
+            parts.append(re.sub(r"^(\*{0,2}\w+):", rf"{start} `\1`:", items, flags=re.M))
     return "\n\n".join(parts) + "\n"

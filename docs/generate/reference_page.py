@@ -136,4 +136,4 @@ def _call(name: str, function: Any) -> str:
         for parameter in inspect.signature(function).parameters.values()
         if parameter.name != "self"
     ]
-    return name + re.sub(r"<[^>]*>", "...", str(inspect.Signature(parameters)))
+    return name + re.sub(r"<[^>]*>|Range\(.*?\)", "...", str(inspect.Signature(parameters)))

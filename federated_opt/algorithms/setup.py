@@ -16,9 +16,12 @@ SCHEDULE = "a schedule"
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """The other parts of a round.
+    """What an algorithm is about to run with, which its `check_setup` may refuse.
 
     Attributes:
+        client_optimizer: The clients' optimizer.
+        server_optimizer: The server's optimizer.
+        aggregator: What combines the updates.
         keeps_state: Whether each client keeps its optimizer's state between its rounds.
         schedules_count_steps: Whether the client optimizer's schedules change it within a round.
     """

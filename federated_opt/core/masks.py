@@ -24,7 +24,7 @@ def field(default: Any = dataclasses.MISSING) -> Any:
 
 
 def check(name: str, mask: Mask) -> Mask:
-    """Returns `mask` with any structure of booleans flattened to a tuple."""
+    """Returns `mask` with any structure of booleans flattened. Errors call it `name`."""
     if isinstance(mask, str):
         check_names(f"`{name}`", [mask], _NAMED)
     if isinstance(mask, str) or callable(mask):
@@ -39,7 +39,7 @@ def check(name: str, mask: Mask) -> Mask:
 
 
 def select(name: str, mask: Mask, weights: Sequence[tf.Tensor | tf.TensorSpec]) -> list[bool]:
-    """Returns, for each of the flat `weights`, whether a checked mask chooses it."""
+    """Returns, for each of the flat `weights`, whether the checked mask `name` chooses it."""
     if isinstance(mask, tuple):
         if len(mask) != len(weights):
             raise InputError(

@@ -83,6 +83,7 @@ class Rule(OptimizerPart):
     """An update rule. Subclass it, and pass the class to `register` to get a builder.
 
     Attributes:
+        name: What experiments and configs call it. Every rule must set it.
         roles: Where the rule is meant to run.
         source: Where the rule was published.
         differences: How it differs from its namesakes in other libraries.

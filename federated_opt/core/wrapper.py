@@ -36,7 +36,8 @@ class WrappedStep:
         names: Where each of `specs` stands in the structure of the weights; see `toolkit.names`.
         positions: Where each of `weights` stands in `specs`.
         inner_hparams: The names of the wrapped rule's hyperparameters.
-        inner: Lets the wrapped optimizer step on the given gradients, and returns the new weights.
+        inner: `inner(gradients, *, factors=None, only_if=None, steps_taken=None, keep_state=True)`
+            lets the wrapped optimizer step on the given gradients, and returns the new weights.
             `factors` multiplies hyperparameters of the rule, by a number for each of `weights`.
             Nothing changes unless `only_if` is true. `steps_taken` replaces the count that bias
             corrections and schedules follow. `keep_state=False` discards the new slots.

@@ -24,7 +24,13 @@ if TYPE_CHECKING:
 
 
 class StatefulOutput(NamedTuple):
-    """What `StatefulProcess.next` returns. The clients' states are in the order of their data."""
+    """What `StatefulProcess.next` returns.
+
+    Attributes:
+        state: The server's new state.
+        metrics: The round's metrics, as in TFF.
+        client_states: The clients' new states, in the order of their data.
+    """
 
     state: Any
     metrics: Any

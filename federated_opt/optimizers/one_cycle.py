@@ -28,7 +28,7 @@ class OneCycleAdamW(Rule):
 
     Unlike in `build_adamw`, the decay is not multiplied by the rate, so keep it small.
     `cycle_length`, 10 at least, counts rounds on the server. On a client it counts batches, and
-    the cycle restarts every round.
+    the cycle restarts every round, unless the simulator is told `client.schedule_by = "round"`.
 
     Args:
         learning_rate: The rate at the top of the cycle.

@@ -21,7 +21,8 @@ class ClientExamples:
     """One client's three sets, each as `(x, y)` or `(x, y, sample_weight)`. A set may be empty.
 
     `x` is what the model is given, so a table's columns are encoded. Words in `y` have become
-    class numbers, in alphabetical order.
+    class numbers, in alphabetical order. A table's regression target is one column, and is
+    standardized unless `data.standardize_label` is false.
 
     Attributes:
         train: What it trains on.

@@ -30,7 +30,8 @@ def project(
     """Returns the direction without its part along the weight, and a factor for weight decay.
 
     That is if the gradient is nearly orthogonal to the weight in every channel, or else in the
-    whole layer. Otherwise, and for vectors and scalars, it returns `(direction, 1)`.
+    whole layer. Otherwise, and for vectors and scalars, it returns `(direction, 1)`. `rule` has
+    the attributes `epsilon`, `delta`, `wd_ratio` and `channel_axis`, as in `build_adamp`.
     """
     rank, one = weight.shape.rank, tf.ones((), weight.dtype)
     if rank < 2 or not weight.shape.num_elements():
