@@ -125,6 +125,16 @@ def test_comparison_has_equal_budgets_and_the_page_shows_its_results(path):
         assert low <= float(row[f"{role}.learning_rate"]) <= high
 
 
+def test_flamby_has_the_published_split_and_repeats_a_recorded_run():
+    clients = fo.simulation.split(STUDIES / "flamby/experiment.toml").values()
+    sizes = [(len(client.train[1]), len(client.test[1])) for client in clients]
+    assert sizes == [(199, 104), (172, 89), (30, 16), (85, 45)]
+    recorded = read_csv(STUDIES / "flamby/results.csv")[-1]
+    accuracy = runpy.run_path(str(STUDIES / "flamby/run.py"))["accuracy"]
+    found = accuracy(recorded["method"], int(recorded["seed"]))
+    assert found == pytest.approx(float(recorded["accuracy"]), abs=0.02)
+
+
 def test_reproduction_runs_from_pytorch_initial_weights():
     images = np.random.default_rng(0).random((100, 28, 28, 1))
     at_rest = {"rounds": 1, "client.epochs": 1, "client.learning_rate": 0}

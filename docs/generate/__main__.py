@@ -5,12 +5,14 @@ from pathlib import Path
 import algorithms_page
 import optimizers_page
 import reference_page
+import study_tables
 
 DOCS = Path(__file__).parent.parent
 PAGES = {
     DOCS / "optimizers.md": optimizers_page.page,
     DOCS / "algorithms.md": algorithms_page.page,
     DOCS / "reference.md": reference_page.page,
+    DOCS / "reproductions.md": lambda: study_tables.filled_in(DOCS / "reproductions.md"),
 }
 
 if __name__ == "__main__":

@@ -1,0 +1,125 @@
+"""Fills in the tables of choosing.md and reproductions.md from the studies' result files.
+
+A table stands between `<!-- table: KIND ARGUMENTS -->` and `<!-- end -->`, and the function
+`_KINDS[KIND]` makes it.
+"""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import pandas as pd
+
+STUDIES = Path(__file__).parents[2] / "simulations/studies"
+_MARKED = re.compile(r"(<!-- table: (.*?) -->\n).*?(?=<!-- end -->)", re.S)
+_TASKS = {
+    "fashion_mnist": "Devices",
+    "normalization": "Normalized",
+    "silos": "Silos",
+    "synthetic": "Synthetic",
+    "shakespeare": "Shakespeare",
+    "heart_disease": "Heart (loss)",
+    "epsilon_1": "Privacy budget 1",
+    "epsilon_8": "Privacy budget 8",
+}
+# A candidate's best settings are shown in this order, as far as it has them.
+_SETTINGS = [
+    "client.learning_rate",
+    "server.learning_rate",
+    "server.learning_rate.value",
+    "server.epsilon",
+    "server.tau",
+    "aggregator.clip_norm",
+]
+
+
+def filled_in(path: Path) -> str:
+    """Returns a page with each of its marked tables written anew."""
+
+    def table(match: re.Match) -> str:
+        kind, *arguments = match[2].split()
+        return match[1] + _as_markdown(_KINDS[kind](*arguments))
+
+    return _MARKED.sub(table, path.read_text(encoding="utf-8"))
+
+
+def _as_markdown(table: pd.DataFrame) -> str:
+    rows = [["", *table.columns], ["---"] * (len(table.columns) + 1)]
+    rows += table.fillna("not run").itertuples()
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _percent(mean: float, deviation: float, digits: int = 1) -> str:
+    return f"{100 * mean:.{digits}f} \u00b1 {100 * deviation:.{digits}f}"
+
+
+def _by_task(question: str, cell: Callable[[pd.Series, str], str]) -> pd.DataFrame:
+    """Returns a column for each task of a question, with the candidates in their file's order."""
+    columns = {}
+    for task, title in _TASKS.items():
+        if not (STUDIES / f"advice/{question}-{task}.toml").exists():
+            continue
+        results = STUDIES / f"advice/results/{question}-{task}"
+        winners = pd.read_csv(f"{results}-leaderboard.csv", index_col="candidate")
+        cells = dict.fromkeys(pd.read_csv(f"{results}-trials.csv")["candidate"], "diverged")
+        for name, winner in winners.iterrows():
+            is_completed = winner["status"] == "completed"
+            cells[name] = cell(winner, task) if is_completed else winner["status"]
+        columns[title] = pd.Series(cells)
+    return pd.concat(columns, axis=1)
+
+
+def _score(winner: pd.Series, task: str) -> str:
+    mean, deviation = winner["score"], winner["score_std"]
+    is_a_loss = task == "heart_disease"
+    text = f"{mean:.3f} \u00b1 {deviation:.3f}" if is_a_loss else _percent(mean, deviation)
+    return text if winner["verdict"] == "behind" else f"**{text}**"
+
+
+def _two_digits(value: float) -> str:
+    """Rounds without writing 120 as 1.2e+02."""
+    rounded = float(f"{value:.2g}")
+    return f"{rounded:g}"
+
+
+def _settings(winner: pd.Series, task: str) -> str:
+    return ", ".join(map(_two_digits, winner.reindex(_SETTINGS).dropna()))
+
+
+def _cost(winner: pd.Series, task: str) -> str:
+    if pd.isna(winner["rounds_to_target"]):
+        return "never"
+    return f"{winner['rounds_to_target']:.0f} ({_two_digits(winner['bytes_to_target'] / 1e6)} MB)"
+
+
+def _against_published(study: str, ours: dict[str, tuple[float, str]], digits: int) -> pd.DataFrame:
+    """Takes our figure and its text for each method."""
+    rows = {}
+    for method, mean, deviation in pd.read_csv(STUDIES / study / "published.csv").to_numpy():
+        figure, text = ours[method]
+        difference = f"{100 * (figure - mean):+.{digits}f}"
+        rows[method] = [_percent(mean, deviation, digits), text, difference]
+    return pd.DataFrame.from_dict(rows, "index", columns=["Published", "Ours", "Difference"])
+
+
+def _flamby() -> pd.DataFrame:
+    runs = pd.read_csv(STUDIES / "flamby/results.csv").groupby("method")["accuracy"]
+    ours = {method: (seeds.mean(), _percent(seeds.mean(), seeds.std())) for method, seeds in runs}
+    return _against_published("flamby", ours, digits=1)
+
+
+def _niid_bench() -> pd.DataFrame:
+    ours = {}
+    for method in pd.read_csv(STUDIES / "niid_bench/published.csv")["method"]:
+        best = pd.read_csv(STUDIES / f"niid_bench/{method.lower()}.csv")["test_accuracy"].max()
+        ours[method] = best, f"{100 * best:.2f}"
+    return _against_published("niid_bench", ours, digits=2)
+
+
+_KINDS: dict[str, Callable[..., pd.DataFrame]] = {
+    "scores": lambda question: _by_task(question, _score),
+    "settings": lambda question: _by_task(question, _settings),
+    "costs": lambda question: _by_task(question, _cost),
+    "flamby": _flamby,
+    "niid_bench": _niid_bench,
+}
