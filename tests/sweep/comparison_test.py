@@ -203,3 +203,14 @@ def test_baseline_has_no_server_rates_or_bytes_and_is_not_recommended(tmp_path):
 
 def test_large_gaps_are_written_in_full():
     assert str(gaps.Gap(159.2, (-90.3, 412.0))) == "159 (-90 to 410)"
+
+
+def test_a_seed_that_learns_nothing_is_not_hidden_in_the_mean():
+    trivial = [{"validation_accuracy": 0.16}] * 3
+    steady = trial(0, "A", [0.46, 0.47, 0.47], baselines=trivial)
+    unsteady = trial(1, "B", [0.13, 0.46, 0.44], baselines=trivial)
+    ranking = Ranking([steady, unsteady], ACCURACY)
+    assert ranking.verdict(unsteady) == "undecided"
+    assert notes.of_any(ranking) == [
+        ("For B, 1 of 3 seeds did not beat the trivial predictor.", False)
+    ]

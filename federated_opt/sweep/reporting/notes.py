@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from federated_opt.simulation.experiment import verdicts
 from federated_opt.sweep.planning import dimensions
-from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.outcomes import Metric, Outcome
 from federated_opt.sweep.results.ranking import Ranking
 
 # A seed is luck, and less privacy always scores better, so their best value is no finding.
@@ -44,6 +44,11 @@ def of_any(ranking: Ranking) -> list[Note]:
         )
     if any("fine_tune" in trial.experiment for trial in ranking.trials):
         found.append(Note("Where [fine_tune] is set, the final figures are those after it.", False))
+    for finalist in ranking.finalists:
+        # Such a seed widens the interval, so its verdict may well be "undecided".
+        if 0 < (failures := _seeds_without_gain(finalist, ranking.metric)) < len(finalist.scores):
+            text = f"{failures} of {len(finalist.scores)} seeds did not beat the trivial predictor."
+            found.append(_about(ranking, finalist, text))
     for winner in ranking.winners.values():
         if winner.privacy:
             found.append(_about(ranking, winner, verdicts.about_privacy(winner.privacy)))
@@ -85,6 +90,14 @@ def of_sweep(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[Note
                 continue
             found.append(_about(ranking, winner, text))
     return found
+
+
+def _seeds_without_gain(outcome: Outcome, metric: Metric) -> int:
+    return sum(
+        metric.sign * score >= metric.sign * trivial[metric.name]
+        for score, trivial in zip(outcome.scores, outcome.baselines, strict=False)
+        if metric.name in trivial
+    )
 
 
 def _about(ranking: Ranking, outcome: Outcome, text: str) -> Note:
