@@ -1,5 +1,6 @@
 """Runs the examples in the manual, the docstrings and simulations/."""
 
+import collections
 import doctest
 import inspect
 import re
@@ -105,24 +106,34 @@ def test_experiment_file_learns(path):
     "path", sorted((ROOT / "simulations/sweeps").glob("*.toml")), ids=lambda p: p.stem
 )
 def test_sweep_file_runs(path):
-    result = fo.sweep.run(path, overrides={"rounds": 1, "sweep.seeds": 1})
+    budget = {"sweep.budget": 3} if "budget" in experiment_file.load(path)["sweep"] else {}
+    result = fo.sweep.run(path, overrides={"rounds": 1, "sweep.seeds": 1, **budget})
     assert result.best and all(trial["status"] != "failed" for trial in result.trials)
 
 
-@pytest.mark.parametrize("path", sorted(STUDIES.glob("comparison/*.toml")), ids=lambda p: p.stem)
-def test_comparison_has_equal_budgets_and_the_page_shows_its_results(path):
-    planned = plan.make(experiment_file.load(path))
-    results = path.parent / "results" / path.stem
-    assert len({len(list(each.grid())) for each in planned.candidates}) == 1
-    assert len(read_csv(f"{results}-trials.csv")) == len(planned.schedule())
-    page, role = (ROOT / "docs/choosing.md").read_text(), path.stem.partition("-")[2]
-    for row in read_csv(f"{results}-leaderboard.csv"):
-        name, scale, digits = ("loss", 1, 3) if "heart" in path.stem else ("accuracy", 100, 1)
-        figures = (scale * float(row[f"test_{name}{part}"]) for part in ("", "_std"))
-        assert " \u00b1 ".join(f"{figure:.{digits}f}" for figure in figures) in page
-        rule = fo.list_optimizers()[row[f"{role}.optimizer"]]
-        low, high = rule["keywords"]["learning_rate"]["search"][role]
-        assert low <= float(row[f"{role}.learning_rate"]) <= high
+@pytest.mark.parametrize(
+    "results",
+    sorted(STUDIES.glob("advice/results/*-leaderboard.csv")),
+    ids=lambda path: path.stem,
+)
+def test_advice_kept_to_its_budgets_and_declared_ranges_hold_its_winners(results):
+    name = results.stem.removesuffix("-leaderboard")
+    planned = plan.make(experiment_file.load(STUDIES / f"advice/{name}.toml"))
+    spent = collections.Counter()
+    for trial in read_csv(results.with_name(f"{name}-trials.csv")):
+        spent[trial["candidate"]] += int(trial["rounds"])
+    assert list(spent) == [candidate.title for candidate in planned.candidates]
+    assert max(spent.values()) <= planned.settings.budget / len(spent)
+
+    rules = fo.list_optimizers()
+    for winner in read_csv(results):
+        for key, value in winner.items():
+            role, _, keyword = key.removesuffix(".value").partition(".")
+            # With SGD only the product of the two rates matters, so either may go far out.
+            rule = rules.get(winner.get(f"{role}.optimizer"))
+            if value and rule and keyword in ("learning_rate", "epsilon", "tau"):
+                low, high = rule["keywords"][keyword]["search"][role]
+                assert low <= float(value) <= high, (winner["candidate"], key)
 
 
 def test_flamby_has_the_published_split_and_repeats_a_recorded_run():

@@ -12,6 +12,7 @@ PAGES = {
     DOCS / "optimizers.md": optimizers_page.page,
     DOCS / "algorithms.md": algorithms_page.page,
     DOCS / "reference.md": reference_page.page,
+    DOCS / "choosing.md": lambda: study_tables.filled_in(DOCS / "choosing.md"),
     DOCS / "reproductions.md": lambda: study_tables.filled_in(DOCS / "reproductions.md"),
 }
 

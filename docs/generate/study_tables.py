@@ -57,9 +57,9 @@ def _by_task(question: str, cell: Callable[[pd.Series, str], str]) -> pd.DataFra
     """Returns a column for each task of a question, with the candidates in their file's order."""
     columns = {}
     for task, title in _TASKS.items():
-        if not (STUDIES / f"advice/{question}-{task}.toml").exists():
-            continue
         results = STUDIES / f"advice/results/{question}-{task}"
+        if not Path(f"{results}-leaderboard.csv").exists():
+            continue
         winners = pd.read_csv(f"{results}-leaderboard.csv", index_col="candidate")
         cells = dict.fromkeys(pd.read_csv(f"{results}-trials.csv")["candidate"], "diverged")
         for name, winner in winners.iterrows():

@@ -44,7 +44,7 @@ class AdaBelief(Rule):
     differences = "`optax.adabelief` does not rectify, and has a second epsilon inside the root."
     elementwise = True
 
-    learning_rate: Value = hparam(1e-3, client=(1e-3, 1.0), server=(1e-3, 1.0))
+    learning_rate: Value = hparam(1e-3, client=(1e-3, 1.0), server=(3e-3, 3.0))
     beta_1: Value = hparam(0.9, BELOW_ONE)
     beta_2: Value = hparam(0.999, BELOW_ONE)
     epsilon: Value = hparam(1e-14, server=(1e-14, 1e-6))

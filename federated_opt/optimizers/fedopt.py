@@ -26,7 +26,7 @@ class _FedOpt(Rule):
 
 
 def _tau() -> Value:
-    return hparam(1e-3, server=(1e-5, 1e-1))
+    return hparam(1e-3, server=(1e-6, 1e-1))
 
 
 def _from_tau(weight: tf.Tensor, tau: tf.Tensor) -> dict[str, tf.Tensor]:
