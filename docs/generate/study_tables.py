@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from federated_opt.sweep.results.gaps import rounded
+
 STUDIES = Path(__file__).parents[2] / "simulations/studies"
 _MARKED = re.compile(r"(<!-- table: (.*?) -->\n).*?(?=<!-- end -->)", re.S)
 _TASKS = {
@@ -76,20 +78,14 @@ def _score(winner: pd.Series, task: str) -> str:
     return text if winner["verdict"] == "behind" else f"**{text}**"
 
 
-def _two_digits(value: float) -> str:
-    """Rounds without writing 120 as 1.2e+02."""
-    rounded = float(f"{value:.2g}")
-    return f"{rounded:g}"
-
-
 def _settings(winner: pd.Series, task: str) -> str:
-    return ", ".join(map(_two_digits, winner.reindex(_SETTINGS).dropna()))
+    return ", ".join(rounded(value, 2) for value in winner.reindex(_SETTINGS).dropna())
 
 
 def _cost(winner: pd.Series, task: str) -> str:
     if pd.isna(winner["rounds_to_target"]):
         return "never"
-    return f"{winner['rounds_to_target']:.0f} ({_two_digits(winner['bytes_to_target'] / 1e6)} MB)"
+    return f"{winner['rounds_to_target']:.0f} ({rounded(winner['bytes_to_target'] / 1e6, 2)} MB)"
 
 
 def _against_published(study: str, ours: dict[str, tuple[float, str]], digits: int) -> pd.DataFrame:

@@ -27,15 +27,15 @@ class Gap(NamedTuple):
 
     def __str__(self) -> str:
         if self.interval is None:
-            return _rounded(self.size, 3)
-        low, high = (_rounded(end, 2) for end in self.interval)
-        return f"{_rounded(self.size, 3)} ({low} to {high})"
+            return rounded(self.size, 3)
+        low, high = (rounded(end, 2) for end in self.interval)
+        return f"{rounded(self.size, 3)} ({low} to {high})"
 
 
-def _rounded(value: float, digits: int) -> str:
+def rounded(value: float, digits: int) -> str:
     """Rounds to significant digits, without writing 410 as 4.1e+02."""
-    rounded = float(f"{value:.{digits}g}")
-    return f"{rounded:g}"
+    nearest = float(f"{value:.{digits}g}")
+    return f"{nearest:g}"
 
 
 def between(best: Outcome, rival: Outcome, metric: Metric) -> Gap:
