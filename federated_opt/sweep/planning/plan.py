@@ -261,9 +261,11 @@ def _check_budget(plan: Plan, budget: int) -> None:
             budget // least,
             f"{_TRIALS * least:,}",
         )
+    if plan.settings.pipeline is not None:
+        return
     # Beside candidates that are searched, one that has a single setting is untuned on purpose.
     searched = [c for c in plan.candidates if any(len(d.extremes()) > 1 for d in c.space.values())]
-    for candidate in (searched or plan.candidates) if plan.settings.pipeline is None else ():
+    for candidate in searched or plan.candidates:
         if not candidate.is_declared and not any("learning_rate" in key for key in candidate.space):
             log.warning(
                 "No rate is searched for %s, since your keys take the place of the declared "
@@ -271,7 +273,7 @@ def _check_budget(plan: Plan, budget: int) -> None:
                 candidate.title,
             )
     experiment = Experiment.parse(plan.base)
-    if plan.settings.pipeline is None and experiment.eval_every > max(1, experiment.rounds / 3):
+    if experiment.eval_every > max(1, experiment.rounds / 3):
         log.warning("With so few evaluations no trial can be stopped early; remove `eval_every`.")
 
 
