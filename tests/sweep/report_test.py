@@ -11,6 +11,7 @@ import pytest
 import federated_opt as fo
 from federated_opt.simulation.storage import files
 from tests.helpers import snapshot
+from tests.optimizers.own_rules_test import rule_with
 from tests.sweep.grids import sweep
 
 HOSTILE = "<script>alert(1)</script>$\\frac$"
@@ -62,6 +63,16 @@ def test_snippet_builds_the_same_optimizers_in_tff(tff, tmp_path):
     parts = [part.name for part in scope["server_optimizer"].parts]
     assert parts == ["one_cycle_adamw", "adam", "partition", "cautious"]
     assert tff_contract_test.train(scope["process"]).finalizer["step"] == 2
+
+
+@pytest.mark.parametrize("name", ["halving", "adam"])
+def test_snippet_calls_the_builder_of_a_registered_rule(name, tmp_path):
+    rule_with(lambda weight, gradient: gradient / 2, name)
+    tables = {"rounds": 1, "client": {"optimizer": "RMSprop"}, "server": {"optimizer": name}}
+    fo.simulation.run(tables, out=tmp_path)
+    snippet = snippet_in(fo.sweep.report(tmp_path))
+    assert f"server_optimizer = build_{name}(" in snippet
+    assert "client_optimizer = fo.build_rmsprop(" in snippet
 
 
 def test_runs_are_grouped_by_seed_and_names_stay_text(tmp_path):

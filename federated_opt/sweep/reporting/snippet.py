@@ -156,11 +156,6 @@ def _optimizer(variable: str, table: Table) -> list[str]:
     name = table["optimizer"].removeprefix("federated_opt:")
     if names.mark_of(name) == "python":
         return [f"{variable} = ...  # The optimizer that you gave in Python."]
-    builder = f"fo.build_{name}"
-    if names.mark_of(name):
-        builder = f"build_{names.short(name)}"
-    elif ":" in name:
-        builder = names.short(name)
     usual = [wrapper for wrapper in wrapper_order.USUAL if table.get(wrapper)]
     wrappers = table.get(wrapper_order.KEY, usual)
     others = (
@@ -170,11 +165,22 @@ def _optimizer(variable: str, table: Table) -> list[str]:
         *map(names.short, wrappers),
     )
     return [
-        f"{variable} = {builder}(",
+        f"{variable} = {_builder(name)}(",
         *(f"    {_argument(k, v)}," for k, v in table.items() if k not in others),
         ")",
         *(line for w in wrappers for line in _wrapped(variable, w, table[names.short(w)])),
     ]
+
+
+def _builder(name: str) -> str:
+    """Returns what builds a rule. One that a program registered has no builder in `fo`."""
+    if ":" in name:
+        return names.short(name)
+    # The exports are read as text, since importing them would load TensorFlow.
+    exports = (importlib.resources.files("federated_opt") / "_api.py").read_text(encoding="utf-8")
+    builder = f"build_{names.short(name)}"
+    is_built_in = f'"{builder}"' in exports and not names.mark_of(name)
+    return f"fo.{builder}" if is_built_in else builder
 
 
 def _wrapped(variable: str, wrapper: str, table: Any) -> list[str]:
