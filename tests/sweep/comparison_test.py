@@ -205,10 +205,11 @@ def test_large_gaps_are_written_in_full():
     assert str(gaps.Gap(159.2, (-90.3, 412.0))) == "159 (-90 to 410)"
 
 
-def test_a_seed_that_learns_nothing_is_not_hidden_in_the_mean():
+@pytest.mark.parametrize("worst", [0.13, 0.16 + 1e-8], ids=["below", "equal but for rounding"])
+def test_a_seed_that_learns_nothing_is_not_hidden_in_the_mean(worst):
     trivial = [{"validation_accuracy": 0.16}] * 3
     steady = trial(0, "A", [0.46, 0.47, 0.47], baselines=trivial)
-    unsteady = trial(1, "B", [0.13, 0.46, 0.44], baselines=trivial)
+    unsteady = trial(1, "B", [worst, 0.46, 0.44], baselines=trivial)
     ranking = Ranking([steady, unsteady], ACCURACY)
     assert ranking.verdict(unsteady) == "undecided"
     assert notes.of_any(ranking) == [

@@ -10,7 +10,7 @@ from federated_opt.simulation.experiment import metric_names
 _ROUNDING = 1e-6
 
 
-def _beats(value: float, trivial: float, higher_is_better: bool) -> bool:
+def beats(value: float, trivial: float, higher_is_better: bool) -> bool:
     """Returns whether a figure is better than the trivial predictor's, by more than rounding."""
     is_equal = math.isclose(value, trivial, rel_tol=_ROUNDING)
     return not is_equal and (value > trivial if higher_is_better else value < trivial)
@@ -29,7 +29,7 @@ def against_baseline(
         and _is_defined(figures.get(name))
         and (direction := (directions or {}).get(name, metric_names.higher_is_better(name)))
         is not None
-        and not _beats(figures[name], trivial, direction)
+        and not beats(figures[name], trivial, direction)
     ]
     if not unbeaten:
         return None

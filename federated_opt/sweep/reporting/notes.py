@@ -94,7 +94,7 @@ def of_sweep(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[Note
 
 def _seeds_without_gain(outcome: Outcome, metric: Metric) -> int:
     return sum(
-        metric.sign * score >= metric.sign * trivial[metric.name]
+        not verdicts.beats(score, trivial[metric.name], metric.higher_is_better)
         for score, trivial in zip(outcome.scores, outcome.baselines, strict=False)
         if metric.name in trivial
     )
