@@ -215,3 +215,21 @@ def test_a_seed_that_learns_nothing_is_not_hidden_in_the_mean(worst):
     assert notes.of_any(ranking) == [
         ("For B, 1 of 3 seeds did not beat the trivial predictor.", False)
     ]
+
+
+@pytest.mark.parametrize(
+    "epsilons, starts",
+    [
+        ((1, 1), ["Privacy: epsilon 1 "]),
+        ((1, 8), ["For A, privacy: epsilon 1 ", "For B, privacy: epsilon 8 "]),
+        ((None, 8), ["For B, privacy: epsilon 8 "]),
+    ],
+)
+def test_privacy_that_all_winners_share_is_stated_once(epsilons, starts):
+    rest = {"delta": 1e-4, "sampling": "poisson", "noise_multiplier": 2}
+    trials = [
+        trial(number, name, [0.5], privacy=epsilon and {"epsilon": epsilon, **rest})
+        for number, (name, epsilon) in enumerate(zip("AB", epsilons, strict=True))
+    ]
+    found = notes.of_any(Ranking(trials, ACCURACY))
+    assert [note.text.partition("at delta")[0] for note in found] == starts

@@ -49,10 +49,7 @@ def of_any(ranking: Ranking) -> list[Note]:
         if 0 < (failures := _seeds_without_gain(finalist, ranking.metric)) < len(finalist.scores):
             text = f"{failures} of {len(finalist.scores)} seeds did not beat the trivial predictor."
             found.append(_about(ranking, finalist, text))
-    for winner in ranking.winners.values():
-        if winner.privacy:
-            found.append(_about(ranking, winner, verdicts.about_privacy(winner.privacy)))
-    return found
+    return found + _about_privacy(ranking)
 
 
 def of_sweep(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[Note]:
@@ -90,6 +87,15 @@ def of_sweep(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[Note
                 continue
             found.append(_about(ranking, winner, text))
     return found
+
+
+def _about_privacy(ranking: Ranking) -> list[Note]:
+    """Says what each private winner spent, or once what all of them did."""
+    winners = list(ranking.winners.values())
+    texts = [verdicts.about_privacy(w.privacy) if w.privacy else "" for w in winners]
+    if len(set(texts)) == 1 and texts[0]:
+        return [Note(texts[0])]
+    return [_about(ranking, w, text) for w, text in zip(winners, texts, strict=True) if text]
 
 
 def _seeds_without_gain(outcome: Outcome, metric: Metric) -> int:
