@@ -184,3 +184,15 @@ def test_space_that_drops_a_schedule_or_the_rates_says_so(caplog):
 def test_no_advice_to_widen_a_key_that_changes_nothing():
     result = sweep({"space": {"params.unused": [1, 2], RATE: [1e-9, 1e-8]}})
     assert [RATE in warning for warning in result.warnings] == [True]
+
+
+def test_declared_keys_that_no_trial_varied_are_named():
+    servers = {"server.optimizer": ["fed_yogi"]}
+    result = sweep({"budget": 5, "space": servers}, rounds=1)
+    assert len({row["server.tau"] for row in result.trials}) == 1
+    assert result.warnings[-1].startswith("Not tuned: server.tau.")
+
+    tau = {"server.tau": {"low": 1e-5, "high": 0.1, "log": True}}
+    result = sweep({"budget": 5, "space": {**servers, **BOTH_RATES, **tau}}, rounds=1)
+    assert len({row["server.tau"] for row in result.trials}) > 1
+    assert not any("Not tuned" in warning for warning in result.warnings)

@@ -53,7 +53,7 @@ def of_any(ranking: Ranking) -> list[Note]:
 
 
 def of_sweep(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[Note]:
-    """Adds a note for each winner that did not hold, or that is at the end of a range.
+    """Adds notes on winners that did not hold or are at the end of a range, and on untuned keys.
 
     Args:
         ranking: The sweep's results.
@@ -68,25 +68,50 @@ def of_sweep(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[Note
     for winner in ranking.winners.values():
         del losers[winner.optimizers]
     found += [_about(ranking, trial, "no trial completed.") for trial in losers.values()]
+    untuned = set()
     for winner in ranking.winners.values():
         candidate = next(c for c in spaces if c["fixed"].items() <= winner.point.items())
         own = [trial for trial in ranking.trials if trial.optimizers == winner.optimizers]
         for key, entry in candidate["space"].items():
-            value, dimension = winner.point[key], dimensions.parse(key, entry)
-            is_tied = any(t.score == winner.score and t.point[key] != value for t in own)
-            is_least = value == 1 and key.endswith(_COUNTS)
-            if key in _NO_FINDINGS or is_tied or is_least or not (side := dimension.edge(value)):
-                continue
-            start = f"the best {key} ({dimensions.show(value)}) is"
-            tried = {trial.point[key] for trial in own}
-            if not candidate.get("widens") or isinstance(dimension, dimensions.Choice):
-                text = f"{start} on the {side} edge of its range; widen the range."
-            elif len(tried) > 1 and value and value == (max if side == "upper" else min)(tried):
-                text = f"{start} at the {side} end of what was tried; a larger search may go on."
-            else:
-                continue
-            found.append(_about(ranking, winner, text))
+            dimension = dimensions.parse(key, entry)
+            if _was_never_varied(key, dimension, own):
+                untuned.add(key)
+            elif text := _about_an_edge(key, dimension, winner, own, candidate.get("widens")):
+                found.append(_about(ranking, winner, text))
+    if untuned:
+        text = (
+            f"Not tuned: {', '.join(sorted(untuned))}. A small budget varies only the learning "
+            "rates. To tune the rest, raise it, or give ranges for these keys and for the rates."
+        )
+        found.append(Note(text))
     return found
+
+
+def _was_never_varied(key: str, dimension: dimensions.Dimension, trials: Sequence[Outcome]) -> bool:
+    is_searched = isinstance(dimension, dimensions.Interval) and not dimension.points
+    return is_searched and len(trials) > 1 and len({trial.point[key] for trial in trials}) == 1
+
+
+def _about_an_edge(
+    key: str,
+    dimension: dimensions.Dimension,
+    winner: Outcome,
+    trials: Sequence[Outcome],
+    widens: bool | None,
+) -> str | None:
+    """Says so if a value beyond those that were tried may be better still."""
+    value = winner.point[key]
+    is_tied = any(t.score == winner.score and t.point[key] != value for t in trials)
+    is_least = value == 1 and key.endswith(_COUNTS)
+    if key in _NO_FINDINGS or is_tied or is_least or not (side := dimension.edge(value)):
+        return None
+    start = f"the best {key} ({dimensions.show(value)}) is"
+    if not widens or isinstance(dimension, dimensions.Choice):
+        return f"{start} on the {side} edge of its range; widen the range."
+    tried = {trial.point[key] for trial in trials}
+    if len(tried) > 1 and value and value == (max if side == "upper" else min)(tried):
+        return f"{start} at the {side} end of what was tried; a larger search may go on."
+    return None
 
 
 def _about_privacy(ranking: Ranking) -> list[Note]:
