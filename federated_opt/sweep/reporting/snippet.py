@@ -79,7 +79,7 @@ def _notes(experiment: Table) -> list[str]:
             "TFF weights a client by the examples that it steps on, not by all that it has."
         )
     if cohort := {key: value for key, value in experiment.get("cohort", {}).items() if value}:
-        notes.append(f"When you choose clients, bring about: {_arguments(cohort)}.")
+        notes.append(f"Choose each round's clients as the tuning did: {_arguments(cohort)}.")
     if "fine_tune" in experiment:
         notes.append("It was scored after fine-tuning, which this process leaves out.")
     is_averaged = server["optimizer"] == "schedule_free_adamw" or "average_weights" in server
