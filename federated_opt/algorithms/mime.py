@@ -17,8 +17,8 @@ class Mime(Algorithm):
         s advances once, on G
 
     The base optimizer is the client's. `G` takes an exchange of its own before clients train. Both
-    of a step's gradients are of the same batch and dropout mask. With a momentum of 0.9, start from a
-    tenth of plain SGD's client rate, since every local step adds the whole momentum.
+    of a step's gradients are of the same batch and dropout mask. With a momentum of 0.9, start
+    from a tenth of plain SGD's client rate, since every local step adds the whole momentum.
     """
 
     name = "mime"

@@ -17,8 +17,8 @@ class Adam(Rule):
     `amsgrad` uses the running maximum of `v`. `epsilon_hat` gives the step of TFF and Keras,
     `learning_rate * sqrt(c2) / c1 * m / (sqrt(v) + epsilon)`.
 
-    The server's gradient already holds the client rate, so `epsilon` matters there: try 1e-3
-    with `beta_2=0.99`. For the FedAdam of the literature, see `build_fed_adam`.
+    The server's gradient already holds the client rate, so `epsilon` matters there: sweep it
+    from 1e-8 to 1e-2. For the FedAdam of the literature, see `build_fed_adam`.
 
     Args:
         learning_rate: Scales each step.

@@ -26,7 +26,7 @@ class RMSprop(Rule):
 
     There is no bias correction, so the first step is `1 / sqrt(1 - decay)` times the rate. A
     client takes that first step every round: give it a lower rate than Adam. On the server,
-    raise `epsilon` to about 1e-3.
+    sweep `epsilon` from about 1e-6 to 1e-2.
 
     Args:
         learning_rate: Scales each step.
