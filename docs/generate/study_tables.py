@@ -20,7 +20,7 @@ _TASKS = {
     "silos": "Silos",
     "synthetic": "Synthetic",
     "shakespeare": "Shakespeare",
-    "heart_disease": "Heart (loss)",
+    "heart_disease": "Heart",
     "epsilon_1": "Privacy budget 1",
     "epsilon_8": "Privacy budget 8",
 }
@@ -31,6 +31,8 @@ _SETTINGS = [
     "server.learning_rate.value",
     "server.epsilon",
     "server.tau",
+    "client.proximal.mu",
+    "algorithm.alpha",
     "aggregator.clip_norm",
 ]
 
@@ -113,7 +115,7 @@ def _niid_bench() -> pd.DataFrame:
 
 
 _KINDS: dict[str, Callable[..., pd.DataFrame]] = {
-    "scores": lambda question: _by_task(question, _score),
+    "scores": lambda question: _by_task(question, _score).rename(columns={"Heart": "Heart (loss)"}),
     "settings": lambda question: _by_task(question, _settings),
     "costs": lambda question: _by_task(question, _cost),
     "flamby": _flamby,
