@@ -70,7 +70,7 @@ def _param(candidate: Candidate, key: str) -> str:
 
 
 def _distribution(dimension: dimensions.Dimension, value: Any) -> Any:
-    if isinstance(dimension, dimensions.Interval) and dimension.points is None:
+    if dimensions.is_free_range(dimension):
         # A widened search, or a default, may lie outside the range.
         low, high = min(dimension.low, value), max(dimension.high, value)
         kind: Any = IntDistribution if dimension.integer else FloatDistribution

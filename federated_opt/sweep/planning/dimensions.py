@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -142,6 +142,11 @@ class Interval:
 
 
 Dimension = Choice | Interval
+
+
+def is_free_range(dimension: Dimension) -> TypeGuard[Interval]:
+    """Returns whether a search may try any number in it, and not only a list or `points`."""
+    return isinstance(dimension, Interval) and dimension.points is None
 
 
 def entries(space: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

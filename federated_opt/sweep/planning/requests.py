@@ -52,7 +52,7 @@ def is_a_grid(requests: list[Request], shared: Entries) -> bool:
     """Returns whether there are swept keys, and each has a list or a range with `points`."""
     spaces = [shared, *(request.space for request in requests)]
     parsed = [dimensions.parse(key, entry) for space in spaces for key, entry in space.items()]
-    return bool(parsed) and all(not isinstance(d, Interval) or d.points for d in parsed)
+    return bool(parsed) and not any(map(dimensions.is_free_range, parsed))
 
 
 def _read_candidate(name: Any, table: Any) -> Request:

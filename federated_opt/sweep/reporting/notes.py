@@ -88,8 +88,9 @@ def of_sweep(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[Note
 
 
 def _was_never_varied(key: str, dimension: dimensions.Dimension, trials: Sequence[Outcome]) -> bool:
-    is_searched = isinstance(dimension, dimensions.Interval) and not dimension.points
-    return is_searched and len(trials) > 1 and len({trial.point[key] for trial in trials}) == 1
+    if not dimensions.is_free_range(dimension):
+        return False
+    return len(trials) > 1 and len({trial.point[key] for trial in trials}) == 1
 
 
 def _about_an_edge(
