@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core import config, layers, masks, structures, wrapper_config
+from federated_opt.core import config, layers, masks, structures, wrapper_config, zero_weights
 from federated_opt.core.declarations import bind, mask_fields
 from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.core.hparams import as_float64, store
@@ -135,8 +135,16 @@ class RuleOptimizer(Optimizer):
             clock: What schedules follow in place of the steps taken, such as the round.
 
         Raises:
-            InputError: If the weights, the gradients and the state do not match.
+            InputError: If the weights, the gradients and the state do not match, or if TFF's
+                Mime Lite is being built and would compute the wrong thing with this optimizer.
         """
+        if zero_weights.is_tffs_call():
+            zero_weights.check(self._members, self.initialize, self._step, weights)
+        return self._step(state, weights, gradients, clock)
+
+    def _step(
+        self, state: State, weights: Any, gradients: Any, clock: Any = None
+    ) -> tuple[State, Any]:
         flat = structures.flatten_weights(weights)
         dense = structures.flatten_gradients(gradients, weights, flat)
         entries = self._entries(state, weights, flat)

@@ -163,7 +163,7 @@ def test_mime_lite(tff, name):
     for _ in range(2):
         update = mean_update(weights, base, frozen_state=state)
         full_gradient = weighted_mean([gradient(weights, *client) for client in CLIENTS])
-        state, _ = base.next(state, tuple(map(tf.zeros_like, weights)), full_gradient)
+        state, _ = base.next(state, weights, full_gradient)
         weights = tuple(w - u for w, u in zip(weights, update, strict=True))
     process = tff.learning.algorithms.build_weighted_mime_lite(variable_model(tff), base)
     assert_close(trained(process), weights, 1e-4)
