@@ -2,6 +2,7 @@
 PYTHON ?= python3.11
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
+CAN_ISOLATE := $(BIN)/python -I federated_opt/simulation/engines/launcher.py
 export UV_PYTHON_DOWNLOADS := never
 
 .PHONY: setup run test lint docs benchmark pins
@@ -9,10 +10,17 @@ export UV_PYTHON_DOWNLOADS := never
 setup: .venv/.ready
 
 run: setup
-	$(BIN)/fedopt run --engine tff
+	@engine=tff; \
+	if [ "$$FEDOPT_OPEN_PORT" != 1 ] && ! $(CAN_ISOLATE) >/dev/null; then \
+	  echo "This system forbids network namespaces, so TFF's worker would open a port."; \
+	  echo "Using the local engine instead. FEDOPT_OPEN_PORT=1 accepts the port."; \
+	  engine=local; \
+	fi; \
+	echo $(BIN)/fedopt run --engine $$engine; \
+	$(BIN)/fedopt run --engine $$engine
 
 test: setup
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -rfEs -n 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

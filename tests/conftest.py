@@ -16,6 +16,8 @@ import federated_opt as fo
 from federated_opt.core import protocol
 from federated_opt.core.rule import RULES
 from federated_opt.core.wrapper import WRAPPERS
+from federated_opt.simulation.engines import isolation
+from tests import helpers
 
 hypothesis.settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None)
 hypothesis.settings.load_profile("quick")
@@ -35,6 +37,9 @@ def pytest_configure(config):
         # TFF's default context prints a traceback if it lives until the interpreter exits.
         protocol.require_tff("The tests").test.set_no_default_context()
         gc.collect()
+        if not isolation.may_launch():
+            # Every way to a worker passes this check, so only the tests that need one are skipped.
+            isolation.check = helpers.skip_without_worker
     # Tracing makes many objects, and looking through them at the usual pace takes minutes in all.
     gc.freeze()
     gc.set_threshold(100_000)
@@ -58,8 +63,5 @@ def tff():
     """TFF, running on a worker that ends with the tests."""
     import tensorflow_federated
 
-    from federated_opt.simulation.engines import tff_worker
-
-    with tff_worker.execution_context(threads=2) as context:
-        tensorflow_federated.framework.set_default_context(context)
-        yield tensorflow_federated
+    fo.simulation.set_closed_tff_context()
+    return tensorflow_federated

@@ -5,7 +5,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tensorflow as tf
+
+from federated_opt.simulation.engines import isolation
 
 ROOT = Path(__file__).parent.parent
 FEDOPT = [sys.executable, "-m", "federated_opt"]
@@ -54,13 +57,27 @@ def snapshot(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
+def skip_without_worker():
+    if not isolation.may_launch():
+        pytest.skip(
+            "TFF's worker would open a port, since this system forbids network namespaces. "
+            "FEDOPT_OPEN_PORT=1 accepts that."
+        )
+
+
+def _command(arguments):
+    if "tff" in arguments:
+        skip_without_worker()
+    return [*FEDOPT, *map(str, arguments)]
+
+
 def fedopt(*arguments, **options):
-    command = [*FEDOPT, *map(str, arguments)]
+    command = _command(arguments)
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
 
 
 def start_fedopt(*arguments):
-    command = [*FEDOPT, *map(str, arguments)]
+    command = _command(arguments)
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
 

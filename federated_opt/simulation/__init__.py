@@ -7,7 +7,7 @@ from federated_opt import _lazy
 if TYPE_CHECKING:
     from federated_opt.simulation.api import RunResult, run
     from federated_opt.simulation.client_examples import ClientExamples, split
-    from federated_opt.simulation.process import tune_process
+    from federated_opt.simulation.process import set_closed_tff_context, tune_process
     from federated_opt.simulation.single_client import ClientResult, train_client
     from federated_opt.simulation.trained.loading import load
     from federated_opt.simulation.trained.trained_model import TrainedModel
@@ -19,6 +19,7 @@ __all__ = [
     "TrainedModel",
     "load",
     "run",
+    "set_closed_tff_context",
     "split",
     "train_client",
     "tune_process",
@@ -30,6 +31,7 @@ __getattr__ = _lazy.exports(
         "train_client": "single_client",
         "RunResult": "api",
         "run": "api",
+        "set_closed_tff_context": "process",
         "tune_process": "process",
         "ClientExamples": "client_examples",
         "split": "client_examples",

@@ -1,5 +1,6 @@
 """Sets up a process as `fedopt` does. The library never does this unasked."""
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -25,6 +26,9 @@ _DEFAULTS = {
 # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. Every step frees and allocates the same large
 # tensors, which by default go back to the system and return as page faults.
 _MALLOC_OPTIONS = {-1: 128 * 2**20, -3: 32 * 2**20}
+# It holds the worker of the latest call of `set_closed_tff_context`.
+_default_worker = contextlib.ExitStack()
+atexit.register(_default_worker.close)
 
 
 def tune_process() -> None:
@@ -71,6 +75,29 @@ def tune_for_command(uses_tff: bool = False) -> None:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def set_closed_tff_context() -> None:
+    """Makes TFF run your computations on a worker that opens no port, and that ends with Python.
+
+    TFF's default worker listens on all network interfaces, without authentication. Call this once,
+    before your first computation; the `tff` engine needs no such call. Our worker cannot reach the
+    network either, so data sets must read local files. Secure sums run as plain ones with the same
+    bounds.
+
+    Raises:
+        InputError: If the system forbids network namespaces, unless the environment variable
+            `FEDOPT_OPEN_PORT=1` accepts the open port.
+    """
+    from federated_opt.core import protocol
+
+    tff = protocol.require_tff("`set_closed_tff_context`")
+    from federated_opt.simulation.engines import isolation, tff_worker
+
+    isolation.check()
+    _default_worker.close()
+    context = _default_worker.enter_context(tff_worker.execution_context(threads=-1))
+    tff.framework.set_default_context(context)
 
 
 @contextlib.contextmanager

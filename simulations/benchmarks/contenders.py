@@ -96,6 +96,9 @@ def run_stock(
     """Stock TFF."""
     import tensorflow_federated as tff
 
+    import federated_opt as fo
+
+    fo.simulation.set_closed_tff_context()
     build = getattr(tff.learning.optimizers, f"build_{optimizer}")
     process, datasets = stock_process(model, build(RATES[optimizer])), stock_datasets(clients)
     state, rng = process.initialize(), np.random.default_rng(0)

@@ -24,6 +24,9 @@ def stock_loop(path: str) -> None:
     """What a user of stock TFF writes: a process per trial, and one evaluation at its end."""
     import tensorflow_federated as tff
 
+    import federated_opt as fo
+
+    fo.simulation.set_closed_tff_context()
     arrays = dict(np.load(path))
     x, y = arrays["x"], arrays["y"]
     shares = zip(np.split(x[HELD_OUT:], CLIENTS), np.split(y[HELD_OUT:], CLIENTS), strict=True)

@@ -15,6 +15,7 @@ def main(argv: Sequence[str]) -> None:
     """Trains, and prints the accuracy."""
     if len(argv) > 1:
         raise app.UsageError("Too many command-line arguments.")
+    fo.simulation.set_closed_tff_context()
     process = tff.learning.algorithms.build_weighted_fed_avg_with_optimizer_schedule(
         digits.model_fn,
         client_learning_rate_fn=fo.schedules.Cosine(0.03, decay_steps=_ROUNDS.value),

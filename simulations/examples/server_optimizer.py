@@ -15,6 +15,7 @@ def main(argv: Sequence[str]) -> None:
     """Trains, and prints the accuracy."""
     if len(argv) > 1:
         raise app.UsageError("Too many command-line arguments.")
+    fo.simulation.set_closed_tff_context()
     process = tff.learning.algorithms.build_weighted_fed_avg(
         digits.model_fn,
         client_optimizer_fn=tff.learning.optimizers.build_sgdm(0.05),

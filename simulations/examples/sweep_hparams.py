@@ -16,6 +16,7 @@ def main(argv: Sequence[str]) -> None:
     """Trains, and prints the accuracy."""
     if len(argv) > 1:
         raise app.UsageError("Too many command-line arguments.")
+    fo.simulation.set_closed_tff_context()
     process = tff.learning.algorithms.build_weighted_fed_avg(
         digits.model_fn,
         client_optimizer_fn=fo.build_adamw(),

@@ -31,6 +31,7 @@ def main(argv: Sequence[str]) -> None:
     """Runs the sweep, and prints its ranking."""
     if len(argv) > 1:
         raise app.UsageError("Too many command-line arguments.")
+    fo.simulation.set_closed_tff_context()
     experiment = {
         "rounds": _ROUNDS.value,
         "params": {"noise_multiplier": 0.2},

@@ -3,6 +3,7 @@
 from federated_opt.core import protocol
 from federated_opt.core.errors import InputError
 from federated_opt.learning.round.definition import Round, Start
+from federated_opt.simulation.engines import isolation
 from federated_opt.simulation.engines.engine import Engine, Host
 from federated_opt.simulation.engines.local_engine import LocalEngine
 from federated_opt.simulation.experiment import settings
@@ -15,6 +16,12 @@ def check(experiment: settings.Experiment) -> None:
         protocol.require_tff("The tff engine")
         if experiment.batched:
             raise InputError("Only the local engine batches clients; remove `batched`.")
+        isolation.check()
+
+
+def can_run_tff() -> bool:
+    """Returns whether the `tff` engine is installed, and may start its worker here."""
+    return protocol.HAS_TFF and isolation.may_launch()
 
 
 def build(

@@ -1,42 +1,45 @@
 """Runs TFF's `worker_binary` for exactly as long as it is needed.
 
-TFF's own launcher leaves the worker to a `__del__`, so it can outlive Python. The worker listens
-on every network interface, without authentication.
+TFF's own launcher leaves the worker to a `__del__`, so it can outlive Python. It also leaves the
+worker listening on every network interface, which `isolation` prevents.
 """
 
 import contextlib
 import functools
-import socket
 import subprocess
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import grpc
-import portpicker
 import tensorflow_federated as tff
 
-# The shell ends the worker when its input closes, which it does however Python dies.
-_GUARD = '"$@" </dev/null & read -r _; kill -9 $!; wait'
+from federated_opt.simulation.engines import isolation
+
 _CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", 2_000_000_000),
     ("grpc.max_receive_message_length", 2_000_000_000),
     ("grpc.enable_http_proxy", 0),
+    # A later worker may get the same path, and must not get this worker's connection.
+    ("grpc.use_local_subchannel_pool", 1),
 ]
-_START_SECONDS = 120
 
 
 @contextlib.contextmanager
 def execution_context(threads: int) -> Iterator[Any]:
-    """Yields a TFF context, which starts a worker when it first runs a computation."""
+    """Yields a TFF context, which starts a worker when it first runs a computation.
+
+    Args:
+        threads: How many calls of a computation run at once. With -1 there is no limit.
+    """
     with contextlib.ExitStack() as running:
         worker = functools.cache(lambda: running.enter_context(_worker(threads)))
 
         def executor(cardinalities: dict[Any, int]) -> Any:
-            port, channel = worker()
+            launcher, channel = worker()
             # TFF comes back here after a lost connection, and would retry for ever.
-            _await(port, 1, "has stopped; it may have run out of memory")
+            if launcher.poll() is not None:
+                raise ConnectionError("TFF's worker has stopped; it may have run out of memory")
             remote = tff.framework.RemoteExecutor(tff.framework.RemoteExecutorGrpcStub(channel))
             remote.set_cardinalities({tff.CLIENTS: 0, **cardinalities})
             return remote
@@ -56,34 +59,14 @@ def _compile(computation: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _worker(threads: int) -> Iterator[tuple[int, Any]]:
-    """Yields the port of a new worker, and a channel to it."""
-    binary, port = (
-        Path(tff.__file__).parent / "data" / "worker_binary",
-        portpicker.pick_unused_port(),
-    )
-    command = [str(binary), f"--port={port}", f"--max_concurrent_computation_calls={threads}"]
+def _worker(threads: int) -> Iterator[tuple[subprocess.Popen[str], grpc.Channel]]:
+    """Yields a process that lives as long as a new worker, and a channel to that worker."""
+    binary = Path(tff.__file__).parent / "data" / "worker_binary"
+    command = [str(binary), f"--max_concurrent_computation_calls={threads}"]
     with (
-        subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, "sh", *command],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C must not reach the shell before it has done its job.
-        ),
-        grpc.insecure_channel(f"127.0.0.1:{port}", _CHANNEL_OPTIONS) as channel,
+        isolation.launched(command) as (launcher, path),
+        grpc.insecure_channel(f"unix:{path}", _CHANNEL_OPTIONS) as channel,
     ):
-        _await(port, _START_SECONDS, "did not start")
         # TFF would start a thread to watch the channel, which can raise when the channel closes.
         channel.subscribe = lambda *args, **kwargs: None
-        yield port, channel
-
-
-def _await(port: int, seconds: float, failure: str) -> None:
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port)) == 0:
-                return
-        time.sleep(0.05)
-    raise ConnectionError(f"TFF's worker {failure}")
+        yield launcher, channel
