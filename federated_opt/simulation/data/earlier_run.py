@@ -19,7 +19,7 @@ def encoded_alike(source: Examples, weights: Path) -> Examples:
     try:
         summary = json.loads(path.read_bytes())
         classes, preprocessing = summary["classes"], summary["preprocessing"]
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
     is_a_table = source.table_rows is not None
     if is_a_table and classes and source.classes:

@@ -55,7 +55,7 @@ def _users(path: Path) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
     try:
         for user, own in json.loads(path.read_bytes())["user_data"].items():
             yield user, _as_arrays(own["x"], own["y"])
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(
             f"{path} is not whole JSON with LEAF's `user_data`, and in that `x` and `y` with rows "
             f"of equal length ({error!r:.100})."

@@ -73,7 +73,7 @@ def read_json(path: Path, keys: Collection[str] = ()) -> dict[str, Any]:
     """Reads a JSON file that a run or a sweep wrote, and that must have these keys."""
     try:
         content = dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError) as error:
+    except (FileNotFoundError, ValueError, TypeError, RecursionError) as error:
         raise damaged(path) from error
     return with_keys(path, content, keys)
 
