@@ -58,18 +58,17 @@ def split(
     Raises:
         InputError: If a setting or the data cannot be used.
     """
-    with user_code.frozen(), user_code.exit_is_failure():
+    given = Given(data, model)
+    with user_code.frozen(), user_code.exit_is_failure(), Resources(given) as resources:
         tables = experiment_file.load(experiment, overrides)
         if tables.pop("sweep", None) is not None:
             fraction = settings.VALIDATION_FRACTION_IN_SWEEPS
             tables.setdefault("data", {}).setdefault("validation_fraction", fraction)
         if model is None and tables.get("model", {}).get("name") == names.FROM_PYTHON:
             del tables["model"]  # A run's folder records what the model implied.
-        given = Given(data, model)
         parsed = settings.Experiment.parse(given.load_experiment(tables, None, None))
-        with Resources(given) as resources:
-            resolved, found = resources.split(parsed)
-            table_rows = resources.data.examples(resolved).table_rows
+        resolved, found = resources.split(parsed)
+        table_rows = resources.data.examples(resolved).table_rows
     for note in splitting.unused_keys(parsed.data, resolved):
         log.warning(note)
 

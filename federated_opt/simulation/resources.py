@@ -20,7 +20,7 @@ from federated_opt.simulation.given import Given
 from federated_opt.simulation.round import cohorts
 from federated_opt.simulation.scoring.batch_scores import ScoringGraphs
 from federated_opt.simulation.scoring.evaluator import Evaluator
-from federated_opt.simulation.tasks import feeding, implied_settings, models
+from federated_opt.simulation.tasks import feeding, global_seeds, implied_settings, models
 from federated_opt.simulation.tasks.data_shape import DataShape
 from federated_opt.simulation.tasks.task_pool import TaskPool
 
@@ -29,7 +29,9 @@ _SAMPLE = 64  # Rows on which a model is tried.
 
 
 class Resources(contextlib.ExitStack):
-    """Sharing them never changes a result. Closing them stops the engines' services.
+    """Sharing them never changes a result.
+
+    Closing them stops the engines' services, and puts the caller's global seeds back.
 
     Attributes:
         given: What stands in for the experiments' names.
@@ -40,6 +42,7 @@ class Resources(contextlib.ExitStack):
 
     def __init__(self, given: Given | None = None) -> None:
         super().__init__()
+        self.enter_context(global_seeds.restorer())
         self.given = given or Given()
         self.data = DataStore(self.given.data)
         self.host = self.enter_context(Host())

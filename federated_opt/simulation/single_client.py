@@ -20,7 +20,7 @@ from federated_opt.simulation.data import arrays, labels, nests
 from federated_opt.simulation.data.examples import Encoded
 from federated_opt.simulation.experiment import names, seeds, settings
 from federated_opt.simulation.round import cohorts
-from federated_opt.simulation.tasks import feeding, implied_settings, keras_losses
+from federated_opt.simulation.tasks import feeding, global_seeds, implied_settings, keras_losses
 from federated_opt.simulation.tasks.data_shape import DataShape
 from federated_opt.simulation.tasks.keras_task import KerasTask
 from federated_opt.simulation.tasks.model_call import ModelCall
@@ -45,6 +45,7 @@ class ClientResult:
     state: Any = dataclasses.field(repr=False)
 
 
+@global_seeds.kept()
 def train_client(
     model: Any,
     optimizer: Optimizer,
