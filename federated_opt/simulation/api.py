@@ -76,6 +76,7 @@ def run(
     engine: str | None = None,
     out: str | os.PathLike[str] | None = None,
     data: Any = None,
+    validation_data: Any = None,
     model: Callable[..., Any] | None = None,
     client_optimizer: Optimizer | None = None,
     server_optimizer: Optimizer | None = None,
@@ -96,6 +97,8 @@ def run(
         data: In place of `data.source`: `(x, y)` or `(x, y, sample_weight)`, such tuples by client
             in a list or a dictionary, a `ClientData`, or a train and test pair of any of those; a
             DataFrame; or a dictionary of arrays as in an NPZ file.
+        validation_data: In place of `data.validation_path`: the validation rows, in a form that
+            `data` takes, without a test set.
         model: In place of `model.name`: a function that returns a new Keras model. It takes no
             arguments, or `(input_shape, num_outputs)`.
         client_optimizer: In place of the optimizer in `[client]`.
@@ -110,7 +113,9 @@ def run(
     Raises:
         InputError: If a setting, the data or the folder cannot be used.
     """
-    given = Given(data, model, client_optimizer, server_optimizer, algorithm, aggregator)
+    given = Given(
+        data, model, client_optimizer, server_optimizer, algorithm, aggregator, validation_data
+    )
     folder = None if out is None else Path(out)
     with user_code.frozen(), Resources(given) as resources:
         with user_code.exit_is_failure():

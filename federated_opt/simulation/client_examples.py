@@ -29,7 +29,7 @@ class ClientExamples:
         validation: Its part of the validation set.
         test: Its part of the test set.
         rows: For each of those names, the positions of the examples in your data, counted from 0.
-            The rows of a separate test set follow the training rows.
+            After the training rows come those of a separate validation set, and then of a test set.
     """
 
     train: tuple[Any, ...] = dataclasses.field(repr=False)
@@ -43,25 +43,28 @@ def split(
     *,
     overrides: Mapping[str, Any] | None = None,
     data: Any = None,
+    validation_data: Any = None,
     model: Callable[..., Any] | None = None,
 ) -> dict[str | None, ClientExamples]:
     """Returns each client's training, validation and test examples, by the client's name.
 
-    Test rows whose owner is not known stand under `None`.
+    Held-out rows whose owner is not known stand under `None`.
 
     Args:
         experiment: As for `run`. With a `[sweep]` table, this is the split of its first seed.
         overrides: As for `run`.
         data: As for `run`.
+        validation_data: As for `run`.
         model: As for `run`. It matters only if its loss shows whole numbers to be quantities.
 
     Raises:
         InputError: If a setting or the data cannot be used.
     """
-    given = Given(data, model)
+    given = Given(data, model, validation_data=validation_data)
     with user_code.frozen(), user_code.exit_is_failure(), Resources(given) as resources:
         tables = experiment_file.load(experiment, overrides)
-        if tables.pop("sweep", None) is not None:
+        is_sweep = tables.pop("sweep", None) is not None
+        if is_sweep and not given.has_validation(settings.Experiment.parse(tables).data):
             fraction = settings.VALIDATION_FRACTION_IN_SWEEPS
             tables.setdefault("data", {}).setdefault("validation_fraction", fraction)
         if model is None and tables.get("model", {}).get("name") == names.FROM_PYTHON:
@@ -75,7 +78,7 @@ def split(
     by_set = {name: found.held_out_by_client(name) for name in _SETS[1:]}
     by_set["train"] = {client: found.rows_of(client) for client in range(found.num_clients)}
     owners: dict[int, str | None] = dict(enumerate(found.client_names))
-    owners.update({NO_OWNER: None} if NO_OWNER in by_set["test"] else {})
+    owners.update({NO_OWNER: None} if any(NO_OWNER in own for own in by_set.values()) else {})
     result = {}
     for client, name in owners.items():
         rows = {part: by_set[part].get(client, np.zeros(0, np.int32)) for part in _SETS}

@@ -55,7 +55,7 @@ class Shipment(NamedTuple):
 
         from federated_opt.simulation import own_code
 
-        given = dataclasses.replace(resources.given, data=None)
+        given = dataclasses.replace(resources.given, data=None, validation_data=None)
         precision = tf.keras.backend.floatx(), tf.keras.mixed_precision.global_policy().name
         return cls(
             resources.data.loaded, given, own_code.registered(experiments, given), *precision

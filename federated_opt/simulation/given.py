@@ -19,7 +19,7 @@ BASES: dict[str, type[RoundPart]] = {"algorithm": Algorithm, "aggregator": Aggre
 
 @dataclasses.dataclass(frozen=True)
 class Given:
-    """Each field is called after the table whose choice it replaces."""
+    """Each field but `validation_data` is called after the table whose choice it replaces."""
 
     data: Any = None
     model: Callable[..., Any] | None = None
@@ -27,10 +27,16 @@ class Given:
     server: Optimizer | None = None
     algorithm: Algorithm | None = None
     aggregator: Aggregator | None = None
+    validation_data: Any = None
 
     def __post_init__(self) -> None:
         if tff_aggregator.is_factory(self.aggregator):
             vars(self)["aggregator"] = tff_aggregator.with_fingerprint(self.aggregator)
+
+    def has_validation(self, data: settings.Data) -> bool:
+        """Returns whether there are validation rows: drawn, read from a path, or given."""
+        is_named = bool(data.validation_fraction or data.validation_path)
+        return is_named or self.validation_data is not None
 
     def load_experiment(
         self,
@@ -45,6 +51,8 @@ class Given:
         settings.Experiment.parse({k: v for k, v in tables.items() if k != "sweep"})
         _record_function(tables, "data", self.data, "data.source", "data.path")
         _record_function(tables, "model", self.model, "model.name")
+        if self.validation_data is not None and tables.get("data", {}).pop("validation_path", None):
+            log.warning("`data.validation_path` is not used: `validation_data=` takes its place.")
         for role in settings.ROLES:
             if (optimizer := getattr(self, role)) is not None:
                 _check_optimizer(tables, role, optimizer)

@@ -6,12 +6,9 @@ import functools
 from collections.abc import Callable
 
 import joblib
-import numpy as np
 
 from federated_opt.core.cache import Cache
-from federated_opt.core.errors import log
 from federated_opt.learning.round.task import Inputs
-from federated_opt.simulation.data import nests
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.data.store import DataStore
 from federated_opt.simulation.engines.engine import Host
@@ -20,12 +17,17 @@ from federated_opt.simulation.given import Given
 from federated_opt.simulation.round import cohorts
 from federated_opt.simulation.scoring.batch_scores import ScoringGraphs
 from federated_opt.simulation.scoring.evaluator import Evaluator
-from federated_opt.simulation.tasks import feeding, global_seeds, implied_settings, models
+from federated_opt.simulation.tasks import (
+    data_checks,
+    feeding,
+    global_seeds,
+    implied_settings,
+    models,
+)
 from federated_opt.simulation.tasks.data_shape import DataShape
 from federated_opt.simulation.tasks.task_pool import TaskPool
 
 _MODELS_KEPT = 8
-_SAMPLE = 64  # Rows on which a model is tried.
 
 
 class Resources(contextlib.ExitStack):
@@ -44,11 +46,11 @@ class Resources(contextlib.ExitStack):
         super().__init__()
         self.enter_context(global_seeds.restorer())
         self.given = given or Given()
-        self.data = DataStore(self.given.data)
+        self.data = DataStore(self.given.data, self.given.validation_data)
         self.host = self.enter_context(Host())
         self.cores = joblib.cpu_count()  # This respects affinity and container quotas.
         self._task_pools, self._evaluators = Cache(_MODELS_KEPT), Cache(_MODELS_KEPT)
-        self._implied, self._usable = Cache(_MODELS_KEPT), Cache(_MODELS_KEPT)
+        self._implied = Cache(_MODELS_KEPT)
         self._inputs, self._draws = Cache(_MODELS_KEPT), Cache(_MODELS_KEPT)
 
     def for_thread(self, cores: int) -> "Resources":
@@ -69,15 +71,11 @@ class Resources(contextlib.ExitStack):
         )
         keys = dataclasses.replace(experiment.data, **implied)
         data = self.data.split(keys, experiment.seed, experiment.model.weights)
-        if not data.encoded.is_finite.all():
-            # Keeping the split beside its result stops its id from being reused.
-            key = id(data), repr(experiment.model)
-            _, data = self._usable.get(key, lambda: (data, self._usable_rows(experiment, data)))
         return self.data.resolve(keys), data
 
     def tasks(self, experiment: settings.Experiment, data: FederatedData) -> TaskPool:
         """Returns the model with its threads, of which there are no more than a cohort can use."""
-        shape, chosen = DataShape.of(data.encoded, data.classes), experiment.model
+        shape, chosen = DataShape.of(data.encoded, data.classes, data.train_size), experiment.model
         threads = min(
             experiment.threads or self.cores, experiment.clients_per_round, data.num_clients
         )
@@ -115,28 +113,14 @@ class Resources(contextlib.ExitStack):
     def evaluator(
         self, experiment: settings.Experiment, data: FederatedData, tasks: TaskPool
     ) -> Evaluator:
-        """Returns what scores these tasks' weights on this data."""
+        """Returns what scores these tasks' weights on this data, unless they cannot take it."""
         graphs = self.host.graphs.get(
             ("scoring", tasks), lambda: ScoringGraphs(tasks, experiment.model)
         )
-        # The evaluator holds the data, which stops the data's id from being reused.
-        return self._evaluators.get(
-            (graphs, id(data), experiment.client.batch_size),
-            lambda: Evaluator(graphs, experiment, data, self.data.input_tensors(data.encoded)),
-        )
 
-    def _usable_rows(self, experiment: settings.Experiment, data: FederatedData) -> FederatedData:
-        """Leaves rows with NaN or infinity out of evaluation, unless the model deals with them."""
-        rows = np.flatnonzero(~data.encoded.is_finite)
-        if not models.is_built_in(experiment.model):
-            tasks = self.tasks(experiment, data)
-            examples = feeding.training_rows(data, tasks.task.plan, experiment.model.class_weight)
-            sample = nests.take(examples, rows[:: 1 + len(rows) // _SAMPLE])
-            if tasks.task.can_learn_from(tasks.initial_weights(experiment.seed), sample):
-                return data
-        log.warning(
-            "%d examples hold NaN or infinity. Evaluation skips them, and their clients will be "
-            "dropped.",
-            len(rows),
-        )
-        return data.without_non_finite()
+        def make() -> Evaluator:
+            data_checks.check(self.data.examples(experiment.data), data, tasks, experiment)
+            return Evaluator(graphs, experiment, data, self.data.input_tensors(data.encoded))
+
+        # The evaluator holds the data, which stops the data's id from being reused.
+        return self._evaluators.get((graphs, id(data), experiment.client.batch_size), make)

@@ -213,13 +213,46 @@ def test_train_client_takes_a_compiled_loss_nests_and_weights():
     assert_close(result.weights, expected.get_weights(), 1e-5)
 
 
-def test_rows_with_nan_are_skipped_though_a_relu_hides_it(caplog):
-    x = np.where(np.arange(64)[:, None] % 8, X, np.nan)
-    result = run(
-        ((X, CLASS), (x, CLASS)), lambda: stack((4,), layers.Dense(64, "relu"), layers.Dense(3))
-    )
-    assert sum(client["test_examples"] for client in result.clients) == 56
-    assert "8 examples hold NaN" in caplog.text
+def test_held_out_nan_is_refused_though_a_relu_hides_it():
+    x = np.where(np.arange(64)[:, None] == 9, np.nan, X)
+    with pytest.raises(fo.InputError, match=r"`x` has NaN at \[9, 0\] of the test set"):
+        run(
+            ((X, CLASS), (x, CLASS)), lambda: stack((4,), layers.Dense(64, "relu"), layers.Dense(3))
+        )
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "message"),
+    [
+        (
+            0,
+            np.nan,
+            r"`x` has NaN at \[43, 0\] of the training set, which is \[3, 0\] of client 'b'",
+        ),
+        (0, 1e300, "`x` has infinity, in float32, at"),
+        (1, np.nan, r"`y` has NaN at .*\[3\] of client 'b'. NaN and infinity are no classes"),
+        (2, np.inf, r"`sample_weight` has infinity.*\[3\] of client 'b'"),
+    ],
+)
+def test_nan_is_refused_with_its_client_and_place(part, value, message):
+    arrays = [np.array(array, float) for array in (X, CLASS, WEIGHT)]
+    arrays[part][43] = value
+    clients = {"a": tuple(a[:40] for a in arrays), "b": tuple(a[40:] for a in arrays)}
+    with pytest.raises(fo.InputError, match=message):
+        run(clients)
+
+
+def test_every_row_with_nan_is_tried_on_a_model_that_masks_some():
+    def model():
+        masking = layers.Lambda(lambda x: tf.where(tf.math.is_nan(x), 0.0, x))
+        return stack((4,), masking, layers.Dense(3))
+
+    x, y = np.tile(X, (10, 1)), np.tile(CLASS, 10)
+    x[:, 0] = np.nan
+    assert np.isfinite(run((x, y), model).metrics["test_loss"])
+    x[601, 0] = np.inf
+    with pytest.raises(fo.InputError, match=r"infinity, in float32, at \[601, 0\]"):
+        run((x, y), model)
 
 
 @pytest.mark.tff

@@ -8,14 +8,12 @@ import numpy as np
 
 from federated_opt.core.errors import InputError
 from federated_opt.simulation.data import arrays, examples, limits
-from federated_opt.simulation.data.examples import Examples
 from federated_opt.simulation.data.nests import Nest
-from federated_opt.simulation.experiment import settings
 
 
-def load_npz(data: settings.Data) -> Examples:
-    """Loads a file saved by `np.savez`, with the arrays that `from_mapping` takes."""
-    return arrays.from_mapping(_read_file(data.path, "npz"), data.task)
+def load_npz(path: str | None, key: str = "data.path") -> dict[str, np.ndarray]:
+    """Loads a file saved by `np.savez`."""
+    return _read_file(path, "npz", key)
 
 
 def load_inputs(path: Path) -> Nest:
@@ -27,8 +25,8 @@ def load_inputs(path: Path) -> Nest:
     return named
 
 
-def _read_file(name: str | None, kind: str) -> dict[str, np.ndarray]:
-    path = examples.existing_file(name, kind, limits.MAX_BYTES)
+def _read_file(name: str | None, kind: str, key: str = "data.path") -> dict[str, np.ndarray]:
+    path = examples.existing_file(name, kind, limits.MAX_BYTES, key)
     try:
         if kind == "npy":
             return {"x": np.load(path, allow_pickle=False)}

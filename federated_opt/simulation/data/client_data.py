@@ -53,7 +53,8 @@ def load_tff(data: settings.Data) -> Examples:
     if module_name == "cifar100":
         other_label = "label" if data.label == "coarse_label" else "coarse_label"
         data = dataclasses.replace(data, drop=[other_label])
-    return from_client_data(train, test, data)
+    sets = read_sets(train, test, data)
+    return arrays.from_sets(sets, data.task, is_feature_table=is_feature_table(sets["train"]["x"]))
 
 
 def _download(module: Any, arguments: Mapping[str, Any], data: settings.Data) -> tuple[Any, Any]:
@@ -76,19 +77,20 @@ def _download(module: Any, arguments: Mapping[str, Any], data: settings.Data) ->
         raise InputError(f"Could not download {data.source}: {error}") from error
 
 
-def from_client_data(train: Any, test: Any, data: settings.Data) -> Examples:
+def read_sets(train: Any, test: Any, data: settings.Data) -> dict[str, arrays.ExampleSet]:
     """Reads every client into memory."""
     holds_out_rows = data.holdout != "clients" and (
         bool(data.validation_fraction) or (test is None and data.test_fraction != 0)
     )
-    sets = [_read(train, data, holds_out_rows)]
-    if test is not None:
-        sets.append(_read(test, data, holds_out_rows=False))
-    x = sets[0]["x"]
-    is_table = isinstance(x, Mapping) and all(
+    sets = {"train": _read(train, data, holds_out_rows)}
+    return sets if test is None else {**sets, "test": _read(test, data, holds_out_rows=False)}
+
+
+def is_feature_table(x: Nest) -> bool:
+    """Returns whether the elements' features are numbers by name."""
+    return isinstance(x, Mapping) and all(
         isinstance(array, np.ndarray) and array.dtype.kind in "biuf" for array in x.values()
     )
-    return arrays.from_sets(sets, data.task, is_feature_table=is_table)
 
 
 def _read(client_data: Any, data: settings.Data, holds_out_rows: bool) -> arrays.ExampleSet:

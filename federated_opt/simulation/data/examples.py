@@ -16,6 +16,7 @@ from federated_opt.simulation.data import nests
 from federated_opt.simulation.data.nests import Nest
 
 NO_OWNER = -1
+HELD_OUT = ("validation", "test")
 _CLIENTS_IN_SUMMARY = 100
 
 
@@ -50,8 +51,7 @@ class Encoded:
         """Which rows hold neither NaN nor infinity."""
         arrays = tf.nest.flatten([self.y, self.x, self.targets, self.sample_weight])
         numbers = (array.reshape(len(array), -1) for array in arrays if array.dtype.kind != "S")
-        with np.errstate(invalid="ignore"):
-            return np.isfinite(sum(array.sum(1, np.float64) for array in numbers))
+        return np.all([np.isfinite(array).all(1) for array in numbers], axis=0)
 
     @property
     def target_scale(self) -> float:
@@ -76,9 +76,9 @@ class Examples:
         labels: As `Encoded.y`, but never standardized.
         classes: The name of each class. `None` means regression.
         encode: Returns every row as numbers, fitting only on the training rows it is given.
-        clients: The index in `client_names` of each row's client, if the data has its own clients.
-        test_size: The number of rows at the end that are the source's own test set.
-        test_clients: Like `clients` for those rows, if their owners are known.
+        clients: The index in `client_names` of each training row's client, if the data names them.
+        held_out: The source's own validation and test sets, whose rows follow the training rows in
+            that order. Each is like `clients`, with `NO_OWNER` where a row's client is not known.
         are_whole_numbers: Whether the labels could be classes or a quantity, and no key said which.
         question: What to ask then, unless the model shows which. Without it, they are classes.
         table_rows: For a table, each example's position among its rows.
@@ -90,12 +90,16 @@ class Examples:
     encode: Callable[[np.ndarray], Encoded]
     clients: np.ndarray | None = None
     client_names: list[str] = dataclasses.field(default_factory=list)
-    test_size: int = 0
-    test_clients: np.ndarray | None = None
+    held_out: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     are_whole_numbers: bool = False
     question: str | None = None
     table_rows: np.ndarray | None = None
     own_keys: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def train_size(self) -> int:
+        """The number of rows before its own held-out sets. Only these may shape the model."""
+        return len(self.labels) - sum(map(len, self.held_out.values()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +111,7 @@ class FederatedData:
     Attributes:
         client_names: The clients that train, and then those that have held-out rows only.
         owners: For each set in `held_out`, each row's index in `client_names`, or `NO_OWNER`.
-        skips_non_finite: Whether rows with NaN or infinity are left out of evaluation.
+        train_size: As in `Examples`.
     """
 
     encoded: Encoded
@@ -117,7 +121,7 @@ class FederatedData:
     client_names: list[str]
     held_out: dict[str, np.ndarray]
     owners: dict[str, np.ndarray]
-    skips_non_finite: bool = False
+    train_size: int
 
     @property
     def num_clients(self) -> int:
@@ -131,20 +135,9 @@ class FederatedData:
         """Returns the split for training on all clients' examples together."""
         return dataclasses.replace(self, offsets=self.offsets[[0, -1]])
 
-    def without_non_finite(self) -> "FederatedData":
-        """Returns the split for a model that cannot take NaN or infinity."""
-        kept = {name: self.encoded.is_finite[rows] for name, rows in self.held_out.items()}
-        names = [name for name in kept if kept[name].any()]
-        return dataclasses.replace(
-            self,
-            held_out={name: self.held_out[name][kept[name]] for name in names},
-            owners={name: self.owners[name][kept[name]] for name in names},
-            skips_non_finite=True,
-        )
-
     def to_evaluate(self, rows: np.ndarray) -> np.ndarray:
-        """Returns those of the rows on which the model can be scored."""
-        return rows[self.encoded.is_finite[rows]] if self.skips_non_finite else rows
+        """Returns the rows as they are."""
+        return rows
 
     def held_out_by_client(self, name: str) -> dict[int, np.ndarray]:
         """Returns the row numbers of a held-out set, for each owner that has any."""
@@ -208,7 +201,8 @@ class FederatedData:
     def fingerprint(self) -> str:
         """Returns a hash of everything that training and evaluation read."""
         encoded = self.encoded
-        # Stored hashes are of features side by side, in 32 bits, and of one target as `y` alone.
+        # Stored hashes are of features side by side, in 32 bits, of one target as `y` alone, and of
+        # the numbers of finite held-out rows.
         x = narrowed(joined_features(encoded.x)) if encoded.is_feature_table else encoded.x
         if (
             isinstance(x, np.ndarray)
@@ -218,7 +212,8 @@ class FederatedData:
             x = x.astype(np.float32)
         targets = () if nests.is_single(encoded.targets) else encoded.targets
         arrays = tf.nest.flatten([x, encoded.y, self.client_rows, self.offsets])
-        arrays += self.without_non_finite().held_out.values()
+        finite = (rows[encoded.is_finite[rows]] for rows in self.held_out.values())
+        arrays += [rows for rows in finite if len(rows)]
         arrays += tf.nest.flatten([targets, encoded.sample_weight])
         return digest(arrays, (self.classes, encoded.preprocessing))
 
@@ -254,12 +249,12 @@ def quantile_bins(targets: np.ndarray, bins: int) -> np.ndarray:
     return np.argsort(np.argsort(targets[:, 0], kind="stable")) * bins // len(targets)
 
 
-def existing_file(path: str | None, source: str, max_bytes: int) -> Path:
-    """Returns `data.path`, checked to be a file that is neither empty nor too large."""
+def existing_file(path: str | None, source: str, max_bytes: int, key: str = "data.path") -> Path:
+    """Returns the path in `key`, checked to be a file that is neither empty nor too large."""
     if path is None:
-        raise InputError(f"The {source} source needs `data.path`.")
+        raise InputError(f"The {source} source needs `{key}`.")
     if not Path(path).is_file():
-        raise InputError(f"There is no file {path}; check `data.path`.")
+        raise InputError(f"There is no file {path}; check `{key}`.")
     size = Path(path).stat().st_size
     if size == 0:
         raise InputError(f"{path} is empty.")

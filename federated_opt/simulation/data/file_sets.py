@@ -1,14 +1,40 @@
 """The files that a path stands for, and the clients that they are named after."""
 
 import glob
+import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePath
 
 from federated_opt.core.errors import InputError, listing, log
+from federated_opt.simulation.experiment import settings
+
+# The key of each set. A file that several of them name belongs to the last.
+KEYS = {"train": "data.path", "validation": "data.validation_path", "test": "data.test_path"}
 
 
-def find(key: str, name: str | None, is_wanted: Callable[[PurePath], bool]) -> list[Path]:
+def places(data: settings.Data) -> dict[str, str | None]:
+    """Returns the path of the training set, and of each held-out set that has one."""
+    paths = zip(KEYS, (data.path, data.validation_path, data.test_path), strict=True)
+    return {name: path for name, path in paths if path is not None or name == "train"}
+
+
+def find_sets(
+    named: Mapping[str, str | None], is_wanted: Callable[[PurePath], bool]
+) -> dict[str, list[Path]]:
+    """Returns the files of each of `places`, with no file in two sets."""
+    found = {name: _find(KEYS[name], named[name], is_wanted) for name in KEYS if name in named}
+    for name, later in itertools.combinations(found, 2):
+        taken = {path.resolve() for path in found[later]}
+        found[name] = [path for path in found[name] if path.resolve() not in taken]
+        if not found[name]:
+            raise InputError(
+                f"`{KEYS[later]}` names every file of `{KEYS[name]}`; they must differ."
+            )
+    return found
+
+
+def _find(key: str, name: str | None, is_wanted: Callable[[PurePath], bool]) -> list[Path]:
     """Returns a file, the wanted files in a folder, or the files that fit a pattern, in order."""
     if name is None:
         raise InputError(f"This source needs `{key}`.")
@@ -32,12 +58,11 @@ def find(key: str, name: str | None, is_wanted: Callable[[PurePath], bool]) -> l
     return files
 
 
-def client_names(paths: Sequence[PurePath]) -> list[str]:
+def client_names(paths: Sequence[PurePath], set_name: str) -> list[str]:
     """Names each file's client, alike for `north_train.csv` and `north/test.csv.gz`."""
     stems = [re.sub(r"(?i)\.\w+(\.(gz|bz2|xz|zip))?$", "", path.name) for path in paths]
-    bare = [
-        re.sub(r"(?i)^(train(ing)?|test)[-_. ]|[-_. ](train(ing)?|test)$", "", s) for s in stems
-    ]
+    word = "(val|valid|validation)" if set_name == "validation" else "(train(ing)?|test)"
+    bare = [re.sub(rf"(?i)^{word}[-_. ]|[-_. ]{word}$", "", stem) for stem in stems]
     folders = [path.parent.name for path in paths]
     first_of: dict[PurePath, PurePath] = {}
     for path, stem in zip(paths, stems, strict=True):

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from federated_opt.core.errors import InputError, listing, log
 from federated_opt.core.validation import between, check
-from federated_opt.simulation.data import arrays, limits
+from federated_opt.simulation.data import arrays, file_sets, limits
 from federated_opt.simulation.data.examples import Examples
 from federated_opt.simulation.experiment import settings
 
@@ -23,31 +23,26 @@ _GREY, _DEEP_GREY = ("1", "L", "LA"), ("I", "I;16", "I;16B")
 
 
 def load(data: settings.Data) -> Examples:
-    """Loads the images as `uint8`, with three channels unless all are grey."""
+    """Loads the images as `uint8`, with three channels unless all in training are grey."""
     if data.path is None:
         raise InputError("The images source needs `data.path`.")
-    test = None if data.test_path is None else Path(data.test_path)
-    sets = [_files("data.path", Path(data.path), test)]
-    if test is not None:
-        sets.append(_files("data.test_path", test, None))
-    paths = [path for files in sets for path in files]
-    shape = _common_shape(paths, data.image_size)
+    roots = {name: Path(str(path)) for name, path in file_sets.places(data).items()}
+    resolved = {root.resolve() for root in roots.values()}
+    if len(resolved) < len(roots):
+        raise InputError(f"The folders in {listing(map(file_sets.KEYS.get, roots))} must differ.")
+    found = {name: _files(file_sets.KEYS[name], root, resolved) for name, root in roots.items()}
+    paths = [path for files in found.values() for path in files]
+    shape = _common_shape(paths, found["train"], data.image_size)
     _check_size(len(paths), shape)
 
-    named: dict[str, Any] = {}
-    for files, ending in zip(sets, ("", "_test"), strict=False):
-        named["x" + ending] = read(list(files), shape)
-        named["y" + ending] = [folders[-1] for folders in files.values()]
-        if len(next(iter(files.values()))) > 1:
-            named["client" + ending] = [folders[0] for folders in files.values()]
-    if named["x"].max() < _DARK:
+    sets = {}
+    for name, files in found.items():
+        folders = np.array(list(files.values()))
+        owners = {"client": folders[:, 0]} if folders.shape[1] > 1 else {}
+        sets[name] = {"x": read(list(files), shape), "y": folders[:, -1], **owners}
+    if sets["train"]["x"].max() < _DARK:
         log.warning("The images are nearly black. Those of 16 bits are taken to use all 16.")
-    if unknown := set(named.get("y_test", ())) - set(named["y"]):
-        log.warning(
-            "The test images have classes that training lacks: %s.", listing(sorted(unknown))
-        )
-    named = {key: np.asarray(value) for key, value in named.items()}
-    return arrays.from_mapping(named, "classification")
+    return arrays.from_sets(sets, "classification")
 
 
 def read(paths: Sequence[Path], shape: Sequence[int]) -> np.ndarray:
@@ -87,7 +82,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         ) from error
 
 
-def _files(key: str, root: Path, left_out: Path | None) -> dict[Path, tuple[str, ...]]:
+def _files(key: str, root: Path, left_out: set[Path]) -> dict[Path, tuple[str, ...]]:
     """Returns each image with the folders that it lies in below `root`."""
     if not root.is_dir():
         raise InputError(f"There is no folder {root}; check `{key}`.")
@@ -97,7 +92,7 @@ def _files(key: str, root: Path, left_out: Path | None) -> dict[Path, tuple[str,
             name
             for name in inner
             if not name.startswith((".", "__MACOSX"))
-            and (left_out is None or Path(folder, name).resolve() != left_out.resolve())
+            and Path(folder, name).resolve() not in left_out
         )
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
             if is_image(path):
@@ -120,13 +115,15 @@ def _files(key: str, root: Path, left_out: Path | None) -> dict[Path, tuple[str,
     return files
 
 
-def _common_shape(paths: Sequence[Path], size: Sequence[Any] | None) -> tuple[int, ...]:
+def _common_shape(
+    paths: Sequence[Path], train: Container[Path], size: Sequence[Any] | None
+) -> tuple[int, ...]:
     sizes, is_grey = {}, True
     for path in paths:
         with _opened(path) as image:
             is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
             sizes[image.size if is_turned else image.size[::-1]] = path
-            is_grey &= image.mode in (*_GREY, *_DEEP_GREY)
+            is_grey &= path not in train or image.mode in (*_GREY, *_DEEP_GREY)
     if size is None and len(sizes) > 1:
         examples = [f"{path} is {h} by {w}" for (h, w), path in list(sizes.items())[:2]]
         raise InputError(

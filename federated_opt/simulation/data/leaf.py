@@ -7,46 +7,54 @@ from typing import Any
 
 import numpy as np
 
-from federated_opt.core.errors import InputError
+from federated_opt.core.errors import InputError, log
 from federated_opt.simulation.data import arrays, file_sets, limits
 from federated_opt.simulation.data.examples import Examples
 from federated_opt.simulation.experiment import settings
 
 _MAX_FILE_BYTES = 2**30
 _CHARACTERS = 128  # ASCII. Any other character becomes 0.
+_Users = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 def load(data: settings.Data) -> Examples:
     """Loads a file, a folder of them, or LEAF's own folder that holds `train` and `test`."""
-    places = {"data.path": data.path, "data.test_path": data.test_path}
+    places = file_sets.places(data)
     if data.path is not None and Path(data.path, "train").is_dir():
-        places["data.path"] = str(Path(data.path, "train"))
-        if data.test_path is None and Path(data.path, "test").is_dir():
-            places["data.test_path"] = str(Path(data.path, "test"))
-    train, test = (
-        file_sets.find(key, place, lambda path: path.suffix.lower() == ".json")
-        if place or key == "data.path"
-        else []
-        for key, place in places.items()
-    )
-    taken = {path.resolve() for path in test}
-    if not (train := [path for path in train if path.resolve() not in taken]):
-        raise InputError("`data.test_path` names every file of `data.path`; they must differ.")
+        places["train"] = str(Path(data.path, "train"))
+        if Path(data.path, "test").is_dir():
+            places.setdefault("test", str(Path(data.path, "test")))
 
-    sets: list[dict[str, tuple[np.ndarray, np.ndarray]]] = []
+    sets: dict[str, _Users] = {}
     size = 0
-    for paths in filter(None, (train, test)):
-        sets.append({})
+    for name, paths in file_sets.find_sets(places, lambda p: p.suffix.lower() == ".json").items():
+        users = sets[name] = {}
         for path in paths:
             for user, own in _users(path):
-                if user in sets[-1]:
+                if user in users:
                     raise InputError(
                         f"{path} has the user {user!r}, as an earlier file does. Name any test "
                         "files in `data.test_path`."
                     )
-                sets[-1][user] = own
+                users[user] = own
                 limits.check_bytes("LEAF's examples", size := size + own[0].nbytes)
+    _leave_out_new_characters(sets)
     return arrays.from_clients(sets, data.task)
+
+
+def _leave_out_new_characters(sets: dict[str, _Users]) -> None:
+    """Text has rare characters, and a model has no output for one that training lacks."""
+    train, *held_out = sets.values()
+    if not all(x.dtype == np.int32 and y.dtype == "U1" for x, y in train.values() if len(y)):
+        return
+    known, count = list(set().union(*(np.unique(y) for _, y in train.values()))), 0
+    for users in held_out:
+        for user, (x, y) in users.items():
+            if y.dtype == "U1" and y.shape == x.shape[:1]:
+                kept = np.isin(y, known)
+                users[user], count = (x[kept], y[kept]), count + np.count_nonzero(~kept)
+    if count:
+        log.warning("Left out %d held-out rows whose next character no training row has.", count)
 
 
 def _users(path: Path) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:

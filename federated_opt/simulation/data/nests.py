@@ -102,11 +102,16 @@ def values_of(array: Any) -> Any:
     return array.values if isinstance(array, Padded) else array
 
 
-def concatenate(name: str, parts: Sequence[Nest], lengths_may_vary: bool = False) -> Nest:
-    """Puts the examples of several nests end to end."""
+def check_alike(name: str, parts: Sequence[Nest]) -> None:
+    """Refuses nests that differ in their keys, or in their number of arrays."""
     layouts = [map_arrays(lambda _: "array", part) for part in parts]
     if other := next((layout for layout in layouts if layout != layouts[0]), None):
         raise InputError(f"`{name}` is {layouts[0]!r} in one place and {other!r} in another.")
+
+
+def concatenate(name: str, parts: Sequence[Nest], lengths_may_vary: bool = False) -> Nest:
+    """Puts the examples of several nests end to end."""
+    check_alike(name, parts)
     return map_arrays(lambda *arrays: _concatenate(name, arrays, lengths_may_vary), *parts)
 
 

@@ -41,7 +41,12 @@ def resolve(data: settings.Data, source: Examples) -> settings.Data:
             raise InputError(
                 'data.holdout = "clients" needs data with its own clients; set `data.client`.'
             )
-    if not source.test_size:
+    if data.validation_fraction and "validation" in source.held_out:
+        raise InputError(
+            "`data.validation_fraction` would draw validation rows, and they are given already, "
+            "by `data.validation_path` or `validation_data=`. Remove one of the two."
+        )
+    if "test" not in source.held_out:
         defaults.update(test_fraction=0.2, test_seed=0)
     defaults.update(source.own_keys)
     given = {key: getattr(data, key) for key in KEYS if getattr(data, key) is not None}
@@ -77,21 +82,22 @@ def split(source: Examples, data: settings.Data, seed: int) -> FederatedData:
             f"The data has {len(source.client_names):,} clients, and the limit is "
             f"{settings.MAX_CLIENTS:,}."
         )
-    rows, test = np.split(np.arange(len(source.labels)), [len(source.labels) - source.test_size])
+    ends = np.cumsum([source.train_size, *map(len, source.held_out.values())])
+    rows, *own_sets = np.split(np.arange(len(source.labels)), ends[:-1])
     owners = np.zeros(len(rows), np.int64) if source.clients is None else source.clients
-    test_owners = np.full(len(test), examples.NO_OWNER)
-    if source.test_clients is not None:
-        test_owners = source.test_clients
+    held_out = {
+        name: (part, its_owners)
+        for part, (name, its_owners) in zip(own_sets, source.held_out.items(), strict=True)
+    }
     if data.test_fraction:
         rng = seeds.generator(data.test_seed or 0, seeds.Stream.TEST)
         held = _hold_out(owners, data.test_fraction, data.holdout, rng)
-        rows, owners, test, test_owners = rows[~held], owners[~held], rows[held], owners[held]
+        held_out["test"], rows, owners = (rows[held], owners[held]), rows[~held], owners[~held]
     if source.clients is None:
         owners = _partition(source, rows, data, seeds.generator(seed, seeds.Stream.PARTITION))
-        strata = _strata(source, slice(None))
-        rng = seeds.generator(seed, seeds.Stream.TEST_OWNERS)
-        test_owners = partitions.alike(strata[test], strata[rows], owners, rng)
-    held_out = {"test": (test, test_owners)} if len(test) else {}
+        for name, (part, _) in held_out.items():
+            rng = seeds.generator(seed, seeds.Stream.HELD_OUT_OWNERS)
+            held_out[name] = part, _owners_alike(source, part, rows, owners, rng)
     if data.validation_fraction:
         rng = seeds.generator(seed, seeds.Stream.VALIDATION)
         held = _hold_out(owners, data.validation_fraction, data.holdout, rng)
@@ -110,6 +116,7 @@ def split(source: Examples, data: settings.Data, seed: int) -> FederatedData:
         client_names=[names[client] for client in order],
         held_out={name: part.astype(np.int32) for name, (part, _) in held_out.items()},
         owners={name: new_number[its_owners] for name, (_, its_owners) in held_out.items()},
+        train_size=source.train_size,
     )
 
 
@@ -151,7 +158,20 @@ def _partition(
     return partitions.shards(labels, data.clients, data.shards_per_client, rng)
 
 
-def _strata(source: Examples, rows: np.ndarray | slice) -> np.ndarray:
+def _owners_alike(
+    source: Examples,
+    held: np.ndarray,
+    rows: np.ndarray,
+    owners: np.ndarray,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Deals held-out rows to the simulated clients that own the training `rows`."""
+    both, strata = np.union1d(rows, held), np.zeros(len(source.labels), np.int64)
+    strata[both] = _strata(source, both)
+    return partitions.alike(strata[held], strata[rows], owners, rng)
+
+
+def _strata(source: Examples, rows: np.ndarray) -> np.ndarray:
     """Returns each row's first class or, for regression, the decile of its first target."""
     labels = source.labels.reshape(len(source.labels), -1)[rows]
     return examples.quantile_bins(labels, 10) if source.classes is None else labels[:, 0]

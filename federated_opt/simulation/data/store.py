@@ -21,9 +21,9 @@ class DataStore:
         loaded: The examples loaded so far, by the settings that loaded them.
     """
 
-    def __init__(self, given: Any = None) -> None:
+    def __init__(self, given: Any = None, validation: Any = None) -> None:
         """Takes data from Python that stands in for the source that an experiment names."""
-        self._given = given
+        self._given, self._validation = given, validation
         self.loaded: dict[str, Examples] = {}
         self._splits, self._tensors = Cache(_SPLITS_KEPT), Cache(_SPLITS_KEPT)
 
@@ -31,7 +31,7 @@ class DataStore:
         """Loads the source."""
         key = sources.identity(data)
         if key not in self.loaded:
-            self.loaded[key] = sources.load(data, self._given)
+            self.loaded[key] = sources.load(data, self._given, self._validation)
         return self.loaded[key]
 
     def resolve(self, data: settings.Data) -> settings.Data:

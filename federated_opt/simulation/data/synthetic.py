@@ -46,6 +46,6 @@ def load(data: settings.Data) -> Examples:
         x = rng.normal(mean, spread, (size, _INPUTS)).astype(np.float32)
         y, cut = np.argmax(x @ model[:-1] + model[-1], axis=1), int(_TRAINING_SHARE * size)
         train[client], test[client] = (x[:cut], y[:cut]), (x[cut:], y[cut:])
-    loaded = arrays.from_clients([train, test], "classification")
+    loaded = arrays.from_clients({"train": train, "test": test}, "classification")
     classes = [str(number) for number in range(_CLASSES)]  # A draw may lack the last one.
     return dataclasses.replace(loaded, classes=classes, own_keys=keys)

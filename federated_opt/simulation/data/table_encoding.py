@@ -19,6 +19,7 @@ from federated_opt.simulation.experiment import settings
 Feature = Mapping[str, Any]
 _TRUTH_VALUES = {"false": 0.0, "true": 1.0}
 _ROUNDING = 1e-9
+_EXACT = 2**53  # Longer codes would be rounded to one value.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +145,7 @@ def numbers_in(frame: pd.DataFrame, separator: str, data: settings.Data) -> dict
     numbers = {}
     for name in frame:
         values = (
-            _numbers(texts[name], decimal)
+            numbers_of(texts[name], decimal)
             if name in texts
             else frame[name].to_numpy(float, na_value=np.nan)
         )
@@ -161,7 +162,7 @@ def encode_again(
     for name, day_first in {
         f["column"]: f["day_first"] for f in features if "calendar" in f
     }.items():
-        numbers[name] = _seconds(cells.Column(frame[name], data), data.day_first, day_first)
+        numbers[name] = seconds_in(cells.Column(frame[name], data), data.day_first, day_first)
     words = [name for name in frame if name not in numbers]
     categories = {name: cells.Column(frame[name], data).categories() for name in words}
     return _matrix(features, numbers, categories)
@@ -190,7 +191,10 @@ def _quantity(feature: Feature, values: np.ndarray) -> np.ndarray:
     return np.nan_to_num((values - feature["mean"]) / feature["scale"])
 
 
-def _seconds(column: cells.Column, day_first: bool | None, known: Mapping[str, bool]) -> np.ndarray:
+def seconds_in(
+    column: cells.Column, day_first: bool | None, known: Mapping[str, bool]
+) -> np.ndarray:
+    """Reads a column in which a model takes dates or times."""
     if not (is_present := column.is_present()).any():
         return np.full(len(is_present), np.nan)
     if moments := dates.read(column, day_first, known):
@@ -201,7 +205,8 @@ def _seconds(column: cells.Column, day_first: bool | None, known: Mapping[str, b
     )
 
 
-def _numbers(column: cells.Column, decimal: str | None) -> np.ndarray:
+def numbers_of(column: cells.Column, decimal: str | None) -> np.ndarray:
+    """Reads a column in which a model takes numbers."""
     if (values := column.numbers(decimal, may_be_left_out=False)) is not None:
         return values
     codes, words = column.categories()
@@ -217,13 +222,7 @@ def _indicators(
     column: str, codes: np.ndarray, names: list[str], known: Sequence[str | None]
 ) -> list[np.ndarray]:
     """Returns, for each known category or `None` for a missing cell, which rows have it."""
-    # Saving a table again turns the category 3 into 3.0 or True into 1, so values match too.
-    by_key = {_by_value(name): i for i, name in enumerate(known) if name is not None}
-    by_key.update({cells.category_key(name): i for i, name in enumerate(known)})
-    exact = {name: index for index, name in enumerate(known)}
-    matches = [
-        exact.get(n, by_key.get(cells.category_key(n), by_key.get(_by_value(n), -1))) for n in names
-    ]
+    matches = matching_categories(names, known)
     if unseen := [name for name, match in zip(names, matches, strict=True) if match < 0]:
         log.warning(
             "The column %r has categories that training did not: %s. They count as none of the "
@@ -231,14 +230,28 @@ def _indicators(
             column,
             listing(unseen, most=10),
         )
-    positions = np.array([*matches, by_key.get(None, -1)])[codes]
+    positions = np.array([*matches, known.index(None) if None in known else -1])[codes]
     return [positions == index for index in range(len(known))]
 
 
-def _by_value(name: str) -> float | str | None:
+def matching_categories(
+    names: Sequence[str], known: Sequence[str | None], merges: bool = True
+) -> list[int]:
+    """Returns each name's place among the known ones, or -1. `merges` ignores their spelling."""
+    matches: dict[str, int] = {}
+    # Saving a table again turns the category 3 into 3.0 or True into 1, so values match too.
+    keys: list[Any] = [_by_value, cells.category_key, str] if merges else [_by_value, str]
+    for key in keys:
+        places = {key(name): place for place, name in enumerate(known) if name is not None}
+        matches.update({name: places[key(name)] for name in names if key(name) in places})
+    return [matches.get(name, -1) for name in names]
+
+
+def _by_value(name: str) -> float | str:
     if name.casefold() in _TRUTH_VALUES:
         return _TRUTH_VALUES[name.casefold()]
     try:
-        return float(name.replace(",", "."))
+        value = float(name.replace(",", "."))
     except ValueError:
-        return cells.category_key(name)
+        return name
+    return value if abs(value) < _EXACT else name

@@ -1,10 +1,12 @@
 """Sorts a table's columns into numbers, moments and categories, and leaves out the useless ones."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 
 from federated_opt.core.errors import InputError, listing, log
-from federated_opt.simulation.data import cells, dates, identifiers, limits
+from federated_opt.simulation.data import cells, dates, identifiers, limits, table_encoding
 from federated_opt.simulation.experiment import settings
 
 MAX_CATEGORIES = 1_000
@@ -14,7 +16,7 @@ class Features:
     """The columns that have been added, by what they hold."""
 
     def __init__(self, categorical: set[str], kept: set[str], data: settings.Data) -> None:
-        self._categorical, self._kept, self._data = categorical, kept, data
+        self.categorical, self._kept, self._data = categorical, kept, data
         self.numbers: dict[str, np.ndarray] = {}
         self.moments: dict[str, dates.Moments] = {}
         self.categories: dict[str, tuple[np.ndarray, list[str]]] = {}
@@ -30,7 +32,7 @@ class Features:
         name, data = str(given.name), self._data
         if column is None:
             self._add_numbers(name, given.to_numpy(float, na_value=np.nan), files)
-        elif name in self._categorical:
+        elif name in self.categorical:
             self._add_words(column)
         elif not data.is_first_reader and (moments := dates.read(column, data.day_first, {})):
             self.moments[name] = moments
@@ -56,7 +58,7 @@ class Features:
         if self.moments:
             log.warning("Read as dates or times: %s.", listing(self.moments))
         sizes = {name: len(names) for name, (_, names) in self.categories.items()}
-        if guessed := [f"{n} ({size})" for n, size in sizes.items() if n not in self._categorical]:
+        if guessed := [f"{n} ({size})" for n, size in sizes.items() if n not in self.categorical]:
             log.warning("Read as categories: %s.", listing(guessed))
         orders = {
             order for moments in self.moments.values() for order in moments.day_first.values()
@@ -80,6 +82,22 @@ class Features:
                 )
         limits.check_bytes(f"{rows:,} rows of {width:,} encoded features", 4 * rows * width)
 
+    def extend(self, frame: pd.DataFrame, separator: str, decimal: str | None) -> None:
+        """Appends held-out rows, whose cells are read as the training rows' were."""
+        data = dataclasses.replace(self._data, decimal=decimal)
+        for name, values in table_encoding.numbers_in(
+            frame[[*self.numbers]], separator, data
+        ).items():
+            self.numbers[name] = np.concatenate([self.numbers[name], values])
+        for name, (seconds, orders) in self.moments.items():
+            more = table_encoding.seconds_in(
+                cells.Column(frame[name], data), data.day_first, orders
+            )
+            self.moments[name] = dates.Moments(np.concatenate([seconds, more]), orders)
+        for name, (codes, names) in self.categories.items():
+            more = codes_among(cells.Column(frame[name], data), names, data)
+            self.categories[name] = np.concatenate([codes, more]), names
+
     def _add_numbers(self, name: str, values: np.ndarray, files: np.ndarray) -> None:
         values = cells.known_numbers(name, values, self._data)
         may_go = name not in self._kept and not self._data.is_first_reader
@@ -96,3 +114,14 @@ class Features:
     def _add_words(self, column: cells.Column) -> None:
         column.note_merged_spellings()
         self.categories[column.name] = column.categories()
+
+
+def codes_among(column: cells.Column, names: list[str], data: settings.Data) -> np.ndarray:
+    """Returns each row's place in `names`, or -1 where missing. New names are appended."""
+    codes, own = column.categories()
+    places = table_encoding.matching_categories(own, names, data.merge_spellings is not False)
+    for index, name in enumerate(own):
+        if places[index] < 0:
+            places[index] = len(names)
+            names.append(name)
+    return np.array([*places, -1])[codes]

@@ -1,4 +1,4 @@
-"""Joins the files of `data.path` and `data.test_path` into one table."""
+"""Joins the files of each set, such as those of `data.path`, into one table."""
 
 import collections
 import re
@@ -19,51 +19,58 @@ MIXED = "mixed"
 
 
 class Joined(NamedTuple):
-    """All rows, with the test files' last.
+    """The rows of one set.
 
     Attributes:
         frame: Indexed by row number or, for several files, by file and row number.
         files: For each row, the number of its file.
-        training_files: How many of the files are not test files.
-        owners: The client that each file is named after, or `None` where the files are no clients.
+        owners: The client that each file is named after, or nothing where the files are no clients.
     """
 
     frame: pd.DataFrame
     separator: str
     files: np.ndarray
-    training_files: int = 1
-    owners: Sequence[str | None] = (None,)
-
-    @classmethod
-    def of_one(cls, frame: pd.DataFrame, separator: str = ",") -> "Joined":
-        return cls(frame, separator, np.zeros(len(frame), int))
+    owners: Sequence[str] = ()
 
 
-def read(data: settings.Data) -> Joined:
-    """Reads the files to train and test on."""
-    paths, test_paths = file_sets.find("data.path", data.path, table_formats.is_table), []
-    if data.test_path is not None:
-        test_paths = file_sets.find("data.test_path", data.test_path, table_formats.is_table)
-        taken = {path.resolve() for path in test_paths}
-        if not (paths := [path for path in paths if path.resolve() not in taken]):
-            raise InputError("`data.test_path` names every file of `data.path`; they must differ.")
-    train, room = _read_all(paths, data, table_formats.MAX_BYTES)
-    test, _ = _read_all(test_paths, data, room)
-    tables = {**train, **test}
+def read(data: settings.Data, given: Mapping[str, pd.DataFrame]) -> dict[str, Joined]:
+    """Reads the training set and any held-out sets. A given DataFrame takes the place of files."""
+    places = {name: path for name, path in file_sets.places(data).items() if name not in given}
+    paths = file_sets.find_sets(places, table_formats.is_table)
+    sets: dict[str, dict[PurePath, Table]] = {}
+    room = table_formats.MAX_BYTES
+    for name in file_sets.KEYS:
+        if name in given:
+            sets[name] = {
+                PurePath(f"the {name} set"): Table(table_formats.as_table(given[name], data))
+            }
+        elif name in paths:
+            sets[name], room = _read_all(paths[name], data, room)
+    tables, train = {path: one for own in sets.values() for path, one in own.items()}, sets["train"]
     _log_notes(tables)
     if len(tables) == 1:
-        return Joined.of_one(*next(iter(tables.values()))[:2])
+        frame, separator, _ = next(iter(tables.values()))
+        return {"train": Joined(frame, separator, np.zeros(len(frame), int))}
     if len(train) > 1 and (odd := [p.name for p in train if _is_named_as_held_out(p)]):
-        log.warning("Trained on, in spite of the name: %s. See `data.test_path`.", listing(odd, 5))
+        log.warning(
+            "Trained on, in spite of the name: %s. See `data.test_path` and "
+            "`data.validation_path`.",
+            listing(odd, 5),
+        )
 
     frames = _with_same_columns(tables, data)
-    separators = [table.separator for table in tables.values()]
-    places = [f"{p.parent.name}/{p.name}" for p in tables]
-    keys = places if len(set(places)) == len(places) else list(map(str, tables))
-    frame = _concatenate(dict(zip(keys, frames, strict=True)), separators, data)
-    files = np.repeat(np.arange(len(frames)), [len(one) for one in frames])
-    separator = separators[0] if len(set(separators)) == 1 else MIXED
-    return Joined(frame, separator, files, len(train), _owners(list(train), list(test), data))
+    keys = {path: str(PurePath(path.parent.name, path.name)) for path in tables}
+    keys = keys if len(set(keys.values())) == len(keys) else {path: str(path) for path in tables}
+    joined = {}
+    for name, own in sets.items():
+        separators = [table.separator for table in own.values()]
+        joined[name] = Joined(
+            _concatenate({keys[path]: frames[path] for path in own}, separators, data),
+            separators[0] if len(set(separators)) == 1 else MIXED,
+            np.repeat(np.arange(len(own)), [len(frames[path]) for path in own]),
+            _owners(list(train), list(own), name, data),
+        )
+    return joined
 
 
 def read_features(path: Path, wanted: Sequence[str], data: settings.Data) -> Table:
@@ -103,18 +110,20 @@ def _is_named_as_held_out(path: PurePath) -> bool:
     return bool(re.search(r"(?i)(^|[^a-z])(test|val|valid|validation)([^a-z]|$)", path.name))
 
 
-def _with_same_columns(tables: Mapping[PurePath, Table], data: settings.Data) -> list[pd.DataFrame]:
+def _with_same_columns(
+    tables: Mapping[PurePath, Table], data: settings.Data
+) -> dict[PurePath, pd.DataFrame]:
     """Spells each file's columns as the first file that has them does."""
     spellings: dict[str, str] = {}
-    frames = []
-    for frame, *_ in tables.values():
+    frames = {}
+    for path, (frame, *_) in tables.items():
         keys = column_names.numbered(map(column_names.fold, frame))
         names = [spellings.setdefault(key, name) for key, name in zip(keys, frame, strict=True)]
-        frames.append(frame.set_axis(names, axis=1))
+        frames[path] = frame.set_axis(names, axis=1)
     everything = list(spellings.values())
     needed = set(everything).difference(column_names.listed(data, "drop", everything))
     _, client = column_names.label_and_client(data, everything)
-    for path, frame in zip(tables, frames, strict=True):
+    for path, frame in frames.items():
         if lacking := needed.difference(frame, [client]):
             raise InputError(
                 f"{path} lacks columns that other files have: {listing(sorted(lacking))}. Add "
@@ -151,10 +160,11 @@ def _stack(frames: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     return stacked
 
 
-def _owners(train: list[PurePath], test: list[PurePath], data: settings.Data) -> list[str | None]:
+def _owners(
+    train: list[PurePath], own: list[PurePath], name: str, data: settings.Data
+) -> list[str]:
     if data.client is not None or len(train) == 1:
-        return [None] * (len(train) + len(test))
-    names, test_names = file_sets.client_names(train), file_sets.client_names(test)
-    # One file that is named after no client is everybody's test set.
-    are_owned = len(test) > 1 or not set(names).isdisjoint(test_names)
-    return [*names, *(name if are_owned else None for name in test_names)]
+        return []
+    names = file_sets.client_names(own, name)
+    # One file that is named after no client is everybody's held-out set.
+    return names if len(own) > 1 or names[0] in file_sets.client_names(train, "train") else []

@@ -44,20 +44,21 @@ def from_texts(train: Mapping[str, str], test: Mapping[str, str], length: int | 
     length = length or _SEQUENCE_LENGTH
     train = {name: text for name, text in train.items() if len(text) > 1}
     texts = [*train.values(), *test.values()]
-    alphabet = sorted(set().union(*texts))
+    alphabet = sorted(set().union(*train.values()))
     limits.check_classes("The text", len(alphabet))
     limits.check_bytes("The text", sum(8 * (len(text) + length) for text in texts))
     points = np.array([ord(character) for character in alphabet])
     inputs, labels = [], []
     for text in texts:
-        codes = np.searchsorted(points, np.frombuffer(text.encode("utf-32-le"), np.uint32))
+        own = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+        # A character that only the test text has is not scored, like padding.
+        codes = np.where(np.isin(own, points), np.searchsorted(points, own), -1)
         padding = (0, -len(codes[1:]) % length)
-        inputs.append(np.pad(codes[:-1], padding).reshape(-1, length))
+        inputs.append(np.pad(codes[:-1].clip(0), padding).reshape(-1, length))
         labels.append(np.pad(codes[1:], padding, constant_values=-1).reshape(-1, length))
     x, y = np.concatenate(inputs, dtype=np.int32), np.concatenate(labels, dtype=np.int32)
     index = {name: number for number, name in enumerate(dict.fromkeys([*train, *test]))}
     owners = np.repeat([index[name] for name in (*train, *test)], [len(rows) for rows in inputs])
     clients, test_clients = np.split(owners, [sum(map(len, inputs[: len(train)]))])
-    return Examples(
-        y, alphabet, Encoded(x, y), clients, list(index), len(test_clients), test_clients
-    )
+    held_out = {"test": test_clients} if len(test_clients) else {}
+    return Examples(y, alphabet, Encoded(x, y), clients, list(index), held_out)

@@ -22,7 +22,7 @@ def find(stored: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, str
         namesakes = [new for new in arrivals if PurePath(new).name == PurePath(old).name]
         if old not in new_paths and namesakes:
             moves[old] = max(namesakes, key=lambda new: _shared_ending(old, new))
-    for key in ("path", "test_path"):
+    for key in ("path", "test_path", "validation_path"):
         old_data, new_data = (tables.get("data", {}).get(key) for tables in (stored, current))
         if old_data and new_data and old_data != new_data:
             moves[old_data] = new_data  # The data may also have been renamed.

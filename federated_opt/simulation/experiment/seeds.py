@@ -14,7 +14,7 @@ class Stream(enum.IntEnum):
     COHORT = 4
     BATCHES = 5
     SEARCH = 6
-    TEST_OWNERS = 7
+    HELD_OUT_OWNERS = 7
     DROPOUTS = 8
     STRAGGLERS = 9
     FINE_TUNING = 10

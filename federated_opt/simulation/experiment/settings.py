@@ -80,6 +80,7 @@ class Data(Table):
     source: str = "digits"
     path: str | None = None
     test_path: str | None = None
+    validation_path: str | None = None
     task: str | None = option(None, choices=("classification", "regression"))
     partition: str | None = option(None, choices=("iid", "dirichlet", "shards", "quantity"))
     clients: int | None = option(None, between(1, MAX_CLIENTS))
@@ -325,7 +326,7 @@ NAME_KEYS = (
     *METHOD_KEYS,
     *(f"{role}.{wrapper_order.KEY}" for role in ROLES),
 )
-PATH_KEYS = ("data.path", "data.test_path", "model.weights")
+PATH_KEYS = ("data.path", "data.test_path", "data.validation_path", "model.weights")
 
 
 # Keys that may change when a folder is resumed: the weights of no round depend on them. The data

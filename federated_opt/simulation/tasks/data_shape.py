@@ -36,11 +36,13 @@ class DataShape:
     num_tokens: int = 0
 
     @classmethod
-    def of(cls, encoded: Encoded, classes: list[str] | None) -> "DataShape":
-        """Describes encoded examples."""
+    def of(
+        cls, encoded: Encoded, classes: list[str] | None, size: int | None = None
+    ) -> "DataShape":
+        """Describes encoded examples by their first `size` rows. The others are held out."""
         arrays = encoded.x, encoded.y, encoded.targets, encoded.sample_weight
         x, y, targets, weights = tf.nest.map_structure(_spec_of, arrays)
-        inputs = nests.arrays_in(encoded.x)
+        inputs = [array[:size] for array in nests.arrays_in(encoded.x)]
         are_tokens = all(a.ndim <= 2 and a.dtype.kind in "iu" and a.min() >= 0 for a in inputs)
         tokens = max(int(array.max()) for array in inputs) + 1 if are_tokens else 0
         shape = cls(
@@ -54,7 +56,8 @@ class DataShape:
         )
         if classes is None:
             return shape
-        occurring = np.flatnonzero(np.bincount(encoded.y[encoded.y >= 0])).tolist()
+        labels = encoded.y[:size]
+        occurring = np.flatnonzero(np.bincount(labels[labels >= 0])).tolist()
         are_indices = classes == [str(index) for index in range(len(classes))]
         return dataclasses.replace(
             shape,

@@ -62,7 +62,7 @@ def training_rows(data: FederatedData, plan: TaskPlan, class_weight: object) -> 
         labels = encoded.y[data.client_rows]
         counts = np.bincount(labels[labels >= 0], minlength=len(classes))
         by_class = counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
-    weights = by_class[encoded.y]
+    weights = by_class.take(encoded.y, mode="wrap")  # Held-out rows may have further classes.
     for given in nests.arrays_in(encoded.sample_weight):
         weights = weights * given.reshape((*given.shape, *[1] * weights.ndim)[: weights.ndim])
     return rows._replace(sample_weight=weights.astype(np.float32))

@@ -32,14 +32,14 @@ def find(
             given_model or chosen,
             store.split(experiment.data, experiment.seed, chosen.weights),
         )
-        shape = DataShape.of(data.encoded, data.classes)
+        shape = DataShape.of(data.encoded, data.classes, data.train_size)
         make_model = models.factory(model, models.shape_for(chosen, shape))
         call = ModelCall(make_model(), shape.x, shape.is_feature_table)
         loss = task_plan.losses_by_output(call, chosen)[0]
         task = (
             _task_for(loss)
             if models.takes_num_outputs(model)
-            else task_of(call, chosen, source.labels)
+            else task_of(call, chosen, source.labels[: source.train_size])
         )
 
     implied: dict[str, Any] = {}

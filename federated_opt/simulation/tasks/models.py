@@ -34,6 +34,16 @@ class ModelShape(NamedTuple):
     num_tokens: int = 0
 
 
+class Embedding(layers.Embedding):  # type: ignore[name-defined]
+    """Gives zeros for a token beyond those of the training rows, as held-out rows may have."""
+
+    def call(self, tokens: tf.Tensor) -> tf.Tensor:
+        tokens = tf.cast(tokens, tf.int32)
+        is_known = (tokens >= 0) & (tokens < self.input_dim)
+        found = super().call(tf.where(is_known, tokens, 0))
+        return found * tf.cast(is_known, found.dtype)[..., None]
+
+
 def _dense(shape: ModelShape, *widths: int) -> list[Any]:
     limits.check_bytes(
         "The model", 16 * int(np.prod(shape.input_shape)) * (*widths, shape.num_outputs)[0]
@@ -87,7 +97,7 @@ def _lstm(shape: ModelShape, units: int = 128) -> list[Any]:
     is_float32 = tf.keras.mixed_precision.global_policy().name == "float32"
     recurrent = FusedLSTM if is_float32 else layers.LSTM
     return [
-        layers.Embedding(max(shape.num_tokens, shape.num_outputs), 16),
+        Embedding(max(shape.num_tokens, shape.num_outputs), 16),
         recurrent(units, return_sequences=shape.is_sequence),
         layers.Dense(shape.num_outputs),
     ]
