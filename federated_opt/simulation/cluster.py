@@ -36,6 +36,7 @@ class Shipment(NamedTuple):
 
     Attributes:
         loaded: The data, as `DataStore` holds it.
+        earlier: Likewise the rows of earlier runs, which may have been found from given data.
         given: What the program gave, without the data.
         registered: The program's own classes that the experiments call by name.
         floatx: Keras's default dtype.
@@ -43,6 +44,7 @@ class Shipment(NamedTuple):
     """
 
     loaded: dict[str, "Examples"]
+    earlier: dict[Any, Any]
     given: "Given"
     registered: list[type[Any]]
     floatx: str
@@ -58,7 +60,11 @@ class Shipment(NamedTuple):
         given = dataclasses.replace(resources.given, data=None, validation_data=None)
         precision = tf.keras.backend.floatx(), tf.keras.mixed_precision.global_policy().name
         return cls(
-            resources.data.loaded, given, own_code.registered(experiments, given), *precision
+            resources.data.loaded,
+            resources.data.earlier,
+            given,
+            own_code.registered(experiments, given),
+            *precision,
         )
 
     def unpack(self) -> "Resources":
@@ -74,7 +80,8 @@ class Shipment(NamedTuple):
         for declared in self.registered:
             registry.register(declared)
         resources = Resources(self.given)
-        resources.data.loaded, resources.cores = self.loaded, 1
+        resources.data.loaded, resources.data.earlier = self.loaded, self.earlier
+        resources.cores = 1
         return resources
 
 

@@ -70,7 +70,7 @@ class Resources(contextlib.ExitStack):
             lambda: implied_settings.find(self.data, experiment, self.given.model),
         )
         keys = dataclasses.replace(experiment.data, **implied)
-        data = self.data.split(keys, experiment.seed, experiment.model.weights)
+        data = self.data.split(keys, experiment.seed, experiment.model)
         return self.data.resolve(keys), data
 
     def tasks(self, experiment: settings.Experiment, data: FederatedData) -> TaskPool:

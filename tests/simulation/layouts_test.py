@@ -150,9 +150,10 @@ def test_leaf(tmp_path):
     data = split(source="leaf", path=tmp_path)
     assert (data.client_names, data.owners["test"].tolist()) == (["ann", "bo", "cy"], [2, 2])
     assert bytes(data.encoded.x[1].tolist()) == b"o be" and data.classes[data.encoded.y[0]] == "e"
-    (tmp_path / "test/0.json").write_text('{"users": []}')
-    with pytest.raises(fo.InputError, match=r"0\.json is not whole JSON with LEAF's `user_data`"):
-        split(source="leaf", path=tmp_path)
+    for content in ('{"users": []}', "[" * 10**5):
+        (tmp_path / "test/0.json").write_text(content)
+        with pytest.raises(fo.InputError, match=r"0\.json is not whole JSON with LEAF's"):
+            split(source="leaf", path=tmp_path)
 
 
 def save_images(root, folders, size=(6, 4)):

@@ -12,8 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.data import nests
+from federated_opt.simulation.data import nests, row_keys
 from federated_opt.simulation.data.nests import Nest
+from federated_opt.simulation.data.row_keys import RowKeys
 
 NO_OWNER = -1
 HELD_OUT = ("validation", "test")
@@ -32,6 +33,7 @@ class Encoded:
         sample_weight: The user's weights, times zero where `targets` are padding.
         is_feature_table: Whether `x` holds named features that a model may take side by side.
         columns: The column names of `x` and of `y`, where they were DataFrames.
+        cells: A table's values before they were encoded, by column.
     """
 
     x: Nest
@@ -41,6 +43,7 @@ class Encoded:
     sample_weight: Nest = ()
     is_feature_table: bool = False
     columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    cells: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def __call__(self, train_rows: np.ndarray) -> "Encoded":
         """Serves as `Examples.encode` for data that needs no fitting."""
@@ -52,6 +55,11 @@ class Encoded:
         arrays = tf.nest.flatten([self.y, self.x, self.targets, self.sample_weight])
         numbers = (array.reshape(len(array), -1) for array in arrays if array.dtype.kind != "S")
         return np.all([np.isfinite(array).all(1) for array in numbers], axis=0)
+
+    @functools.cached_property
+    def row_hashes(self) -> np.ndarray:
+        """A hash of each row's features, as they were given."""
+        return row_keys.hashes_of(self.cells or self.x)
 
     @property
     def target_scale(self) -> float:
@@ -112,6 +120,7 @@ class FederatedData:
         client_names: The clients that train, and then those that have held-out rows only.
         owners: For each set in `held_out`, each row's index in `client_names`, or `NO_OWNER`.
         train_size: As in `Examples`.
+        earlier: The rows of the run in `model.weights`, if they are known.
     """
 
     encoded: Encoded
@@ -122,6 +131,7 @@ class FederatedData:
     held_out: dict[str, np.ndarray]
     owners: dict[str, np.ndarray]
     train_size: int
+    earlier: RowKeys | None = None
 
     @property
     def num_clients(self) -> int:
@@ -148,6 +158,13 @@ class FederatedData:
         return dict(
             zip(owners.tolist(), np.split(self.held_out[name][order], starts[1:]), strict=True)
         )
+
+    def row_keys(self) -> RowKeys:
+        """Returns what a later run needs, to hold out no row that these weights are trained on."""
+        keys = row_keys.keys_of(self.encoded.row_hashes)
+        validation, test = (keys[self.held_out.get(name, [])] for name in HELD_OUT)
+        own = keys[self.client_rows]
+        return RowKeys(own, validation, test, own, self.offsets).after(self.earlier)
 
     def description(self) -> str:
         """Returns one line about clients, examples and classes."""

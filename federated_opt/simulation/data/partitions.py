@@ -64,7 +64,11 @@ def alike(
     return result
 
 
-def spare_rows(owners: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Returns, in random order, all rows but one of each client."""
+def spare_rows(
+    owners: np.ndarray, rng: np.random.Generator, ranks: np.ndarray | None = None
+) -> np.ndarray:
+    """Returns, in random order, all rows but one of each client, which is of its lowest rank."""
     order = rng.permutation(len(owners))
+    if ranks is not None:
+        order = order[np.argsort(ranks[order], kind="stable")]
     return np.delete(order, np.unique(owners[order], return_index=True)[1])

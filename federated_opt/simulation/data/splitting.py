@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from federated_opt.core.errors import InputError
-from federated_opt.simulation.data import examples, partitions
+from federated_opt.core.errors import InputError, log
+from federated_opt.simulation.data import examples, partitions, row_keys
 from federated_opt.simulation.data.examples import Examples, FederatedData
+from federated_opt.simulation.data.row_keys import RowKeys
 from federated_opt.simulation.experiment import seeds, settings
 
 _PARTITION_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -27,6 +28,9 @@ KEYS = (
     "validation_fraction",
     "holdout",
 )
+# How fit a row is to be held out, by what the run in `model.weights` did with it.
+_TRAINED, _IN_THE_OTHER_SET, _FIT = range(3)
+_IF_ALIKE = 'If those weights saw other examples, with equal features, set model.origin = "public".'
 
 
 def resolve(data: settings.Data, source: Examples) -> settings.Data:
@@ -75,8 +79,13 @@ def unused_keys(given: settings.Data, resolved: settings.Data) -> list[str]:
     ]
 
 
-def split(source: Examples, data: settings.Data, seed: int) -> FederatedData:
-    """Splits for one seed, by resolved settings. The test set follows `data.test_seed` alone."""
+def split(
+    source: Examples, data: settings.Data, seed: int, earlier: RowKeys | None = None
+) -> FederatedData:
+    """Splits for one seed, by resolved settings. The test set follows `data.test_seed` alone.
+
+    No row that the `earlier` run's weights were trained on is held out.
+    """
     if len(source.client_names) > settings.MAX_CLIENTS:
         raise InputError(
             f"The data has {len(source.client_names):,} clients, and the limit is "
@@ -89,9 +98,16 @@ def split(source: Examples, data: settings.Data, seed: int) -> FederatedData:
         name: (part, its_owners)
         for part, (name, its_owners) in zip(own_sets, source.held_out.items(), strict=True)
     }
+    ranks = _ranks(source, earlier)
+    for name, (part, _) in held_out.items():
+        if count := np.count_nonzero(ranks[name][part] == _TRAINED):
+            raise InputError(
+                f"{count:,} of the {len(part):,} {name} rows were trained on by the weights in "
+                f"`model.weights`. Remove them, or give other rows. {_IF_ALIKE}"
+            )
     if data.test_fraction:
         rng = seeds.generator(data.test_seed or 0, seeds.Stream.TEST)
-        held = _hold_out(owners, data.test_fraction, data.holdout, rng)
+        held = _hold_out("test", owners, ranks["test"][rows], data, rng)
         held_out["test"], rows, owners = (rows[held], owners[held]), rows[~held], owners[~held]
     if source.clients is None:
         owners = _partition(source, rows, data, seeds.generator(seed, seeds.Stream.PARTITION))
@@ -100,7 +116,7 @@ def split(source: Examples, data: settings.Data, seed: int) -> FederatedData:
             held_out[name] = part, _owners_alike(source, part, rows, owners, rng)
     if data.validation_fraction:
         rng = seeds.generator(seed, seeds.Stream.VALIDATION)
-        held = _hold_out(owners, data.validation_fraction, data.holdout, rng)
+        held = _hold_out("validation", owners, ranks["validation"][rows], data, rng)
         held_out = {"validation": (rows[held], owners[held]), **held_out}
         rows, owners = rows[~held], owners[~held]
 
@@ -120,24 +136,49 @@ def split(source: Examples, data: settings.Data, seed: int) -> FederatedData:
     )
 
 
+def _ranks(source: Examples, earlier: RowKeys | None) -> dict[str, np.ndarray]:
+    """Returns, for each held-out set, how fit each row is for it."""
+    if earlier is None:
+        return dict.fromkeys(examples.HELD_OUT, np.full(len(source.labels), _FIT))
+    hashes = source.encode(np.arange(source.train_size)).row_hashes
+    keys, is_trained = row_keys.keys_of(hashes), earlier.was_trained_on(hashes)
+    if count := np.count_nonzero(is_trained[: source.train_size]):
+        log.warning(
+            "%d rows were trained on by the weights in `model.weights`. Whatever the seeds, none "
+            "of them is held out.",
+            count,
+        )
+    return {
+        name: np.select([is_trained, np.isin(keys, other)], [_TRAINED, _IN_THE_OTHER_SET], _FIT)
+        for name, other in {"validation": earlier.test, "test": earlier.validation}.items()
+    }
+
+
 def _hold_out(
-    owners: np.ndarray, fraction: float, unit: str | None, rng: np.random.Generator
+    name: str, owners: np.ndarray, ranks: np.ndarray, data: settings.Data, rng: np.random.Generator
 ) -> np.ndarray:
     """Returns which rows to hold out. Some client, and by rows every client, keeps an example."""
-    if unit == "clients":
-        clients = np.unique(owners)
-        held = np.isin(
-            owners, rng.permutation(clients)[1:][: max(1, round(fraction * len(clients)))]
-        )
-    else:
-        held = np.zeros(len(owners), bool)
-        held[partitions.spare_rows(owners, rng)[: max(1, round(fraction * len(owners)))]] = True
-    if not held.any():
+    units = np.arange(len(owners))
+    if data.holdout == "clients":
+        clients, units = np.unique(owners, return_inverse=True)
+        lowest = np.full(len(clients), _FIT)
+        np.minimum.at(lowest, units, ranks)
+        owners, ranks = np.zeros_like(clients), lowest
+    spare = partitions.spare_rows(owners, rng, ranks)
+    wanted = max(1, round(getattr(data, f"{name}_fraction") * len(owners)))
+    chosen = spare[np.argsort(-ranks[spare], kind="stable")][:wanted]
+    if (fit := np.count_nonzero(ranks != _TRAINED)) < len(chosen):
         raise InputError(
-            f"There are too few {unit} to hold any out. Add data, use fewer clients or change "
-            "`data.holdout`."
+            f"`data.{name}_fraction` asks for {wanted:,} {data.holdout}, and all but {fit:,} were "
+            "trained on by the weights in `model.weights`. Hold out no more than their run did, "
+            f"train them again with these fractions, or give a {name} set of new rows. {_IF_ALIKE}"
         )
-    return held
+    if not len(chosen := chosen[ranks[chosen] != _TRAINED]):
+        raise InputError(
+            f"There are too few {data.holdout} to hold any out. Add data, use fewer clients or "
+            "change `data.holdout`."
+        )
+    return np.isin(units, chosen)
 
 
 def _partition(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -54,11 +55,13 @@ class Encoder:
             features += [{"column": name, "equals": names[c] if c >= 0 else None} for c in seen]
         x = np.concatenate(blocks, axis=1, dtype=np.float32)
         record = {"features": features, **({"positions": self.positions} if self.positions else {})}
+        seconds = {name: moments.seconds for name, moments in self.moments.items()}
+        given = _cells({**self.numbers, **seconds}, self.categories)
         if not self.standardize_label:
             y = self.labels if self.labels.ndim == 1 else self.labels.astype(np.float32)
-            return Encoded(x, y, record)
+            return Encoded(x, y, record, cells=given)
         y, target = _standardize(self.labels, train_rows)
-        return Encoded(x, y, {**record, "target": target})
+        return Encoded(x, y, {**record, "target": target}, cells=given)
 
     def _quantities(
         self, train_rows: np.ndarray
@@ -100,11 +103,25 @@ class Encoder:
                     self.numbers[found] if kind == "numbers" else self.moments[found].seconds
                 )
         x, target = _matrix(features, numbers, categories), record.get("target")
+        given = _cells(numbers, categories)
         if labels.ndim == 1 or target is None:
             y = labels if labels.ndim == 1 else labels.astype(np.float32)
-            return Encoded(x, y, {key: record[key] for key in record if key != "target"})
+            return Encoded(
+                x, y, {key: record[key] for key in record if key != "target"}, cells=given
+            )
         y = (labels - target["mean"]) / target["scale"]
-        return Encoded(x, y.astype(np.float32), dict(record))
+        return Encoded(x, y.astype(np.float32), dict(record), cells=given)
+
+
+def _cells(
+    numbers: Mapping[str, np.ndarray], categories: Mapping[str, tuple[np.ndarray, list[str]]]
+) -> dict[str, np.ndarray]:
+    """Returns `Encoded.cells`. A category is a number that its other spellings share."""
+    found = dict(numbers)
+    for column, (codes, names) in categories.items():
+        keys = (repr(_by_value(str(cells.category_key(name)))).encode() for name in names)
+        found[column] = np.array([*map(zlib.crc32, keys), np.nan], np.float32)[codes]
+    return found
 
 
 def _standardize(column: np.ndarray, train_rows: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:

@@ -129,8 +129,11 @@ class Model(Table):
     class_weight: object | None = None
     outputs: str | None = option(None, choices=("logits", "probabilities"))
     weights: str | None = None
+    origin: str | None = option(None, choices=("public", "unchecked"))
 
     def __post_init__(self) -> None:
+        if self.origin is not None and self.weights is None:
+            raise InputError("`model.origin` describes `model.weights`; set that, or remove it.")
         if self.metrics is not None:
             vars(self)["metrics"] = metric_names.checked(self.metrics)
         if self.class_weight is not None:

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import federated_opt
 from federated_opt.core.errors import log
+from federated_opt.simulation.data import row_keys
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.experiment import experiment_file, moves, names, settings
 from federated_opt.simulation.experiment.code_record import CodeRecord
@@ -30,6 +31,7 @@ _OUTPUTS = (
     "data.json",
     "clients.csv",
     MODEL,
+    row_keys.IN_RUN_FOLDER,
     private_weights.IN_RUN_FOLDER,
     code_copies.FOLDER,
 )
@@ -111,6 +113,7 @@ class RunFolder(contextlib.ExitStack):
             folder / "experiment.toml", experiment_file.dumps(experiment.to_dict(), folder)
         )
         files.write_json(folder / "data.json", self._identity.data.summary())
+        files.write_npz(folder / row_keys.IN_RUN_FOLDER, self._identity.data.row_keys()._asdict())
         rows = [self._columns, *map(self._cells, progress.history)]
         files.write_text(folder / "metrics.csv", files.csv_lines(rows))
         self._board = self._open_board() if experiment.tensorboard else None

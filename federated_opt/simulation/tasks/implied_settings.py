@@ -30,7 +30,7 @@ def find(
     if not models.is_built_in(chosen):
         model, data = (
             given_model or chosen,
-            store.split(experiment.data, experiment.seed, chosen.weights),
+            store.split(experiment.data, experiment.seed, chosen),
         )
         shape = DataShape.of(data.encoded, data.classes, data.train_size)
         make_model = models.factory(model, models.shape_for(chosen, shape))
