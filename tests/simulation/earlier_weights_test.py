@@ -63,6 +63,14 @@ def test_rows_are_recognized_in_another_order_dtype_and_spelling(first):
     assert len(held_out) == 60 and held_out.isdisjoint(sets()["train"])
 
 
+def test_part_of_the_data_keeps_its_test_rows(first, caplog):
+    test = sets()["test"]
+    part = OLD.drop([*sets()["validation"], *sorted(test)[:8]])
+    found = sets(part, {"client": "site"}, weights=first)
+    assert set(part.index[[*found["test"]]]) == set(sorted(test)[8:])
+    assert "asks for 14 rows, and 12 can be held out" in caplog.text
+
+
 def test_other_data_is_split_as_without_weights(earlier):
     assert sets(NEW, weights=earlier) == sets(NEW)
 
@@ -71,7 +79,7 @@ def test_other_data_is_split_as_without_weights(earlier):
     "arguments",
     [
         {"keys": {**KEYS, "test_fraction": 0.5}},
-        {"keys": {**KEYS, "validation_fraction": 0.3}},
+        {"keys": {**KEYS, "validation_fraction": 0.6}},
         {"keys": {**KEYS, "holdout": "clients"}},
         {"keys": {"client": "site"}, "validation_data": OLD[:10]},
     ],

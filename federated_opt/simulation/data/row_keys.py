@@ -60,7 +60,8 @@ def hashes_of(features: Nest) -> np.ndarray:
     digests = []
     for start in range(0, nests.count_rows(features), _ROWS_AT_A_TIME):
         some = nests.take(features, slice(start, start + _ROWS_AT_A_TIME))
-        for row in zip(*tf.nest.flatten(nests.map_arrays(_as_bytes, some)), strict=True):
+        parts = tf.nest.flatten(nests.map_arrays(_as_bytes, some))
+        for row in zip(*(part.tolist() for part in parts), strict=True):
             digests.append(hashlib.blake2b(b"|".join(row), digest_size=8).digest())
     return np.frombuffer(b"".join(digests), "<u8")
 

@@ -167,17 +167,24 @@ def _hold_out(
     spare = partitions.spare_rows(owners, rng, ranks)
     wanted = max(1, round(getattr(data, f"{name}_fraction") * len(owners)))
     chosen = spare[np.argsort(-ranks[spare], kind="stable")][:wanted]
-    if (fit := np.count_nonzero(ranks != _TRAINED)) < len(chosen):
-        raise InputError(
-            f"`data.{name}_fraction` asks for {wanted:,} {data.holdout}, and all but {fit:,} were "
-            "trained on by the weights in `model.weights`. Hold out no more than their run did, "
-            f"train them again with these fractions, or give a {name} set of new rows. {_IF_ALIKE}"
-        )
-    if not len(chosen := chosen[ranks[chosen] != _TRAINED]):
+    if not len(chosen):
         raise InputError(
             f"There are too few {data.holdout} to hold any out. Add data, use fewer clients or "
             "change `data.holdout`."
         )
+    count, chosen = len(chosen), chosen[ranks[chosen] != _TRAINED]
+    shortage = (
+        f"`data.{name}_fraction` asks for {count:,} {data.holdout}, and {len(chosen):,} can be "
+        "held out: the others were trained on by the weights in `model.weights`."
+    )
+    # In a part of the earlier data, the share of its held-out rows varies by chance.
+    if 2 * len(chosen) < count:
+        raise InputError(
+            f"{shortage} Hold out no more than their run did, train them again with these "
+            f"fractions, or give a {name} set of new rows. {_IF_ALIKE}"
+        )
+    if len(chosen) < count:
+        log.warning(shortage)
     return np.isin(units, chosen)
 
 
