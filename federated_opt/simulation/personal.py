@@ -12,7 +12,7 @@ from federated_opt.algorithms import FedAvg
 from federated_opt.core import randomness
 from federated_opt.core.errors import InputError, log
 from federated_opt.core.protocol import Optimizer
-from federated_opt.core.round_part import Nest, Weights
+from federated_opt.core.round_part import Weights
 from federated_opt.learning.round import hooks
 from federated_opt.learning.round.batches import ClientData
 from federated_opt.learning.round.client_optimizer import ClientOptimizer, zeros_of
@@ -21,6 +21,7 @@ from federated_opt.learning.round.graphs import FlatFunction, specs_of
 from federated_opt.learning.round.sharing import Sharing
 from federated_opt.learning.round.state import Broadcast, ClientState
 from federated_opt.learning.round.task import Rows
+from federated_opt.simulation import fine_tuning_rate
 from federated_opt.simulation.data.examples import NO_OWNER, FederatedData
 from federated_opt.simulation.engines.engine import Host
 from federated_opt.simulation.experiment import seeds, settings
@@ -90,12 +91,13 @@ class FineTuning:
         self, experiment: settings.Experiment, optimizer: Optimizer, task: KerasTask, host: Host
     ) -> None:
         self._experiment = experiment
-        by_round = experiment.client.schedule_by == "round"
-        fresh = ClientOptimizer(optimizer, by_round, zeros=zeros_of(optimizer))
+        rate = fine_tuning_rate.of(experiment, optimizer)
+        # Schedules that count rounds stand still within a round.
+        fresh = ClientOptimizer(optimizer, rate.clock is not None, zeros=zeros_of(optimizer))
         work, server = sides(task, fresh, optimizer, FedAvg(), Mean())  # The server never steps.
         one_round = Round(work, server, experiment.seed, experiment.client.batch_size, None, None)
         start = one_round.start(task, task.read())
-        self._broadcast = _at_rate(start.broadcast, experiment.fine_tune.learning_rate)
+        self._broadcast = rate.applied_to(start.broadcast)
 
         def train(broadcast: Broadcast, data: ClientData) -> Weights:
             with randomness.seeded(data.seed, hooks.Noise.CLIENT):
@@ -123,21 +125,3 @@ class FineTuning:
             return self._train(self._broadcast._replace(weights=tuple(weights)), own)
 
         return of_client
-
-
-def _at_rate(broadcast: Broadcast, rate: float | None) -> Broadcast:
-    if rate is None:
-        return broadcast
-    hparams: Nest = broadcast.client_settings.optimizer_hparams
-    if "learning_rate" not in hparams:
-        raise InputError("The client optimizer has no rate; remove `fine_tune.learning_rate`.")
-    if "otherwise_learning_rate" in hparams:
-        raise InputError(
-            "The clients' partition has several rates; remove `fine_tune.learning_rate`."
-        )
-    hparams = type(hparams)(
-        hparams, learning_rate=tf.constant(rate, hparams["learning_rate"].dtype)
-    )
-    return broadcast._replace(
-        client_settings=broadcast.client_settings._replace(optimizer_hparams=hparams)
-    )

@@ -130,16 +130,21 @@ def test_baseline_is_unbroken_training_on_the_same_split(name, engine, caplog):
     assert ("`clients_per_round` is not used" in caplog.text) == (name == "alone")
 
 
-def test_fine_tuning_equals_numpy_and_can_be_added_to_a_finished_run(tmp_path):
-    before, (train, tests) = run(CLIENTS, HELD_OUT, out=tmp_path), split(HELD_OUT)
-    tuning = {"fine_tune": {"steps": 7, "learning_rate": 0.02}}
-    result, tuned = run(CLIENTS, {**HELD_OUT, **tuning}, out=tmp_path), []
+def assert_fine_tuned_at(rate, result):
+    (train, tests), tuned = split(HELD_OUT), []
     for client in train:
-        weight = before.weights[0][:, 0]
+        weight = result.weights[0][:, 0]
         for batch in (numpy_rounds.batches(client) * 7)[:7]:
-            weight = weight - 0.02 * problems.gradient(weight, *batch)
+            weight = weight - rate * problems.gradient(weight, *batch)
         tuned.append(weight)
     assert_scores(result, squared_errors(tuned, tests), "fine_tuned_")
+
+
+def test_fine_tuning_equals_numpy_and_can_be_added_to_a_finished_run(tmp_path):
+    before = run(CLIENTS, HELD_OUT, out=tmp_path)
+    tuning = {"fine_tune": {"steps": 7, "learning_rate": 0.02}}
+    result = run(CLIENTS, {**HELD_OUT, **tuning}, out=tmp_path)
+    assert_fine_tuned_at(0.02, result)
     assert_identical(result.weights, before.weights)
     assert before.metrics.items() <= result.metrics.items()
     assert "fine_tuned_test_rmse" in read_csv(tmp_path / "clients.csv")[0]
@@ -204,3 +209,43 @@ def test_best_personal_models_resume_and_predict_their_own_figures(tmp_path):
 def test_what_cannot_be_scored_or_shared_is_refused(overrides, message):
     with pytest.raises(fo.InputError, match=message):
         run(CLIENTS, overrides)
+
+
+@pytest.mark.parametrize(
+    "client",
+    [
+        {"learning_rate": {"schedule": "warmup", "value": 0.001, "warmup_steps": 50}},
+        {"learning_rate": {"schedule": "cosine", "value": 0.1, "decay_steps": 2}},
+        {"learning_rate": {"schedule": "one_cycle", "value": 0.1}, "schedule_by": "round"},
+    ],
+)
+def test_fine_tuning_has_its_own_constant_rate_under_any_schedule(client):
+    tuning = {**HELD_OUT, "fine_tune": {"steps": 7, "learning_rate": 0.02}}
+    result = run(CLIENTS, {**tuning, **{f"client.{key}": v for key, v in client.items()}})
+    assert_fine_tuned_at(0.02, result)
+
+
+def test_fine_tuning_takes_the_highest_rate_of_a_schedule_by_round():
+    rate = {"schedule": "cosine", "value": 0.02, "warmup_steps": 2, "decay_steps": 2}
+    by_round = {"rounds": 4, "client.learning_rate": rate, "client.schedule_by": "round"}
+    assert_fine_tuned_at(0.02, run(CLIENTS, {**HELD_OUT, **by_round, "fine_tune.steps": 7}))
+
+
+@pytest.mark.parametrize(
+    ("rule", "keywords"),
+    [
+        ("one_cycle_adamw", {"weight_decay": 0}),
+        ("adabelief", {"decay": 5}),
+        ("schedule_free_adamw", {"warmup_steps": 20}),
+    ],
+)
+def test_fine_tuning_has_its_rate_under_a_rules_own_schedule(rule, keywords):
+    """The first step of AdamW is as long as the rate, so the one cycle is compared after that."""
+
+    def tuned(name, own):
+        client = {f"client.{key}": value for key, value in {"optimizer": name, **own}.items()}
+        tuning = {"steps": 1 if rule == "one_cycle_adamw" else 5, "learning_rate": 0.05}
+        at_rest = {**HELD_OUT, "rounds": 1, "server.learning_rate": 0, "fine_tune": tuning}
+        return run(CLIENTS, {**at_rest, **client}).metrics["fine_tuned_test_loss"]
+
+    assert_close(tuned(rule, keywords), tuned(rule.replace("one_cycle_adamw", "adam"), {}), 1e-5)
