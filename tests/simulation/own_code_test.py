@@ -1,11 +1,16 @@
 """A user's own files, in the loop of editing them and running again."""
 
 import argparse
+import datetime
+import pathlib
 import shutil
 import sys
 
+import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
+from scipy import sparse
 
 import federated_opt as fo
 from federated_opt.simulation.experiment import user_code
@@ -163,6 +168,28 @@ def test_a_setting_that_the_code_reads_is_part_of_it(container, reader, ignores_
 
     assert digest(1, 5) == digest(1, 5) != digest(2, 5)
     assert (digest(1, 5) == digest(1, 9)) == ignores_the_rest
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: pd.DataFrame({"a": [1.0, n], "b": ["x", None]}),
+        lambda n: pd.DataFrame({f"a{n}": [1.0]}),
+        lambda n: pd.DataFrame({"a": [np.r_[np.zeros(900), n, np.zeros(900)]]}),
+        lambda n: pd.Series([1.0], index=[n]),
+        lambda n: {"train": sparse.csr_matrix([[0, n]])},
+        lambda n: sparse.csc_matrix(np.eye(3)[[n]]),
+        lambda n: pathlib.Path(f"data/{n}.csv"),
+        lambda n: range(n),
+        lambda n: datetime.date(2020, 1, n),
+        lambda n: pd.Timestamp(2020, 1, n),
+    ],
+)
+def test_data_that_the_code_refers_to_is_part_of_it(make):
+    def digest(data):
+        return Definition(lambda: print(data)).digest()
+
+    assert digest(make(1)) == digest(make(1)) != digest(make(2))
 
 
 def test_what_the_code_itself_changes_is_no_part_of_it():

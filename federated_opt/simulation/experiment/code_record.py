@@ -10,6 +10,8 @@ from federated_opt.simulation.experiment import user_code
 from federated_opt.simulation.experiment.code_files import Modules
 from federated_opt.simulation.experiment.definitions import Definition
 
+_DATA = "\n# The data that this code refers to:\n"
+
 
 class CodeFile(NamedTuple):
     """One file, or one definition from a program.
@@ -23,6 +25,14 @@ class CodeFile(NamedTuple):
     origin: str
     digest: str
     text: bytes
+
+    def has_digest(self, stored: str) -> bool:
+        """Compares with a folder's digest. An older one covers the code without its data."""
+        return stored in (self.digest, self.digest.partition("+")[0])
+
+    def has_text(self, copy: bytes) -> bool:
+        """Compares with a folder's copy in the same way."""
+        return copy in (self.text, self.text.partition(_DATA.encode())[0])
 
 
 # By a relative path that does not depend on where the project is.
@@ -49,7 +59,8 @@ def collect(references: Iterable[str], objects: Mapping[str, Any]) -> CodeRecord
         definition = Definition(given)
         if definition.files:
             origin = f"the code of the {purpose} in {' or '.join(definition.files)}"
-            text = "\n".join(definition.sources).encode()
+            data = _DATA + "".join(definition.data) if definition.data else ""
+            text = ("\n".join(definition.sources) + data).encode()
             name = "".join(c if c.isalnum() else "_" for c in purpose.lower())
             record[f"from_python/{name}.txt"] = CodeFile(origin, definition.digest(), text)
         for module in definition.modules:

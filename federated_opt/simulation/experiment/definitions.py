@@ -13,10 +13,13 @@ import inspect
 import sys
 import types
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from federated_opt.core import libraries
-from federated_opt.simulation.experiment import variable_uses
+from federated_opt.simulation.experiment import data_values, variable_uses
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 
@@ -29,6 +32,7 @@ class Definition:
         homes: The modules that hold them.
         modules: The user's modules that the definitions use as a whole.
         sources: The text of each function, and each constant, for people to read.
+        data: The same for tables, paths and the like, which older folders have no record of.
     """
 
     def __init__(self, given: Any) -> None:
@@ -36,15 +40,23 @@ class Definition:
         self.homes: dict[str, None] = {}
         self.modules: dict[str, None] = {}
         self.sources: list[str] = []
+        self.data: list[str] = []
         self._facts: list[str] = []
+        self._data_facts: list[str] = []
         self._seen: dict[object, Any] = {}
         self._visit("given", given)
 
     def digest(self) -> str:
-        """Returns a hash of the code that runs, which comments and layout do not change."""
-        return hashlib.sha256("\n".join(self._facts).encode()).hexdigest()
+        """Returns a hash of the code that runs, which comments and layout do not change.
+
+        If the code refers to any `data`, a plus sign and a hash of that follow.
+        """
+        parts = [self._facts, self._data_facts] if self.data else [self._facts]
+        return "+".join(hashlib.sha256("\n".join(facts).encode()).hexdigest() for facts in parts)
 
     def _visit(self, name: str, value: Any) -> None:
+        if not isinstance(value, (*_PLAIN, np.generic)):
+            self._data(name, value)
         if isinstance(value, _PLAIN) or hasattr(value, "__array__"):
             return self._constant(name, value)
         is_method = isinstance(value, types.MethodType)
@@ -77,10 +89,16 @@ class Definition:
             for label, part in filter(None, parts):
                 self._visit(f"{name}.{label}", part)
 
+    def _data(self, name: str, value: Any) -> None:
+        home = Path(next(iter(self.files), "/")).absolute().parent
+        if (text := data_values.describe(value, home)) is not None:
+            self._data_facts.append(text)
+            self.data.append(f"# {name} = {text:.200}\n")
+
     def _constant(self, name: str, value: Any) -> None:
         if not isinstance(value, _PLAIN):
             if hasattr(value, "assign"):
-                return  # A variable changes as the program runs.
+                return  # A variable changes as the program runs, and a DataFrame is among `data`.
             array = value.__array__()
             content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
             value = f"array {hashlib.sha256(content).hexdigest()}"
