@@ -1,7 +1,9 @@
 """Reads experiment files, and applies `--set`. Loads no TensorFlow."""
 
+import contextlib
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -21,6 +23,14 @@ else:
 ExperimentSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 
 _MAX_BYTES = 1_000_000
+_MAX_DEPTH = 50  # Of tables and lists within each other.
+_LONG_KEY = re.compile(rf"""(\.[ \t]*([\w-]+|"(\\.|[^"\\\n])*"|'[^'\n]*')[ \t]*){{{_MAX_DEPTH}}}""")
+_TEXT_KEYS = {
+    *(key for key, kind in dict(settings.Experiment.keys()).items() if kind is str),
+    *settings.METHOD_KEYS,
+    "sweep.metric",
+    "sweep.pipeline",
+}
 _KEYS_WITH_PATHS = (*settings.PATH_KEYS, *settings.NAME_KEYS)
 _WRITTEN_IN = "# Should the project move, paths are found from where this file was written: "
 # Below these tables, the keys are an experiment's own dotted keys.
@@ -36,7 +46,7 @@ def load(source: ExperimentSource, overrides: Mapping[str, Any] | None = None) -
     tables: dict[str, Any] = {}
     folder = Path.cwd()
     if isinstance(source, Mapping):
-        tables = _plain(source)
+        tables = {name: _plain(table, f"`{name}`", depth=1) for name, table in source.items()}
     elif source is not None:
         tables, folder = read_toml(Path(source)), Path(source).absolute().parent
         tables = _follow_move(tables, Path(source))
@@ -51,7 +61,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"{path} is over 1 MB, too large for an experiment file.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return _parse(path.read_text(encoding="utf-8-sig"), str(path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
@@ -71,16 +81,17 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not (name and equals and value):
         raise InputError(f"--set takes KEY=VALUE, such as rounds=20, found {text!r}.")
-    for spelling in (value, value.lower(), f"0{value}"):  # Also True, and .5
-        try:
-            return name, tomllib.loads(f"value = {spelling}")["value"]
-        except tomllib.TOMLDecodeError:
-            continue
+    # The second spelling is for True, and the third for .5
+    for spelling in (value, value.lower(), re.sub(r"^([+-]?)\.(?=\d)", r"\g<1>0.", value)):
+        with contextlib.suppress(tomllib.TOMLDecodeError):
+            parsed = _parse(f"value = {spelling}", f"`{name:.60}`")["value"]
+            return name, value if name in _TEXT_KEYS and not isinstance(parsed, str) else parsed
     return name, value
 
 
 def set_key(tables: dict[str, Any], name: str, value: Any) -> None:
     """Sets a dotted key in place."""
+    value = _plain(value, f"`{name:.60}`", depth=name.count(".") + 1)
     *parents, last = name.split(".")
     if depth := _DEPTH_OF_DOTTED_KEYS.get(".".join(parents[:2])):
         parents, last = parents[:depth], ".".join([*parents[depth:], last]).replace('"', "")
@@ -89,7 +100,7 @@ def set_key(tables: dict[str, Any], name: str, value: Any) -> None:
         table = table.setdefault(parent, {})
         if not isinstance(table, dict):
             raise InputError(f"Cannot set `{name}`: `{'.'.join(parents[:depth])}` is not a table.")
-    table[last] = _plain(value)
+    table[last] = value
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -181,12 +192,30 @@ def _follow_move(tables: Mapping[str, Any], file: Path) -> dict[str, Any]:
     return map_paths(tables, find)
 
 
-def _plain(value: Any) -> Any:
-    """Copies what was given in Python into the types that TOML would give."""
+def _parse(text: str, origin: str) -> dict[str, Any]:
+    if _LONG_KEY.search(text):  # The parser's memory grows with the square of a key's length.
+        raise _too_deep(origin)
+    try:
+        return _plain(tomllib.loads(text), origin, depth=0)
+    except RecursionError:
+        raise _too_deep(origin) from None
+
+
+def _too_deep(origin: str) -> InputError:
+    return InputError(
+        f"{origin} nests tables or lists more than {_MAX_DEPTH} deep, which no setting does. Check "
+        "its brackets and dotted keys."
+    )
+
+
+def _plain(value: Any, origin: str, depth: int) -> Any:
+    """Copies a value into the types that TOML gives, and refuses one that is nested too deeply."""
+    if depth > _MAX_DEPTH:
+        raise _too_deep(origin)
     if isinstance(value, Mapping):
-        return {name: _plain(item) for name, item in value.items()}
+        return {name: _plain(item, origin, depth + 1) for name, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
+        return [_plain(item, origin, depth + 1) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.tolist() if hasattr(value, "tolist") else value  # NumPy's arrays and numbers.
