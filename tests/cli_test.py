@@ -12,6 +12,7 @@ import federated_opt as fo
 from federated_opt import cli
 from federated_opt.cli import default_folders
 from federated_opt.core import protocol
+from federated_opt.simulation.experiment import experiment_file
 from tests import helpers
 from tests.helpers import assert_identical, has_rows, read_csv, read_weights, wait_until
 
@@ -43,12 +44,60 @@ def main(capsys, tmp_path, monkeypatch):
         ("model=mlp", "is a table"),
         ("model.name=absent:build", "Cannot load absent:build"),
         ("rounds", "KEY=VALUE"),
+        pytest.param("seed=" + "[" * 5000 + "]" * 5000, "`seed` nests", id="deep value"),
+        pytest.param("client" + ".a" * 5000 + "=1", "`client.a.a", id="deep key"),
     ],
 )
 def test_bad_input_is_one_line_and_status_2(main, tmp_path, assignment, message):
     status, _, error = main("run", "--set", assignment)
     assert status == 2 and message in error and error.count("\n") == 1
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x = " + "[" * 5000 + "]" * 5000,
+        "x = " + "{a = " * 200 + "1" + "}" * 200,
+        "x" + ".a" * 400_000 + " = 1",
+        "[x" + " . 'a'" * 5000 + "]",
+    ],
+    ids=["lists", "tables", "key", "header"],
+)
+def test_deeply_nested_file_is_named(main, tmp_path, text):
+    (tmp_path / "deep.toml").write_text(text)
+    status, _, error = main("run", "deep.toml")
+    assert status == 2 and "deep.toml nests" in error
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        *(("data.label", name, name) for name in ("x1", "e5", "1.50", "True", "2020-01-01", "[g]")),
+        ("data.label", '"x 1"', "x 1"),
+        ("data.drop", "b1", "b1"),
+        ("data.alpha", ".5", 0.5),
+        ("data.threshold", "-.5", -0.5),
+        ("data.header", "False", False),
+    ],
+)
+def test_set_takes_text_as_it_is_typed(key, text, value):
+    assert experiment_file.parse_assignment(f"{key}={text}") == (key, value)
+
+
+@pytest.mark.parametrize("is_stated", [True, False])
+def test_worst_client_and_trivial_predictor_go_by_a_known_direction(main, tmp_path, is_stated):
+    code = "def miss_accuracy(y, p): return (y != p.argmax(1)).mean()\n"
+    (tmp_path / "mine.py").write_text(code + "miss_accuracy.higher_is_better = False" * is_stated)
+    keys = ("rounds=3", "model.name=linear", "data.clients=3", "model.metrics=mine:miss_accuracy")
+    _, output, _ = main("run", "--out", "run", *(f"--set={key}" for key in keys))
+    worst = min(read_csv("run/clients.csv"), key=lambda row: float(row["test_accuracy"]))
+    page = fo.sweep.report("run").read_text()
+    assert (f"Worst client: {worst['client']}," in output) == is_stated
+    assert ("Mean test_miss_accuracy" in page) == is_stated
+    for text in (output, page):
+        assert ("miss_accuracy.higher_is_better = True" in text) != is_stated
+        assert "no better than" not in text and "at best" not in text
 
 
 def test_divergence_is_status_1(main):

@@ -22,6 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     model = settings.Model.parse(tables.get("model", {}))
     process.tune_for_command(_uses_tff(tables, arguments.engine))
     from federated_opt.simulation import api
+    from federated_opt.simulation.storage import files, run_folder
 
     with contextlib.ExitStack() as stack:
         if arguments.out is None:
@@ -39,7 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Diverged in round {result.rounds}: {result.reason}. Try a lower learning rate.")
     else:
         print(f"Completed {result.rounds} rounds, at {seconds * 1000:,.0f} ms a round.")
-    _print_figures(result, model.metrics or [])
+    directions = files.read_json(Path(arguments.out, run_folder.MODEL))["directions"]
+    _print_figures(result, model.metrics or [], directions)
     absent = sum(row.get("absent_clients", 0) for row in result.history)
     if dropped := sum(row["dropped_clients"] for row in result.history) - absent:
         print(f"  {dropped} client updates were not finite, and were dropped.")
@@ -141,12 +143,15 @@ def algorithms(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _print_figures(result: "RunResult", asked: list[str]) -> None:
+def _print_figures(
+    result: "RunResult", asked: list[str], directions: metric_names.Directions
+) -> None:
     is_last = result.weights_round == result.rounds
     if not is_last:
         print(f"Kept the weights of round {result.weights_round}, the best on validation data.")
     for name, value in result.metrics.items():
-        best = _earlier_best(result.history, name) if is_last else ""
+        is_rising = metric_names.higher_is_better(name, directions)
+        best = _earlier_best(result.history, name) if is_last and is_rising else ""
         trivial = (
             f"; trivial predictor {result.baseline[name]:.4f}" if name in result.baseline else ""
         )
@@ -156,11 +161,13 @@ def _print_figures(result: "RunResult", asked: list[str]) -> None:
         headline = metric_names.headline(asked, names)
         for column in (f"test_{headline}", f"{metric_names.FINE_TUNED}test_{headline}"):
             if column in result.metrics and (
-                text := verdicts.about_clients(result.clients, column)
+                text := verdicts.about_clients(result.clients, column, directions)
             ):
                 print(f"  {text}")
-    if warning := verdicts.against_baseline(result.metrics, result.baseline):
+    if warning := verdicts.against_baseline(result.metrics, result.baseline, directions):
         print(f"Warning: {warning}")
+    if note := verdicts.without_direction(directions):
+        print(note)
 
 
 def _earlier_best(history: list[dict[str, Any]], name: str) -> str:

@@ -34,15 +34,19 @@ def new_run(experiment: str | None) -> Iterator[Path]:
 def of_sweep(experiment: str, tables: Mapping[str, Any], engine: str | None) -> Path:
     """Returns a folder named after the settings, so that the same command resumes."""
 
-    def named_after(tables: Mapping[str, Any]) -> Path:
-        fixed = [item for item in experiment_file.flatten(tables) if item[0] not in FREE_KEYS]
+    def named_after(tables: Mapping[str, Any], *also_free: str) -> Path:
+        free = (*FREE_KEYS, *also_free)
+        fixed = [item for item in experiment_file.flatten(tables) if item[0] not in free]
         code = zlib.crc32(repr((fixed, engine)).encode())
         return Path("sweeps", f"{Path(experiment).stem}-{code:08x}")
 
     def movable(path: str) -> str:
         return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
 
-    # Format 1 named its folders after absolute paths, which change when a project moves.
-    if (of_format_1 := named_after(tables)).exists():
-        return of_format_1
-    return named_after(experiment_file.map_paths(tables, movable))
+    portable = experiment_file.map_paths(tables, movable)
+    # Format 1 named its folders after absolute paths, which change when a project moves. And a
+    # direction may be added to a sweep that began without one.
+    earlier = (
+        named_after(t, *free) for free in ((), ["sweep.direction"]) for t in (tables, portable)
+    )
+    return next(filter(Path.exists, earlier), named_after(portable))

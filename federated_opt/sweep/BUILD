@@ -18,7 +18,6 @@ python_package(
         "//federated_opt/sweep/execution",
         "//federated_opt/sweep/planning",
         "//federated_opt/sweep/reporting",
-        "//federated_opt/sweep/results",
         "//federated_opt/sweep/storage",
     ],
 )

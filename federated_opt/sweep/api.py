@@ -18,6 +18,7 @@ from federated_opt.simulation import cluster, own_code
 from federated_opt.simulation.data import splitting
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.experiment import experiment_file, metric_names, names, user_code
+from federated_opt.simulation.experiment.metric_names import Metric
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.scoring.evaluator import Evaluator
@@ -31,8 +32,7 @@ from federated_opt.sweep.planning import plan as plans
 from federated_opt.sweep.planning.plan import Plan
 from federated_opt.sweep.reporting import notes, text_tables
 from federated_opt.sweep.reporting.report_input import ReportInput
-from federated_opt.sweep.results.outcomes import Metric
-from federated_opt.sweep.storage import resuming, sweep_folder
+from federated_opt.sweep.storage import directions, resuming, sweep_folder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,13 +130,13 @@ def run(
             cluster.check_address(ray)
         resources.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        subject = (
-            _simulated(plan, resources)
-            if plan.settings.pipeline is None
-            else _piped(plan, pipeline)
-        )
         folder = Path(
             resources.enter_context(tempfile.TemporaryDirectory()) if out is None else out
+        )
+        subject = (
+            _simulated(plan, resources, folder)
+            if plan.settings.pipeline is None
+            else _piped(plan, pipeline, folder)
         )
         resources.enter_context(sweep_folder.claim(folder))
         plan = resuming.open_folder(folder, plan, subject.metric, subject.inputs)
@@ -167,12 +167,12 @@ class _Subject(NamedTuple):
     """What a sweep trains: the simulator's model on its data, or a pipeline.
 
     Attributes:
-        metric: The column that ranks trials, unless a pipeline has yet to show it.
+        metric: What ranks trials, unless a pipeline has yet to show it.
         data: The content of `data.json`.
     """
 
     training: Callable[[Resources], Training]
-    metric: str | None
+    metric: Metric | None
     inputs: resuming.Inputs
     data: dict[str, Any]
 
@@ -193,22 +193,25 @@ def _with_pipeline(tables: dict[str, Any], pipeline: Any) -> dict[str, Any]:
     return tables
 
 
-def _piped(plan: Plan, function: Any) -> _Subject:
+def _piped(plan: Plan, function: Any, folder: Path) -> _Subject:
     sweep, metric = plan.settings, None
     if sweep.metric is not None:
         if sweep.metric.startswith("test_"):
             raise InputError("Test figures never rank trials; name a validation figure instead.")
-        metric = Metric.named(pipelines.column_of(sweep.metric), sweep.direction).name
+        column = pipelines.column_of(sweep.metric)
+        metric = Metric(column, metric_names.higher_is_better(column))
+    metric = directions.settled(metric, sweep.direction, folder)
     code = own_code.record(plan.probes(), Given(), function or sweep.pipeline)
-    training = pipelines.Pipeline(sweep, function)
+    training = pipelines.Pipeline(sweep, function, metric.name if metric else None)
     return _Subject(lambda _: training, metric, resuming.Inputs([], code), {})
 
 
-def _simulated(plan: Plan, resources: Resources) -> _Subject:
+def _simulated(plan: Plan, resources: Resources, folder: Path) -> _Subject:
     split, inputs = _load_inputs(plan, resources)
-    metric = _metric(plan, resources).name
+    asked = _metric(plan, resources)
+    metric = directions.settled(asked, plan.settings.direction, folder)
     training = functools.partial(
-        Simulation, metric=metric, among_many=plan.has_many_independent_trials
+        Simulation, metric=asked.name, among_many=plan.has_many_independent_trials
     )
     return _Subject(training, metric, inputs, split.summary())
 
@@ -239,9 +242,9 @@ def _metric(plan: Plan, resources: Resources) -> Metric:
         raise InputError(
             f"`sweep.target` is a value of {name}, so it is from 0 to 1: write 80% as 0.8."
         )
-    metric = Metric.named(f"validation_{name}", sweep.direction)
-    is_ours = name in ("loss", *metric_names.FOR_CLASSES, *metric_names.FOR_VALUES)
-    if is_ours and metric != Metric.named(metric.name):
+    column = f"validation_{name}"
+    metric = Metric(column, metric_names.higher_is_better(column, evaluator.directions))
+    if metric.higher_is_better is not None and metric != metric.towards(sweep.direction):
         raise InputError(
             f"`sweep.direction` would seek the worst {name}. Remove it, or set `sweep.metric`."
         )

@@ -9,7 +9,7 @@ from sklearn import dummy, metrics
 from sklearn.utils import class_weight
 
 import federated_opt as fo
-from federated_opt.simulation.experiment import verdicts
+from federated_opt.simulation.experiment import metric_names, verdicts
 from tests.helpers import assert_close, assert_identical, read_csv, read_weights
 from tests.simulation.keras_models import CASES, TOKEN_TAGS, keras, layers, sparse, stack
 
@@ -114,6 +114,85 @@ def test_figures_of_several_labels_and_of_values_equal_scikit_learns():
             "r2": metrics.r2_score(y[test], values),
         }
         assert_figures(found, expected)
+
+
+def test_a_clients_undefined_figures_are_empty(tmp_path):
+    def model():
+        compiled = [getattr(keras.metrics, name)(name=f"k_{name.lower()}") for name in kinds]
+        last = layers.Dense(1, "sigmoid", kernel_initializer="zeros")
+        return stack((3,), last, loss="binary_crossentropy", metrics=compiled)
+
+    kinds, is_west = ("Recall", "Precision", "AUC"), SITE == "west"
+    x = np.where(is_west[:, None], -3 - abs(X), X)
+    data = {"x": x, "y": (x[:, 0] > 0).astype(int), "client": SITE}
+    names = ["recall", "precision", "f1", "auc", f"{__name__}:log_loss"]
+    tables = {"rounds": 3, "model": {"metrics": names}}
+    result = fo.simulation.run(tables, data=data, model=model, out=tmp_path)
+    *others, west = read_csv(tmp_path / "clients.csv")
+    empty = {name.removeprefix("test_") for name, cell in west.items() if cell == ""}
+    assert empty == {*names[:4], "log_loss", "k_recall", "k_precision", "k_auc"}
+    assert all(all(row.values()) for row in others)
+    assert "over 2 clients" in verdicts.about_clients(result.clients, "test_recall")
+    # The trivial predictor gives no positive at all.
+    assert [result.baseline[f"test_{name}"] for name in ("precision", "f1", "k_precision")] == [
+        0
+    ] * 3
+
+
+def log_loss(y_true, y_pred):
+    return metrics.log_loss(y_true, y_pred)  # It refuses a single class.
+
+
+def test_a_clients_macro_average_leaves_out_its_absent_classes():
+    y = np.where(SITE == "west", NOISY[:, :2].argmax(1), NOISY.argmax(1))
+    result, clients = run(y, {"model.metrics": ["recall"]})
+    own = clients["west"].rows["test"]
+    predicted = outputs_of(result, own).argmax(1)
+    assert 2 in predicted
+    expected = metrics.recall_score(y[own], predicted, labels=[0, 1], average="macro")
+    assert_figures(result.clients[-1], {"recall": expected})
+
+
+def test_constant_or_uncounted_targets_give_a_client_no_figure():
+    y, weights = np.where(SITE == "west", 0.1, NOISY[:, 0]), (SITE != "north").astype("f")
+    data = {name: tuple(a[name == SITE] for a in (X, y, weights)) for name in sorted(set(SITE))}
+    clients = fo.simulation.run(overrides={**LINEAR, "model.metrics": ["r2"]}, data=data).clients
+    assert np.isnan([row["test_r2"] for row in clients]).tolist() == [False, False, True]
+    assert np.isnan([row["test_loss"] for row in clients]).tolist() == [False, True, False]
+
+
+def test_direction_of_a_compiled_metric_is_that_of_its_class_or_function(tmp_path):
+    def mean_squared_error(y_true, y_pred):
+        return -((y_true - y_pred) ** 2)
+
+    def gain(y_true, y_pred):
+        return y_true * y_pred
+
+    def model():
+        inputs = keras.Input((3,))
+        heads = [layers.Dense(1, "sigmoid", name=name)(inputs) for name in "ab"]
+        renamed = [keras.metrics.AUC(name="error"), keras.metrics.MeanAbsoluteError("acc")]
+        others = ["accuracy", "mae", keras.losses.huber, mean_squared_error, gain]
+        built = keras.Model(inputs, heads)
+        built.compile("sgd", ["binary_crossentropy"] * 2, metrics=[renamed, others])
+        return built
+
+    gain.higher_is_better = True
+    run([(NOISY[:, :1] > 1).astype("f")] * 2, {"model.name": "<python>"}, model=model, out=tmp_path)
+    assert json.loads((tmp_path / "model.json").read_text())["directions"] == {
+        **dict.fromkeys(["a_error", "b_accuracy", "b_gain"], True),
+        **dict.fromkeys(["a_loss", "b_loss", "a_acc", "b_mae", "b_huber"], False),
+        "b_mean_squared_error": None,
+    }
+
+
+def test_best_weights_need_the_direction_of_the_first_metric(monkeypatch):
+    asked = [f"{__name__}:log_loss", "auc"]
+    with pytest.raises(fo.InputError, match=r"`log_loss\.higher_is_better = True`"):
+        metric_names.for_best_weights(asked)
+    monkeypatch.setattr(log_loss, "higher_is_better", False, raising=False)
+    metric = metric_names.for_best_weights(asked)
+    assert (metric.name, metric.higher_is_better) == ("validation_log_loss", False)
 
 
 def test_balanced_class_weights_are_scikit_learns_and_find_a_rare_class():

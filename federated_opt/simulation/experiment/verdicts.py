@@ -5,12 +5,13 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from federated_opt.core.errors import listing
 from federated_opt.simulation.experiment import metric_names
 
 _ROUNDING = 1e-6
 
 
-def beats(value: float, trivial: float, higher_is_better: bool) -> bool:
+def beats(value: float, trivial: float, higher_is_better: bool | None) -> bool:
     """Returns whether a figure is better than the trivial predictor's, by more than rounding."""
     is_equal = math.isclose(value, trivial, rel_tol=_ROUNDING)
     return not is_equal and (value > trivial if higher_is_better else value < trivial)
@@ -19,7 +20,7 @@ def beats(value: float, trivial: float, higher_is_better: bool) -> bool:
 def against_baseline(
     figures: Mapping[str, Any],
     baseline: Mapping[str, Any],
-    directions: Mapping[str, bool] | None = None,
+    directions: metric_names.Directions | None = None,
 ) -> str | None:
     """Returns a warning, if in some figure the model does not beat the trivial predictor."""
     unbeaten = [
@@ -27,8 +28,7 @@ def against_baseline(
         for name, trivial in baseline.items()
         if _is_defined(trivial)
         and _is_defined(figures.get(name))
-        and (direction := (directions or {}).get(name, metric_names.higher_is_better(name)))
-        is not None
+        and (direction := metric_names.higher_is_better(name, directions)) is not None
         and not beats(figures[name], trivial, direction)
     ]
     if not unbeaten:
@@ -39,17 +39,33 @@ def against_baseline(
     )
 
 
-def about_clients(clients: Sequence[Mapping[str, Any]], column: str) -> str | None:
-    """Returns the mean over the rows of `clients.csv`, and the worst of them."""
+def about_clients(
+    clients: Sequence[Mapping[str, Any]],
+    column: str,
+    directions: metric_names.Directions | None = None,
+) -> str | None:
+    """Returns the mean over the rows of `clients.csv` and, if the direction is known, the worst."""
     scored = [row for row in clients if _is_defined(row[column])]
     if len(scored) < 2:
         return None
-    worst = (min if metric_names.higher_is_better(column) else max)(scored, key=lambda r: r[column])
     mean = statistics.fmean(row[column] for row in scored)
+    text = f"Mean {column} over {len(scored):,} clients: {mean:.4f}."
+    if (is_rising := metric_names.higher_is_better(column, directions)) is None:
+        return text
+    worst = (min if is_rising else max)(scored, key=lambda row: row[column])
     return (
-        f"Mean {column} over {len(scored):,} clients: {mean:.4f}. Worst client: {worst['client']}, "
-        f"with {worst[column]:.4f} on {worst['test_examples']:,.0f} test example"
+        f"{text} Worst client: {worst['client']}, with {worst[column]:.4f} on "
+        f"{worst['test_examples']:,.0f} test example"
         + ("." if worst["test_examples"] == 1 else "s.")
+    )
+
+
+def without_direction(directions: metric_names.Directions) -> str | None:
+    """Names the metrics that judge nothing, because it is not known which way is better."""
+    if not (unknown := [name for name, direction in directions.items() if direction is None]):
+        return None
+    return (
+        f"Nothing is ranked or compared by {listing(unknown)}. {metric_names.question(unknown[0])}"
     )
 
 

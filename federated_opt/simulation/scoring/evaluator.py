@@ -50,6 +50,7 @@ class Evaluator:
     Attributes:
         names: The names of the figures, with "loss" first.
         headline: The one to judge by: the first of `model.metrics`, else accuracy, RMSE or loss.
+        directions: Which way is better for the compiled metrics and those of `model.metrics`.
     """
 
     def __init__(
@@ -68,17 +69,22 @@ class Evaluator:
             self._batch_size = max(_BATCH_SIZE, largest)
         metrics = graphs.metrics
         self.names = list(dict.fromkeys(["loss", *metrics.names, *task.compiled_metrics.names]))
-        self.headline = [*metrics.asked, metric_names.headline([], self.names)][0]
+        self.headline = metric_names.headline(metrics.asked, self.names)
+        self.directions = metric_names.directions_of(
+            experiment.model.metrics or [], task.compiled_metrics.directions
+        )
         self._check_asked_metrics()
 
-    def evaluate(self, weights: ScoredWeights, rows: np.ndarray) -> Figures:
-        """Returns the figures of these weights on these rows."""
+    def evaluate(
+        self, weights: ScoredWeights, rows: np.ndarray, is_client: bool = False
+    ) -> Figures:
+        """Returns the figures of these weights on these rows: a whole set, or one client's."""
         if callable(weights):
-            scores, compiled = self._scores_by_owner(weights, rows)
+            scores, logs = self._scores_by_owner(weights, rows)
         else:
-            scores, compiled = self._scores(self._lanes_with(weights, rows), rows)
+            scores, logs = self._scores(self._lanes_with(weights, rows), rows)
         self._latest = _Evaluation(weights, rows, scores)
-        return self._figures(rows, scores, compiled)
+        return self._figures(rows, scores, logs, is_client)
 
     def by_client(self, weights: ScoredWeights) -> list[dict[str, Any]]:
         """Returns the rows of `clients.csv`."""
@@ -134,12 +140,13 @@ class Evaluator:
         """Scores runs of these positions in the test set, each from a start to the next."""
         test = self._data.held_out["test"]
         if not self._graphs.are_rows_independent:
-            found = [self.evaluate(weights, rows) for rows in np.split(test[positions], starts[1:])]
+            by_client = np.split(test[positions], starts[1:])
+            found = [self.evaluate(weights, rows, is_client=True) for rows in by_client]
             return {name: [figures[name] for figures in found] for name in self.names}
         if self._latest is None or not self._latest.is_of(weights, test):
             self.evaluate(weights, test)
         scores = nests.take(typing.cast(_Evaluation, self._latest).scores, positions)
-        return self._own_figures(test[positions], scores, starts)
+        return self._own_figures(test[positions], scores, starts, are_clients=True)
 
     @functools.cached_property
     def _owner_by_row(self) -> np.ndarray:
@@ -150,7 +157,7 @@ class Evaluator:
 
     def _scores_by_owner(
         self, weights_of: Callable[[int], Sequence[tf.Tensor]], rows: np.ndarray
-    ) -> tuple[BatchScores, Figures]:
+    ) -> tuple[BatchScores, Nest]:
         """Scores each held-out row with the weights of its owner."""
         owners = self._owner_by_row[rows]
         order = np.argsort(owners, kind="stable")
@@ -158,10 +165,10 @@ class Evaluator:
         parts: list[BatchScores] = []
         for client, own in zip(clients.tolist(), np.split(rows[order], starts[1:]), strict=True):
             lanes = self._lanes_with(weights_of(client), own)
-            scores, compiled = self._scores(lanes, own, continues=bool(parts))
+            scores, logs = self._scores(lanes, own, continues=bool(parts))
             parts.append(scores)
         joined = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
-        return nests.take(joined, np.argsort(order)), compiled
+        return nests.take(joined, np.argsort(order)), logs
 
     def _lanes_with(self, weights: Sequence[tf.Tensor], rows: np.ndarray) -> Sequence[FlatFunction]:
         return self._graphs.load(weights, threads=max(1, math.ceil(len(rows) / self._batch_size)))
@@ -172,8 +179,8 @@ class Evaluator:
         rows: np.ndarray,
         constants: Any = (),
         continues: bool = False,
-    ) -> tuple[BatchScores, Figures]:
-        """Shares the batches among the threads, and returns the compiled metrics too.
+    ) -> tuple[BatchScores, Nest]:
+        """Shares the batches among the threads, and returns the compiled metrics' logs too.
 
         With `continues`, those also cover the rows of the call before.
         """
@@ -195,22 +202,36 @@ class Evaluator:
         last, logs = lanes[0].pack(results[-1])
         count = len(tf.nest.flatten(last))
         joined = [np.concatenate([result[i] for result in results]) for i in range(count)]
-        return lanes[0].pack(joined + results[-1][count:])[0], compiled.read(logs)
+        return lanes[0].pack(joined + results[-1][count:])[0], logs
 
-    def _figures(self, rows: np.ndarray, scores: BatchScores, compiled: Figures) -> Figures:
-        own = {n: float(v[0]) for n, v in self._own_figures(rows, scores, np.zeros(1, int)).items()}
+    def _figures(
+        self, rows: np.ndarray, scores: BatchScores, logs: Nest, is_client: bool = False
+    ) -> Figures:
+        compiled = self._task.compiled_metrics.read(logs, is_client)
+        of_one = self._own_figures(rows, scores, np.zeros(1, int), is_client)
+        own = {name: float(values[0]) for name, values in of_one.items()}
         # Where names meet, what the experiment asks for comes first, and then what was compiled.
         figures = {**own, **compiled, **{name: own[name] for name in self._graphs.metrics.asked}}
         return {name: figures[name] for name in self.names}
 
     def _own_figures(
-        self, rows: np.ndarray, scores: BatchScores, starts: np.ndarray
+        self, rows: np.ndarray, scores: BatchScores, starts: np.ndarray, are_clients: bool
     ) -> dict[str, np.ndarray]:
         metrics = self._graphs.metrics
         sums, counts = (np.add.reduceat(a, starts) for a in (scores.loss_sums, scores.loss_counts))
         with np.errstate(all="ignore"):
-            own = metrics.by_group(self._predictions(rows, scores), starts) if metrics.names else {}
-            return {"loss": sums / np.maximum(counts, 1), **own}
+            own = {"loss": sums / np.maximum(counts, 1)}
+            if metrics.names:
+                own.update(metrics.by_group(self._predictions(rows, scores), starts, are_clients))
+        if are_clients:
+            own["loss"][(counts == 0) | self._are_weightless(rows, starts)] = np.nan
+        return own
+
+    def _are_weightless(self, rows: np.ndarray, starts: np.ndarray) -> np.ndarray | bool:
+        """Returns which runs of rows have sample weights that are all zero."""
+        weights = tf.nest.flatten(self._data.encoded.sample_weight)
+        weighs = [array[rows].reshape(len(rows), -1).any(1) for array in weights]
+        return ~np.logical_or.reduceat(np.any(weighs, axis=0), starts) if weighs else False
 
     def _predictions(self, rows: np.ndarray, scores: BatchScores) -> Predictions:
         encoded, predicted = self._data.encoded, scores.predicted

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from federated_opt.core.errors import InputError
-from federated_opt.simulation.experiment import metric_names, settings, user_code
+from federated_opt.core.errors import InputError, log
+from federated_opt.simulation.experiment import metric_names, settings
 from federated_opt.simulation.tasks import model_call
 from federated_opt.simulation.tasks.data_shape import DataShape
 from federated_opt.simulation.tasks.readout import MULTILABEL, VALUES
@@ -54,12 +54,10 @@ class Metrics:
         if entries and readout is None:
             raise InputError(f"`model.metrics` cannot be computed. {plan.unread_because}")
         self._kind = readout and readout.kind
-        self._own = {
-            metric_names.column_of(entry): user_code.load(entry)
-            for entry in entries
-            if user_code.is_reference(entry)
-        }
-        self.asked = [metric_names.column_of(entry) for entry in entries]
+        asked = [metric_names.Metric.of_entry(entry) for entry in entries]
+        self._own = {metric.name: metric.function for metric in asked if metric.function}
+        self.asked = [metric.name for metric in asked]
+        self._refusing: set[str] = set()
         is_regression = self._kind == VALUES
         valid = metric_names.FOR_VALUES if is_regression else metric_names.FOR_CLASSES
         for name in self.asked:
@@ -80,7 +78,9 @@ class Metrics:
         elif readout and shape.pair:
             self._positive = int(readout.own_labels(np.array(shape.pair))[1])
 
-    def by_group(self, found: Predictions, starts: np.ndarray) -> dict[str, np.ndarray]:
+    def by_group(
+        self, found: Predictions, starts: np.ndarray, are_clients: bool
+    ) -> dict[str, np.ndarray]:
         """Returns every metric for each run of rows from a start to the next, or NaN."""
 
         def sums(terms: np.ndarray) -> np.ndarray:
@@ -101,22 +101,31 @@ class Metrics:
             else:
                 result[name] = np.full(len(starts), np.nan)
                 for group in np.flatnonzero(is_defined):
-                    result[name][group] = self._compute(
-                        name, found.take(slice(starts[group], ends[group]))
-                    )
+                    own = found.take(slice(starts[group], ends[group]))
+                    result[name][group] = self._compute(name, own, are_clients)
         return result
 
-    def _compute(self, name: str, found: Predictions) -> Any:
+    def _compute(self, name: str, found: Predictions, is_client: bool) -> Any:
         if name in self._own:
-            with model_call.explained(f"The metric {name} fails on `(y_true, y_pred)`"):
-                return float(np.mean(self._own[name](*self._arguments(found))))
+            return self._compute_own(name, found, is_client)
         if name == "r2":
-            labels, predicted = self._arguments(found)
-            return _scikit_learn("r2_score")(labels, predicted) if len(labels) > 1 else math.nan
+            return _r2(*self._arguments(found))
         if self._kind == MULTILABEL:
             columns = (found.take(np.s_[:, i]) for i in range(found.labels.shape[1]))
-            return _mean([_for_classes(name, c.take(c.is_counted), positive=1) for c in columns])
-        return _for_classes(name, found.take(found.is_counted), self._positive)
+            return _mean([_for_classes(name, c.take(c.is_counted), 1, is_client) for c in columns])
+        return _for_classes(name, found.take(found.is_counted), self._positive, is_client)
+
+    def _compute_own(self, name: str, found: Predictions, is_client: bool) -> float:
+        # A function that has taken the whole set may still refuse a client with a single class.
+        undefined = (ValueError, ZeroDivisionError) if is_client else ()
+        with model_call.explained(f"The metric {name} fails on `(y_true, y_pred)`"):
+            try:
+                return float(np.mean(self._own[name](*self._arguments(found))))
+            except undefined as error:
+                if name not in self._refusing:
+                    log.warning("The metric %s is empty for a client it fails on: %s", name, error)
+                self._refusing.add(name)
+                return math.nan
 
     def _arguments(self, found: Predictions) -> tuple[np.ndarray, Any]:
         if self._kind == MULTILABEL:
@@ -127,7 +136,16 @@ class Metrics:
         return counted.labels, counted.predicted if self._kind == VALUES else counted.probabilities
 
 
-def _for_classes(name: str, found: Predictions, positive: int | None) -> Any:
+def _r2(labels: np.ndarray, predicted: np.ndarray) -> float:
+    """Returns the mean over the targets that vary."""
+    labels, predicted = labels.reshape(len(labels), -1), predicted.reshape(len(labels), -1)
+    varies = np.ptp(labels, axis=0) > 0
+    if not varies.any():
+        return math.nan
+    return _scikit_learn("r2_score")(labels[:, varies], predicted[:, varies])
+
+
+def _for_classes(name: str, found: Predictions, positive: int | None, is_client: bool) -> Any:
     """With two classes, scores the positive one; with more, the mean over the classes."""
     labels, predicted = found.labels, found.predicted
     if not len(labels):
@@ -137,8 +155,12 @@ def _for_classes(name: str, found: Predictions, positive: int | None) -> Any:
         return _scikit_learn("recall_score")(labels, predicted, labels=occurring, average="macro")
     scored = None if positive is None else [positive]
     if name not in _RANKING:
-        score = _scikit_learn(f"{name}_score")
-        return score(labels, predicted, labels=scored, average="macro", zero_division=0)
+        matrices = _scikit_learn("multilabel_confusion_matrix")(labels, predicted, labels=scored)
+        _, false_alarms, misses, hits = matrices.reshape(-1, 4).T
+        errors = {"recall": misses, "precision": false_alarms, "f1": (misses + false_alarms) / 2}
+        scores = hits / (hits + errors[name])
+        # On a whole set, a model that predicts no positive must not escape the ranking.
+        return _mean(list(scores if is_client or name == "recall" else np.nan_to_num(scores)))
     if len(occurring) < 2:
         return math.nan
     score = _scikit_learn("roc_auc_score" if name == "auc" else "average_precision_score")
@@ -151,7 +173,7 @@ def _mean(scores: list[float]) -> float:
     return sum(defined) / len(defined) if defined else math.nan
 
 
-def _scikit_learn(name: str) -> Callable[..., float]:
+def _scikit_learn(name: str) -> Callable[..., Any]:
     from sklearn import metrics  # Slow to import, and the default metrics do without it.
 
     return getattr(metrics, name)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.simulation.tasks import keras_losses
+from federated_opt.simulation.tasks import keras_losses, keras_metrics
 from federated_opt.simulation.tasks.model_call import ModelCall
 
 
@@ -16,6 +16,7 @@ class CompiledMetrics:
 
     Attributes:
         names: The metrics without such numbers. An output that has no name is `output_N`.
+        directions: For each name, whether a higher figure is better, if that is known.
     """
 
     def __init__(self, model: Any, logs: Mapping[str, Any]) -> None:
@@ -27,10 +28,20 @@ class CompiledMetrics:
                 name = f"{plain}_{number}" if name in self._names.values() else name
             self._names[key] = name
         self.names = list(self._names.values())
+        self._objects = keras_metrics.by_key(model) if self.names else {}
+        self.directions = {
+            name: keras_metrics.direction(self._objects.get(key), model)
+            for key, name in self._names.items()
+        }
 
-    def read(self, logs: Mapping[str, tf.Tensor]) -> dict[str, float]:
-        """Returns the figures in the logs. One that has a value per class is averaged."""
-        return {name: float(np.mean(logs[key])) for key, name in self._names.items()}
+    def read(self, logs: Mapping[str, tf.Tensor], is_of_a_client: bool) -> dict[str, float]:
+        """Returns the figures in the model's latest logs."""
+        return {
+            name: keras_metrics.figure(
+                self._objects.get(key), np.asarray(logs[key]), is_of_a_client
+            )
+            for key, name in self._names.items()
+        }
 
 
 def output_names(call: ModelCall) -> list[str]:

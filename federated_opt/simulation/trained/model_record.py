@@ -1,4 +1,4 @@
-"""`model.json`: what it takes to build a run's model again, and to read its outputs."""
+"""`model.json`: what it takes to build a run's model again, and to read its outputs and figures."""
 
 import dataclasses
 import re
@@ -11,7 +11,7 @@ import tensorflow as tf
 from federated_opt.simulation.data import nests
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.data.nests import Nest, Padded
-from federated_opt.simulation.experiment import names, settings
+from federated_opt.simulation.experiment import metric_names, names, settings
 from federated_opt.simulation.tasks import models
 from federated_opt.simulation.tasks.keras_task import KerasTask
 from federated_opt.simulation.tasks.model_call import ModelCall
@@ -29,6 +29,8 @@ class ModelRecord:
         joins: Whether the model takes several inputs as one matrix.
         columns: The column names of `x` and of `y`, where they were DataFrames.
         architecture: Keras's JSON for a model that was given in Python, if that describes it.
+        may_lack_rescaling: Whether the dtype of `x` is not known, so that a built-in model for
+            `uint8` images is built again without its first layer.
     """
 
     shape: models.ModelShape
@@ -37,6 +39,7 @@ class ModelRecord:
     joins: bool = False
     columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     architecture: str | None = None
+    may_lack_rescaling: bool = False
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "ModelRecord":
@@ -59,6 +62,9 @@ def describe(
         "joins": task.call.joins,
         "columns": data.encoded.columns,
         "architecture": _architecture(task, data) if is_given else None,
+        "directions": metric_names.directions_of(
+            experiment.model.metrics or [], task.compiled_metrics.directions
+        ),
     }
 
 

@@ -11,11 +11,12 @@ from federated_opt.core.errors import InputError, listing
 from federated_opt.core.protocol import Optimizer
 from federated_opt.simulation import builders
 from federated_opt.simulation.experiment import settings, user_code
+from federated_opt.simulation.experiment.metric_names import Metric
 from federated_opt.simulation.given import Given
 from federated_opt.sweep.execution.trial_runner import SweepError
 from federated_opt.sweep.planning import pipelines
 from federated_opt.sweep.planning.dimensions import Sweep
-from federated_opt.sweep.results.outcomes import Metric, Outcome
+from federated_opt.sweep.results.outcomes import Outcome
 
 _END = object()
 _ONCE_A_ROUND = "It must yield a dictionary once in each of `trial.rounds` rounds, empty or not."
@@ -46,10 +47,12 @@ class Pipeline:
 
     Attributes:
         function: That function, unless `sweep.pipeline` names it.
+        metric: The column that ranks trials, unless the first figures are to show it.
     """
 
     sweep: Sweep
     function: Callable[[Trial], Any] | None
+    metric: str | None
 
     def __call__(
         self, experiment: settings.Experiment, outcome: Outcome
@@ -96,8 +99,7 @@ class Pipeline:
     def _value_in(self, figures: Mapping[str, Any], outcome: Outcome) -> float | None:
         """Returns the figure that ranks trials, and notes its name on first sight."""
         by_column = {column_of(n): value for n, value in figures.items() if not _is_of_the_test(n)}
-        if outcome.metric is None and self.sweep.metric is not None:
-            outcome.metric = column_of(self.sweep.metric)
+        outcome.metric = outcome.metric or self.metric
         if outcome.metric is None and by_column:
             usual = [name for name in map(column_of, ("accuracy", "loss")) if name in by_column]
             if not usual and any(isinstance(value, Mapping) for value in by_column.values()):

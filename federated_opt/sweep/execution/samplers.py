@@ -7,10 +7,11 @@ import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from federated_opt.simulation.experiment.metric_names import Metric
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.planning.candidates import Candidate, Point
 from federated_opt.sweep.results import outcomes
-from federated_opt.sweep.results.outcomes import Metric, Outcome
+from federated_opt.sweep.results.outcomes import Outcome
 
 # Optuna ignores a failed trial but steers away from a pruned one, as it should from divergence.
 _STATES = {"completed": TrialState.COMPLETE, "failed": TrialState.FAIL}

@@ -8,6 +8,7 @@ from pathlib import Path
 import optuna
 
 from federated_opt.simulation.experiment import seeds
+from federated_opt.simulation.experiment.metric_names import Metric
 from federated_opt.simulation.given import Given
 from federated_opt.sweep.execution import samplers, stopping
 from federated_opt.sweep.execution.trial_runner import Observation
@@ -17,7 +18,7 @@ from federated_opt.sweep.planning import plan as plans
 from federated_opt.sweep.planning.candidates import Candidate, Point
 from federated_opt.sweep.planning.plan import Plan
 from federated_opt.sweep.results import outcomes
-from federated_opt.sweep.results.outcomes import Metric, Outcome
+from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.storage import journal
 
 _RANDOM_TRIALS, _RANDOM_TRIALS_PER_CANDIDATE = 8, 4  # Before TPE starts to model.
@@ -41,8 +42,8 @@ class Search:
     So one that was interrupted, or that failed, is simply handed out again.
     """
 
-    def __init__(self, plan: Plan, folder: Path, metric: str | None, given: Given) -> None:
-        self._plan, self._metric_name, self._given = plan, metric, given
+    def __init__(self, plan: Plan, folder: Path, metric: Metric | None, given: Given) -> None:
+        self._plan, self._metric, self._given = plan, metric, given
         self.seeds, self._journal = plan.settings.seeds, journal.Writer(folder)
         self.on_finish: Callable[..., object] = lambda _: None
         stored = {int(outcome.name): outcome for outcome in journal.read_outcomes(folder)}
@@ -63,8 +64,9 @@ class Search:
     @property
     def metric(self) -> Metric:
         """What ranks the trials."""
-        direction = self._plan.settings.direction
-        return outcomes.metric_of(self._metric_name, direction, self._finished.values())
+        return self._metric or Metric.named(
+            outcomes.metric_shown(self._finished.values()), self._plan.settings.direction
+        )
 
     @property
     def progress(self) -> tuple[int, int]:

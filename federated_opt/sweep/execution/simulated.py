@@ -40,6 +40,7 @@ class Simulation:
             baseline = trainer.evaluator.baseline
         if len(outcome.curves) == 1:
             outcome.experiment = trainer.experiment.to_dict()
+            outcome.directions = trainer.evaluator.directions
             if is_batched and self.among_many:
                 outcome.experiment["batched"] = True  # By itself, this run might not be.
         traffic: list[int] = []
@@ -51,6 +52,7 @@ class Simulation:
                 yield pending
             row = trainer.end_round(pending, start)
             outcome.rounds = outcome.rounds_trained + 1
+            outcome.count_dropped(row)
             sent += row.get("bytes_up", math.nan) + row["bytes_down"]
             if _has_diverged(trainer, outcome):
                 return

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from federated_opt.simulation.experiment import experiment_file
-from federated_opt.sweep.results.outcomes import Metric, Outcome
+from federated_opt.simulation.experiment.metric_names import Metric
+from federated_opt.sweep.results.outcomes import Outcome
 
 Curve = Sequence[Sequence[float]]  # `[round, metric]` for each evaluation.
 _FEWEST_EVALUATIONS = 3

@@ -15,10 +15,11 @@ from scipy.spatial import distance
 from sklearn import exceptions, gaussian_process
 from sklearn.gaussian_process import kernels
 
+from federated_opt.simulation.experiment.metric_names import Metric
 from federated_opt.sweep.execution import stopping
 from federated_opt.sweep.planning.candidates import Candidate, Point
 from federated_opt.sweep.planning.dimensions import Choice, Dimension, Interval, as_param
-from federated_opt.sweep.results.outcomes import Metric, Outcome
+from federated_opt.sweep.results.outcomes import Outcome
 
 _PROPOSALS = 400  # The points among which the process chooses.
 _REACH = 0.2  # How far a widened search looks past the best trial, as a share of the range.

@@ -8,8 +8,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from federated_opt.simulation.experiment.metric_names import Metric
 from federated_opt.sweep.reporting.plot_style import MARKERS, WIDTH, short
-from federated_opt.sweep.results.outcomes import Metric
 
 _MOST_LABELS = 20
 _MOST_NAMES = 25  # Of clients along an axis.

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from federated_opt.simulation.experiment import verdicts
+from federated_opt.simulation.experiment.metric_names import Metric
 from federated_opt.sweep.planning import dimensions
-from federated_opt.sweep.results.outcomes import Metric, Outcome
+from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
 
 # A seed is luck, and less privacy always scores better, so their best value is no finding.
@@ -49,6 +50,9 @@ def of_any(ranking: Ranking) -> list[Note]:
         if 0 < (failures := _seeds_without_gain(finalist, ranking.metric)) < len(finalist.scores):
             text = f"{failures} of {len(finalist.scores)} seeds did not beat the trivial predictor."
             found.append(_about(ranking, finalist, text))
+        if finalist.score is not None and (count := finalist.dropped_clients):
+            text = f"{count:,} client update(s) were not finite, and were dropped."
+            found.append(_about(ranking, finalist, text))
     return found + _about_privacy(ranking)
 
 
@@ -64,6 +68,15 @@ def of_sweep(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[Note
         for repeat in ranking.finalists
         if repeat.score is None
     ]
+    if ranking.metric.is_guessed:
+        direction = "maximize" if ranking.metric.higher_is_better else "minimize"
+        found.append(
+            Note(
+                f"An earlier release guessed from the name that {ranking.metric.name} is to be "
+                f'{direction}d. If that is right, set sweep.direction = "{direction}". If not, '
+                "set the other direction, and start again with another `--out`."
+            )
+        )
     losers = {trial.optimizers: trial for trial in ranking.trials} if ranking.winners else {}
     for winner in ranking.winners.values():
         del losers[winner.optimizers]

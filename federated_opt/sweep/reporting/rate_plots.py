@@ -9,6 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from federated_opt.simulation.experiment.metric_names import Metric
 from federated_opt.sweep.reporting.plot_style import (
     WIDTH,
     annotate,
@@ -17,7 +18,7 @@ from federated_opt.sweep.reporting.plot_style import (
     use_logarithms,
 )
 from federated_opt.sweep.results import outcomes
-from federated_opt.sweep.results.outcomes import Metric, Outcome
+from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
 
 _MOST_CELLS = 12  # Along a heat map's axis.

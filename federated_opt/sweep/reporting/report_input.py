@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 
 from federated_opt.core.errors import InputError, listing
 from federated_opt.simulation.experiment import experiment_file, metric_names, settings, verdicts
+from federated_opt.simulation.experiment.metric_names import Metric
 from federated_opt.simulation.storage import code_copies, files
 from federated_opt.sweep.planning.dimensions import Sweep
 from federated_opt.sweep.reporting import notes
 from federated_opt.sweep.reporting.notes import Note
 from federated_opt.sweep.results import outcomes
-from federated_opt.sweep.results.outcomes import Metric, Outcome
+from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
-from federated_opt.sweep.storage import journal, repeats, sweep_folder
+from federated_opt.sweep.storage import directions, journal, repeats, sweep_folder
 
 
 class ClientScores(NamedTuple):
@@ -54,7 +55,7 @@ def _read_sweep(folder: Path) -> ReportInput:
         raise InputError(f"No trial in {folder} has finished yet.")
     sweep = Sweep.parse(record["experiment"]["sweep"])
     repeated = repeats.read(folder, sweep.confirm_seeds)
-    metric = outcomes.metric_of(record["metric"], sweep.direction, finished)
+    metric = directions.from_record(record, finished)
     ranking = Ranking.of_sweep(sweep, metric, finished, repeated)
     data = files.read_json(folder / "data.json")
     return ReportInput(
@@ -65,7 +66,9 @@ def _read_sweep(folder: Path) -> ReportInput:
 def _read_runs(folders: Sequence[Path]) -> ReportInput:
     """Runs that differ only in their seed become one outcome."""
     runs = {folder: _read_run(folder) for folder in dict.fromkeys(f.resolve() for f in folders)}
-    metric = _shared_metric(list(runs.values()))
+    known = {folder: _directions_in(folder, run[0]) for folder, run in runs.items()}
+    of_the_first = next(iter(known.values()))
+    metric = _shared_metric(list(runs.values()), of_the_first)
     ignored = {"seed", *settings.FREE_KEYS} - {
         "rounds",
         "data.task",
@@ -88,6 +91,7 @@ def _read_runs(folders: Sequence[Path]) -> ReportInput:
     for folder, (experiment, result, rows) in sorted(runs.items(), key=lambda r: r[1][0]["seed"]):
         point = {name: flat[folder][name] for name in differing if name in flat[folder]}
         fresh = Outcome(folder.name if unique else str(folder), point, experiment)
+        fresh.directions = known[folder]
         outcome = groups.setdefault((json.dumps(flat[folder], sort_keys=True), code[folder]), fresh)
         if experiment["seed"] in outcome.seeds:
             repeated.append(folder.name)
@@ -104,8 +108,11 @@ def _read_runs(folders: Sequence[Path]) -> ReportInput:
         if result["status"] != "completed":
             outcome.status, outcome.reason = result["status"], result["reason"]
 
-    ranking = Ranking(list(groups.values()), Metric.named(metric), is_sweep=False)
+    judge = Metric(metric, metric_names.higher_is_better(metric, of_the_first))
+    ranking = Ranking(list(groups.values()), judge, is_sweep=False)
     found = notes.of_any(ranking)
+    if question := verdicts.without_direction(of_the_first):
+        found.append(Note(question, False))
     if len(groups) > 1 and not metric.startswith("validation"):
         text = f"These runs have no validation data, so they are ranked on {metric}, which"
         found.append(Note(f"{text} flatters the winner."))
@@ -125,6 +132,13 @@ def _read_runs(folders: Sequence[Path]) -> ReportInput:
     return ReportInput(title, ranking, found, data, _client_scores(ranking, first_folders))
 
 
+def _directions_in(folder: Path, experiment: Mapping[str, Any]) -> dict[str, bool | None]:
+    """Returns which way is better for a run's metrics, without running the user's code."""
+    path = folder / "model.json"
+    recorded = files.read_json(path).get("directions", {}) if path.exists() else {}
+    return metric_names.as_recorded(experiment, recorded)
+
+
 def _add_curve(outcome: Outcome, rows: Sequence[dict[str, str]], metric: str, folder: Path) -> None:
     try:
         sent = [
@@ -137,17 +151,22 @@ def _add_curve(outcome: Outcome, rows: Sequence[dict[str, str]], metric: str, fo
             if row[metric]
         ]
         outcome.curves.append([[int(row["round"]), float(row[metric])] for row, _ in evaluated])
+        for row in rows:
+            outcome.count_dropped(row)
     except ValueError as error:
         raise _changed(folder / "metrics.csv") from error
     outcome.traffic.append([] if math.isnan(sum(sent)) else [int(total) for _, total in evaluated])
 
 
-def _shared_metric(runs: Sequence[tuple[dict[str, Any], Any, list[dict[str, str]]]]) -> str:
+def _shared_metric(
+    runs: Sequence[tuple[dict[str, Any], Any, list[dict[str, str]]]], known: metric_names.Directions
+) -> str:
     """Returns the column to rank by, on validation data if every run has any."""
     completed = [rows for _, result, rows in runs if result["status"] == "completed"]
     undefined = {name for rows in completed for name, cell in rows[-1].items() if cell == "nan"}
     columns = set.intersection(*(set(rows[0]) for *_, rows in runs)) - undefined
-    asked = runs[0][0].get("model", {}).get("metrics", [])
+    columns = {name for name in columns if metric_names.higher_is_better(name, known) is not None}
+    asked = list(map(metric_names.column_of, runs[0][0].get("model", {}).get("metrics", [])))
     for held_out in ("validation_", "test_"):
         shared = {name.removeprefix(held_out) for name in columns if name.startswith(held_out)}
         name = metric_names.headline([entry for entry in asked if entry in shared], shared)
@@ -157,7 +176,7 @@ def _shared_metric(runs: Sequence[tuple[dict[str, Any], Any, list[dict[str, str]
 
 
 def _client_scores(ranking: Ranking, folders: Mapping[str, Path]) -> ClientScores | None:
-    metric = Metric.named(ranking.metric.on_test)
+    metric = dataclasses.replace(ranking.metric, name=ranking.metric.on_test)
     scores, summaries = {}, []
     for outcome in outcomes.ranked(ranking.trials, ranking.metric):
         path = folders[outcome.name] / "clients.csv"
@@ -166,7 +185,7 @@ def _client_scores(ranking: Ranking, folders: Mapping[str, Path]) -> ClientScore
         try:
             for row in rows:
                 row.update({name: float(row[name]) for name in (metric.name, "test_examples")})
-            summary = verdicts.about_clients(rows, metric.name)
+            summary = verdicts.about_clients(rows, metric.name, outcome.directions)
         except (KeyError, ValueError) as error:
             raise _changed(path) from error
         if summary:

@@ -62,6 +62,7 @@ def figures(outcome: Outcome, ranking: Ranking, shows_test: bool = True) -> dict
         "method": labels.method(outcome),
         metric.name: outcomes.mean_and_spread(outcome.scores) if completed else outcome.status,
         **({} if metric.name == metric.on_test else {metric.on_test: on_test}),
+        "dropped_clients": str(outcome.dropped_clients or ""),
     }
 
 
@@ -87,6 +88,11 @@ def text(ranking: Ranking, warnings: Sequence[str]) -> str:
     lines = [f"Trials: {tally(ranking.trials)}."]
     for failed in [trial for trial in ranking.trials if trial.status == "failed"][:1]:
         lines.append(f"Trial {failed.name} failed: {failed.reason}")
+    # Their figures may look like the best, so it has to be said why they cannot win.
+    lossy = [t for t in ranking.trials if t.status == "diverged" and t.dropped_clients]
+    for trial in sorted(lossy, key=lambda trial: -(trial.dropped_clients or 0))[:3]:
+        count = f"{trial.dropped_clients:,} dropped client update(s)"
+        lines.append(f"Trial {trial.name} diverged, with {count}: {trial.reason}")
     if ranking.best is None:
         return "\n".join([*lines, "No trial completed; trials.csv gives the reasons."])
     if ranking.window > 1:

@@ -7,42 +7,9 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from federated_opt.core.errors import InputError
 from federated_opt.simulation.experiment import metric_names, names, settings, verdicts
+from federated_opt.simulation.experiment.metric_names import Metric
 from federated_opt.sweep.planning.dimensions import CANDIDATE, show
-
-
-@dataclasses.dataclass(frozen=True)
-class Metric:
-    """What ranks outcomes: a column such as `validation_accuracy`, and which way is better."""
-
-    name: str
-    higher_is_better: bool
-
-    @classmethod
-    def named(cls, name: str, direction: str | None = None) -> "Metric":
-        """Takes `sweep.direction`, which a metric needs if its name does not show one."""
-        known = metric_names.higher_is_better(name)
-        if direction is None and known is None:
-            raise InputError(
-                f'Is a higher {name} better? Set sweep.direction = "maximize" or "minimize".'
-            )
-        return cls(name, bool(known) if direction is None else direction == "maximize")
-
-    @property
-    def sign(self) -> int:
-        """Turns a figure into one that is better when it is lower."""
-        return -1 if self.higher_is_better else 1
-
-    @property
-    def on_test(self) -> str:
-        """The same metric's column for the test set."""
-        return "test_" + self.name.partition("_")[2]
-
-    @property
-    def label(self) -> str:
-        """The name in words."""
-        return self.name.replace("_", " ")
 
 
 @dataclasses.dataclass
@@ -66,6 +33,8 @@ class Outcome:
         rows: Per seed, a hash of the rows that it was ranked on.
         seeds: Its seeds, unless they count up from the experiment's.
         metric: For a pipeline, the name of the figure in `scores`.
+        directions: Which way is better for its model's metrics.
+        dropped_clients: The updates that were dropped as not finite, over all rounds and seeds.
     """
 
     name: str
@@ -84,6 +53,8 @@ class Outcome:
     rows: list[str] = dataclasses.field(default_factory=list)
     seeds: list[int] = dataclasses.field(default_factory=list)
     metric: str | None = None
+    directions: dict[str, bool | None] = dataclasses.field(default_factory=dict)
+    dropped_clients: int | None = None
 
     @property
     def rounds_trained(self) -> int:
@@ -142,6 +113,11 @@ class Outcome:
         is_compared = layout.prefix + layout.name_key in self.point
         return names.with_module(name) if is_compared else names.short(name)
 
+    def count_dropped(self, row: Mapping[str, Any]) -> None:
+        """Adds the updates that a round lost. Absent clients were planned, and do not count."""
+        dropped, absent = (int(row.get(f"{kind}_clients") or 0) for kind in ("dropped", "absent"))
+        self.dropped_clients = (self.dropped_clients or 0) + dropped - absent
+
     def averaged(self, window: int) -> "Outcome":
         """Returns a copy in which a seed's score is the mean of its last `window` evaluations."""
         curves = self.curves[: len(self.scores)]
@@ -172,7 +148,8 @@ class Outcome:
         figures = _means(self.tests)
         if self.score is not None:
             figures.setdefault(metric.name, self.score)
-        directions = dict.fromkeys((metric.name, metric.on_test), metric.higher_is_better)
+        directions = metric_names.as_recorded(self.experiment, self.directions)
+        directions[metric.name.partition("_")[2]] = metric.higher_is_better
         return verdicts.against_baseline(figures, self.baseline(), directions)
 
     def settings_text(self) -> str:
@@ -184,10 +161,9 @@ class Outcome:
         )
 
 
-def metric_of(name: str | None, direction: str | None, finished: Iterable[Outcome]) -> Metric:
-    """Returns a sweep's metric. A pipeline that was told of none shows it in its first figures."""
-    shown = (outcome.metric for outcome in finished if outcome.metric)
-    return Metric.named(name or next(shown, None) or "validation_loss", direction)
+def metric_shown(finished: Iterable[Outcome]) -> str:
+    """Returns the metric of a pipeline that was told of none, which its first figures show."""
+    return next((outcome.metric for outcome in finished if outcome.metric), "validation_loss")
 
 
 def _means(by_seed: Sequence[Mapping[str, float]]) -> dict[str, float]:

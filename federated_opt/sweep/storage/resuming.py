@@ -8,12 +8,17 @@ from federated_opt.core.errors import InputError
 from federated_opt.simulation.data import examples
 from federated_opt.simulation.experiment import experiment_file, moves, settings
 from federated_opt.simulation.experiment.code_record import CodeRecord
+from federated_opt.simulation.experiment.metric_names import Metric
 from federated_opt.simulation.storage import code_copies, files, run_folder
 from federated_opt.sweep.planning import dimensions, pipelines
 from federated_opt.sweep.planning.plan import Plan
-from federated_opt.sweep.storage import journal, repeats, sweep_folder
+from federated_opt.sweep.storage import directions, journal, repeats, sweep_folder
 
-_FREE_KEYS = (*dimensions.FREE_KEYS, *(key for key in settings.FREE_KEYS if key != "rounds"))
+_FREE_KEYS = (
+    *dimensions.FREE_KEYS,
+    *(key for key in settings.FREE_KEYS if key != "rounds"),
+    "sweep.direction",  # `directions.settled` compares it with the direction in use.
+)
 _SPACE_KEYS = ("sweep.space", "sweep.candidates")
 
 
@@ -29,7 +34,7 @@ class Inputs(NamedTuple):
     code: CodeRecord
 
 
-def open_folder(folder: Path, plan: Plan, metric: str | None, inputs: Inputs) -> Plan:
+def open_folder(folder: Path, plan: Plan, metric: Metric | None, inputs: Inputs) -> Plan:
     """Returns the plan to follow in a claimed folder, after refusing one that does not fit it."""
     parsed, pipeline = settings.Experiment.parse(plan.base), plan.settings.pipeline
     tables = parsed.to_dict() if pipeline is None else pipelines.settings_of(parsed, pipeline)
@@ -48,7 +53,7 @@ def open_folder(folder: Path, plan: Plan, metric: str | None, inputs: Inputs) ->
     record = {
         "format_version": sweep_folder.FORMAT_VERSION,
         "experiment": experiment,
-        "metric": metric,
+        **directions.to_record(metric),
         "spaces": plan.spaces(),
         "earlier_spaces": [
             [candidate.to_plain() for candidate in candidates]

@@ -49,6 +49,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 def trial_rows(finished: Sequence[Outcome], keys: Sequence[str]) -> list[dict[str, Any]]:
     """Returns the rows of `trials.csv`. They hold no timing, so equal sweeps give equal tables."""
     has_privacy = any(outcome.privacy for outcome in finished)
+    has_dropped = any(outcome.dropped_clients for outcome in finished)
     return [
         {
             "trial": int(outcome.name),
@@ -57,6 +58,7 @@ def trial_rows(finished: Sequence[Outcome], keys: Sequence[str]) -> list[dict[st
             **{key: outcome.point.get(key) for key in keys},
             "score_std": outcome.spread,
             **({"epsilon": (outcome.privacy or {}).get("epsilon")} if has_privacy else {}),
+            **({"dropped_clients": outcome.dropped_clients} if has_dropped else {}),
             "reason": outcome.reason,
             "rounds" if "rounds" not in keys else "rounds_trained": outcome.rounds_trained,
         }
