@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn import metrics
+from scipy import special
+from sklearn import datasets, metrics
 
 import federated_opt as fo
 from federated_opt import cli
@@ -115,6 +116,28 @@ def test_file_as_people_save_it(run, trained, write, tmp_path):
     (tmp_path / "new.csv").write_bytes(write(run[1]).encode())
     expected = trained.predict(run[1]).reset_index(drop=True)
     pd.testing.assert_frame_equal(trained.predict(tmp_path / "new.csv"), expected)
+
+
+def test_rows_without_any_input_get_a_note(trained, caplog):
+    frame = TABLE[:4].astype(object)
+    frame.loc[1, FEATURES], frame.loc[3, FEATURES] = None, "n/a"
+    assert len(trained.predict(frame)) == 4
+    assert "2 rows have none of the model's inputs" in caplog.text and "2, 4." in caplog.text
+
+
+@pytest.mark.parametrize("stored_as", ["uint8", "float32", "int64", "source"])
+def test_pixels_are_scaled_as_in_training_whatever_their_dtype(stored_as, tmp_path):
+    digits = datasets.load_digits()
+    pixels = digits.images[..., None]
+    data = None if stored_as == "source" else (pixels.astype(stored_as), digits.target)
+    tables = {"rounds": 1, "model": {"name": "linear"}}
+    kernel, bias = fo.simulation.run(tables, data=data, out=tmp_path).weights
+    scale = {"uint8": 255, "source": 16}.get(stored_as, 1)
+    expected = special.softmax(pixels[:20].reshape(20, -1) / scale @ kernel + bias, axis=1)
+    trained = fo.simulation.load(tmp_path)
+    for dtype in ("uint8", "int64", "float64"):
+        found = trained.predict(pixels[:20].astype(dtype)).iloc[:, 1:]
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_unseen_categories_and_missing_cells(run, trained, caplog):

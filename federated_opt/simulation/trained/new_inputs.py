@@ -14,6 +14,7 @@ from federated_opt.core.errors import InputError, listing, log
 from federated_opt.simulation.data import (
     array_files,
     arrays,
+    cells,
     column_names,
     image_folders,
     nests,
@@ -24,8 +25,10 @@ from federated_opt.simulation.data import (
 from federated_opt.simulation.data.nests import Nest, Padded
 from federated_opt.simulation.data.table_encoding import Feature
 from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.tasks import models
 from federated_opt.simulation.trained.model_record import ModelRecord
+
+# What the loaders of these sources divide their pixels by.
+_PIXEL_RANGES = {"digits": 16, "fashion_mnist": 255}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +101,7 @@ class InputReader:
             self.experiment.data,
         )
         frame = frame[list(names.values())].set_axis(list(names), axis=1)
+        _note_rows_without_input(frame, data)
         if self.features:
             return table_encoding.encode_again(frame, separator, self.features, data)
         specs = self.record.inputs
@@ -126,17 +130,27 @@ class InputReader:
         if len({len(array) for array in tf.nest.flatten(x)}) > 1 or not nests.count_rows(x):
             raise InputError("Every input needs the same number of rows, and at least one.")
         x = arrays.as_inputs(x)
-        is_built_in = models.is_built_in(self.experiment.model)
-        if is_built_in and isinstance(x, np.ndarray) and x.dtype == np.uint8 and x.ndim > 2:
-            # A model that was trained on such images has a layer for this.
-            x = x if specs.dtype == tf.uint8 else x / np.float32(255)
-        elif (
-            isinstance(x, np.ndarray)
-            and x.dtype.kind == "f"
-            and getattr(specs, "dtype", None) == tf.uint8
-        ):
-            log.warning("The model was trained on values from 0 to 255, and takes these as such.")
+        if isinstance(x, np.ndarray) and x.dtype.kind in "iuf":
+            x = self._scaled_as_in_training(x)
         return nests.map_arrays(_like, x, specs)
+
+    def _scaled_as_in_training(self, x: np.ndarray) -> np.ndarray:
+        source, is_float = self.experiment.data.source, x.dtype.kind == "f"
+        if highest := _PIXEL_RANGES.get(source):
+            # Scaled pixels are floats up to 1, so whole numbers beyond that are not scaled yet.
+            if is_float and (x.max() <= 1 or (x % 1).any()):
+                return x
+            log.warning("These pixels are divided by %d, as those of %s were.", highest, source)
+            return (x / np.float32(highest)).astype(np.float32)
+        if x.dtype == np.uint8 and x.ndim > 2 and self.record.may_lack_rescaling:
+            log.warning(
+                "This folder is too old to say whether the model was trained on uint8 images, so "
+                "these are divided by 255. If it was trained on floats, give floats."
+            )
+            return x / np.float32(255)
+        if is_float and getattr(self.record.inputs, "dtype", None) == tf.uint8:
+            log.warning("The model was trained on values from 0 to 255, and takes these as such.")
+        return x
 
 
 def images_in(given: Any) -> list[Path]:
@@ -147,6 +161,20 @@ def images_in(given: Any) -> list[Path]:
     return [
         p for p in paths if image_folders.is_image(p) and not p.name.startswith(".") and p.is_file()
     ]
+
+
+def _note_rows_without_input(frame: pd.DataFrame, data: settings.Data) -> None:
+    is_empty = np.ones(len(frame), bool)
+    for name in frame:
+        is_empty[is_empty] = ~cells.Column(frame[name][is_empty], data).is_present()
+        if not is_empty.any():
+            return
+    log.warning(
+        "%d rows have none of the model's inputs, so their predictions say nothing. They keep "
+        "their places, as number %s.",
+        np.count_nonzero(is_empty),
+        listing(np.flatnonzero(is_empty) + 1, most=8),
+    )
 
 
 def _as_frame(given: Any) -> Any:

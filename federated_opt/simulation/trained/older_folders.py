@@ -29,7 +29,8 @@ def record(
     outputs = len(classes) if classes else 1 if is_a_table else weights[-1].shape[-1]
     dtype, tokens = ("int32", len(weights[0])) if is_lstm else ("float32", 0)
     shape = models.ModelShape(input_shape, dtype, outputs, is_sequence, tokens)
-    return ModelRecord(shape, tf.TensorSpec([None, *input_shape], dtype), readout=None)
+    inputs, is_built_in = tf.TensorSpec([None, *input_shape], dtype), models.is_built_in(chosen)
+    return ModelRecord(shape, inputs, readout=None, may_lack_rescaling=is_built_in)
 
 
 def readout(call: ModelCall, has_classes: bool) -> Readout:
