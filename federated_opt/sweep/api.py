@@ -88,6 +88,7 @@ def run(
     out: str | os.PathLike[str] | None = None,
     ray: str | None = None,
     data: Any = None,
+    validation_data: Any = None,
     model: Callable[..., Any] | None = None,
     algorithm: Algorithm | None = None,
     aggregator: Aggregator | None = None,
@@ -104,6 +105,7 @@ def run(
         out: The sweep folder. A sweep that is already there is resumed. Without it nothing is kept.
         ray: The address of a running Ray cluster to train on.
         data: As for `simulation.run`.
+        validation_data: As for `simulation.run`. These rows rank the trials.
         model: As for `simulation.run`.
         algorithm: As for `simulation.run`. The space may hold its keywords.
         aggregator: Likewise.
@@ -115,13 +117,20 @@ def run(
     Raises:
         InputError: If a setting, the space, the data or the folder cannot be used.
     """
-    given = Given(data, model, algorithm=algorithm, aggregator=aggregator)
+    given = Given(
+        data, model, algorithm=algorithm, aggregator=aggregator, validation_data=validation_data
+    )
     with user_code.frozen(), user_code.exit_is_failure(), Resources(given) as resources:
         tables = _with_pipeline(given.load_experiment(experiment, overrides, engine), pipeline)
         if out is not None and Path(out, sweep_folder.RECORD).exists():
             first_reader.keep(tables, lambda: sweep_folder.read_record(Path(out)))
         plan = plans.make(tables, given)
-        for argument, key in ((data, "data.source"), (model, "model.name")):
+        replaced = {
+            "data.source": data,
+            "data.validation_path": validation_data,
+            "model.name": model,
+        }
+        for key, argument in replaced.items():
             if argument is not None and key in plan.keys:
                 raise InputError(
                     f"`{key}` cannot be swept while it is given in Python; remove one of them."

@@ -126,6 +126,17 @@ def test_tables_show_dropped_clients_but_not_absent_ones(tmp_path):
     assert "Dropped clients" in fo.sweep.report(tmp_path).read_text()
 
 
+@pytest.mark.parametrize("is_a_file", [True, False])
+def test_given_validation_rows_rank_the_trials(is_a_file, tmp_path):
+    x, y = X[:50], X[:50, 1] > 0
+    np.savez(tmp_path / "clean.npz", x=x, y=y)
+    keys = {"data.validation_path": tmp_path / "clean.npz"} if is_a_file else {}
+    given = {} if is_a_file else {"validation_data": (x, y)}
+    result = sweep({"client.learning_rate": [0.05]}, keys, **given)
+    kernel, bias = fo.simulation.run(result.best, data=RARE, **given).weights
+    assert result.winners[0]["score"] == np.mean((x @ kernel + bias).argmax(1) == y)
+
+
 def test_trial_is_scored_on_the_weights_that_it_keeps():
     overrides = {"keep_weights": "best", "eval_every": 1, "sweep.metric": "loss", "rounds": 8}
     result = sweep({"server.learning_rate": [30.0]}, overrides)

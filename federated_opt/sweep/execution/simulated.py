@@ -80,7 +80,7 @@ class Simulation:
         if not math.isfinite(row[self.metric]):
             raise InputError(
                 f"{self.metric} is undefined in round {row['round']}. The validation rows may "
-                "lack a class; raise `data.validation_fraction`."
+                "lack a class; give more of them, as by a higher `data.validation_fraction`."
             )
         return row[self.metric]
 

@@ -173,14 +173,17 @@ def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
         )
     asked, shared = requests.read(sweep)
     pipelines.check_keys(tables, sweep)
+    given = given or Given()
     if sweep.pipeline is None:
-        base.setdefault("data", {}).setdefault("validation_fraction", VALIDATION_FRACTION_IN_SWEEPS)
+        paths = experiment_file.values_of(tables, ["data.validation_path"])
+        if not paths and given.validation_data is None:
+            data = base.setdefault("data", {})
+            data.setdefault("validation_fraction", VALIDATION_FRACTION_IN_SWEEPS)
         if _needs_asking_for(sweep.metric, metrics := experiment.model.metrics or []):
             base.setdefault("model", {})["metrics"] = [*metrics, sweep.metric]
         if sweep.budget is not None:
             base.setdefault("eval_every", math.ceil(experiment.rounds / _LOOKS_UNDER_A_BUDGET))
 
-    given = given or Given()
     sampler = _sampler(sweep, requests.is_a_grid(asked, shared))
     candidates = make_candidates(base, asked, shared, sampler == "grid", given)
     trials = _count_trials(candidates, sweep, sampler)
@@ -227,9 +230,10 @@ def _check(tables: Mapping[str, Any], sweep: Sweep, given: Given) -> None:
         return pipelines.check_method(method)
     if checked.fine_tune.steps is not None and sweep.score_window > 1:
         raise InputError("A trial is scored once, after [fine_tune]; remove `sweep.score_window`.")
-    if not checked.data.validation_fraction:
+    if not given.has_validation(checked.data):
         raise InputError(
-            "Trials are ranked on validation data; set `data.validation_fraction` above 0."
+            "Trials are ranked on validation data; set `data.validation_fraction` above 0, or "
+            "give `data.validation_path`."
         )
 
 
