@@ -10,6 +10,9 @@ from federated_opt.core.errors import InputError, check_names
 
 ACCOUNTANT = "rdp"
 _NOISE_RANGE = 0.01, 10_000.0
+# With a tiny share of the clients, a round's divergence is smaller than the accountant's rounding,
+# and may come out as zero or less. Adding this much for each round keeps it an upper bound.
+_ROUNDING = 1e-11
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,14 +37,20 @@ class Sampling:
             raise InputError(f"{self} needs 1 <= clients_per_round <= clients, and 1 <= rounds.")
 
 
-@functools.cache
 def epsilon_of(noise_multiplier: float, delta: float, sampling: Sampling) -> float:
     """Returns the epsilon of all rounds together."""
-    if noise_multiplier == 0:
+    return epsilon_of_runs(((noise_multiplier, sampling),), delta)
+
+
+@functools.cache
+def epsilon_of_runs(runs: tuple[tuple[float, Sampling], ...], delta: float) -> float:
+    """The same for runs with one kind of sampling, each given by its noise multiplier first."""
+    if any(noise == 0 for noise, _ in runs):
         return math.inf
-    return float(
-        _accountant(sampling).compose(_event(sampling, noise_multiplier)).get_epsilon(delta)
-    )
+    accountant = _accountant(runs[0][1].kind, sum(sampling.rounds for _, sampling in runs))
+    for noise, sampling in runs:
+        accountant.compose(_event(sampling, noise))
+    return float(accountant.get_epsilon(delta))
 
 
 @functools.cache
@@ -56,7 +65,7 @@ def noise_multiplier_for(epsilon: float, delta: float, sampling: Sampling) -> fl
             f"delta of {delta:g}. Change `epsilon`, or give `noise_multiplier`."
         )
     exponent = dp_accounting.calibrate_dp_mechanism(
-        lambda: _accountant(sampling),
+        lambda: _accountant(sampling.kind, sampling.rounds),
         lambda exponent: _event(sampling, 10**exponent),
         epsilon,
         delta,
@@ -66,12 +75,17 @@ def noise_multiplier_for(epsilon: float, delta: float, sampling: Sampling) -> fl
     return float(decimal.Context(4, decimal.ROUND_CEILING).create_decimal(10**exponent))
 
 
-def _accountant(sampling: Sampling) -> Any:
+def _accountant(kind: str, rounds: int) -> Any:
     import dp_accounting
 
+    class Accountant(dp_accounting.rdp.RdpAccountant):
+        def get_epsilon(self, target_delta: float) -> float:
+            divergences = self.rdp.clip(min=0) + _ROUNDING * rounds
+            return dp_accounting.rdp.compute_epsilon(self.orders, divergences, target_delta)[0]
+
     relations = dp_accounting.NeighboringRelation
-    relation = relations.ADD_OR_REMOVE_ONE if sampling.kind == "poisson" else relations.REPLACE_ONE
-    return dp_accounting.rdp.RdpAccountant(neighboring_relation=relation)
+    relation = relations.ADD_OR_REMOVE_ONE if kind == "poisson" else relations.REPLACE_ONE
+    return Accountant(neighboring_relation=relation)
 
 
 def _event(sampling: Sampling, noise_multiplier: float) -> Any:

@@ -16,6 +16,9 @@ class Aggregator(RoundPart):
     In between, the messages are averaged or, if `stacks` is set, stacked. `shared` and `memory`
     declare the state of the server and of each client, apart from the algorithm's.
 
+    An aggregator that stacks, or does not estimate the mean, counts as robust. All else that
+    clients send, such as BatchNorm's statistics, is then combined by its median.
+
     Attributes:
         stacks: Whether `decode` needs every message at once, as a median does. Memory then grows
             with the cohort.

@@ -16,6 +16,8 @@ from federated_opt.core.round_part import (
 )
 
 _ADAPTATION_RATE = 0.2
+# Updates of exactly zero are within any norm, and would shrink it until it could not grow again.
+_FACTOR_RANGE = 1e-20, 1e20
 
 
 @register
@@ -47,10 +49,7 @@ class Clip(Aggregator):
         if self.target_quantile is None:
             return message
         # Dividing by the client's weight lets a weighted mean count heads.
-        return {
-            **message,
-            "within": tf.cast(is_within, tf.float64) / tf.cast(client.weight, tf.float64),
-        }
+        return {**message, "within": tf.cast(is_within, client.weight.dtype) / client.weight}
 
     def bytes_sent(self, message: Nest) -> int:
         return count_bytes(message["update"]) + ("within" in message)
@@ -58,7 +57,8 @@ class Clip(Aggregator):
     def decode(self, server: Server, messages: Nest) -> Weights:
         if self.target_quantile is not None:
             share = messages["within"] * server.total_weight / server.clients
-            server.shared *= tf.exp(-_ADAPTATION_RATE * (share - self.target_quantile))
+            factor = server.shared * tf.exp(-_ADAPTATION_RATE * (share - self.target_quantile))
+            server.shared = tf.clip_by_value(factor, *_FACTOR_RANGE)
         return messages["update"]
 
 
@@ -67,5 +67,5 @@ def clipped(update: Weights, limit: tf.Tensor) -> tuple[Weights, tf.Tensor]:
     # Float32 squares can overflow, and the longest updates are the ones that matter here.
     norm = tf.sqrt(squared_norm(each(lambda d: tf.cast(d, tf.float64), update)))
     limit = tf.cast(limit, tf.float64)
-    factor = limit / tf.maximum(norm, limit)
+    factor = tf.where(norm <= limit, tf.ones_like(limit), limit / norm)
     return each(lambda d: tf.cast(factor, d.dtype) * d, update), norm <= limit

@@ -1,8 +1,8 @@
 """The coordinate-wise median."""
 
-from federated_opt.aggregators.robust import Sorting
+from federated_opt.aggregators.robust import Sorting, median
 from federated_opt.core.registry import register
-from federated_opt.core.round_part import Nest, Server, Weights
+from federated_opt.core.round_part import Nest, Server, Weights, each
 
 
 @register
@@ -16,4 +16,4 @@ class Median(Sorting):
     source = "Flower's `aggregate_median`"
 
     def decode(self, server: Server, messages: Nest) -> Weights:
-        return self._mean_without(messages, (server.clients - 1) // 2)
+        return each(median, messages)

@@ -6,11 +6,6 @@ import tensorflow as tf
 
 from federated_opt.aggregators.base import Aggregator
 from federated_opt.core.errors import InputError
-from federated_opt.core.round_part import (
-    Nest,
-    Weights,
-    each,
-)
 
 
 class Sorting(Aggregator):
@@ -27,10 +22,13 @@ class Sorting(Aggregator):
         if self.weighting != "uniform":
             raise InputError(f"{self.name} gives every client one vote; remove `weighting`.")
 
-    def _mean_without(self, messages: Nest, count: tf.Tensor) -> Weights:
-        """Leaves out this many values at each end."""
-        count = tf.cast(count, tf.int32)
-        return each(
-            lambda rows: tf.reduce_mean(tf.sort(rows, 0)[count : tf.shape(rows)[0] - count], 0),
-            messages,
-        )
+
+def mean_without(rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """Returns the mean along the first axis, without this many values at each end."""
+    count = tf.cast(count, tf.int32)
+    return tf.reduce_mean(tf.sort(rows, 0)[count : tf.shape(rows)[0] - count], 0)
+
+
+def median(rows: tf.Tensor) -> tf.Tensor:
+    """Returns the median along the first axis."""
+    return mean_without(rows, tf.maximum(tf.shape(rows)[0] - 1, 0) // 2)

@@ -2,11 +2,11 @@
 
 import tensorflow as tf
 
-from federated_opt.aggregators.robust import Sorting
+from federated_opt.aggregators.robust import Sorting, mean_without
 from federated_opt.core.errors import log
 from federated_opt.core.hparams import Value, hparam
 from federated_opt.core.registry import register
-from federated_opt.core.round_part import Nest, Server, Weights
+from federated_opt.core.round_part import Nest, Server, Weights, each
 from federated_opt.core.validation import Range
 
 
@@ -33,4 +33,5 @@ class TrimmedMean(Sorting):
     def decode(self, server: Server, messages: Nest) -> Weights:
         # The fraction was rounded to 32 bits, which must not turn 0.35 * 20 into 6.
         count = tf.floor(self.fraction * server.clients * (1 + 2**-23))
-        return self._mean_without(messages, tf.minimum(count, (server.clients - 1) // 2))
+        count = tf.minimum(count, (server.clients - 1) // 2)
+        return each(lambda rows: mean_without(rows, count), messages)

@@ -116,7 +116,7 @@ class Algorithm(RoundPart):
         """Returns what the client sends, given its `update`: `client.weights - trained`.
 
         The entry "update" goes through the aggregator. Any other entry is averaged with the same
-        weighting.
+        weighting or, if the aggregator protects the update, is protected too or refused.
         """
         return {"update": update}
 
@@ -143,23 +143,13 @@ def defines(algorithm: Algorithm, method: str) -> bool:
 
 
 def check_combination(algorithm: Algorithm, setup: Setup) -> None:
-    """Refuses what the algorithm refuses, and what would void an aggregator's privacy."""
-    if setup.aggregator.is_private:
-        name = setup.aggregator.name
-        if defines(algorithm, "survey"):
-            raise unprotected(algorithm.name, name, "the answers to its survey")
-        if setup.keeps_state or defines(algorithm, "memory") or defines(algorithm, "private"):
-            keeper = "`client.keep_state`" if setup.keeps_state else algorithm.name
-            raise InputError(
-                f"The accounting of {name} holds for clients that keep nothing between rounds, so "
-                f"it cannot go with {keeper}."
-            )
+    """Refuses what the algorithm refuses, and clients' states that would void an epsilon."""
+    remembers = defines(algorithm, "memory") or defines(algorithm, "private")
+    if setup.aggregator.is_private and (setup.keeps_state or remembers):
+        keeper = "`client.keep_state`" if setup.keeps_state else algorithm.name
+        raise InputError(
+            f"The accounting of {setup.aggregator.name} holds for clients that keep nothing "
+            f"between rounds, so it cannot go with {keeper}. Do without it, or choose another "
+            "aggregator."
+        )
     algorithm.check_setup(setup)
-
-
-def unprotected(sender: str, aggregator: str, what: str) -> InputError:
-    """Returns the error for a message that would pass by a private aggregator's noise."""
-    return InputError(
-        f"{sender} sends more than the update ({what}), and {aggregator} adds noise to the update "
-        "only, so its epsilon would not hold. Choose another algorithm or aggregator."
-    )

@@ -49,8 +49,7 @@ class FedExP(Algorithm):
         setup.require_mean("FedExP compares the updates' norms with the norm of their mean")
 
     def upload(self, client: Client, update: Weights) -> Mapping[str, Nest]:
-        wide = each(lambda d: tf.cast(d, tf.float64), update)  # Float32 squares can overflow.
-        return {"update": update, "squared_norm": squared_norm(wide)}
+        return {"update": update, "squared_norm": squared_norm(update)}
 
     def pseudo_gradient(self, server: Server, mean: Mapping[str, Nest]) -> Weights:
         agreement = 2 * (squared_norm(mean["update"]) + self.epsilon)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from federated_opt.algorithms.base import Algorithm, Step
+from federated_opt.algorithms.setup import Setup
 from federated_opt.core.registry import register
 from federated_opt.core.round_part import Client, Nest, Server, Weights, each
 
@@ -20,12 +21,18 @@ class Scaffold(Algorithm):
     `y` is a client's weights and `d_i` its update. The client optimizer sees the raw gradient, so
     momentum never holds the correction, which leaves a small bias. Twice as many numbers travel
     as in FedAvg. With a small share of the clients in each round, the variates go stale and
-    training can fail.
+    training can fail. `c` has to stay the mean of all `c_i`, so no aggregator that protects against
+    single clients can be used.
     """
 
     name = "scaffold"
     title = "SCAFFOLD"
     source = "Option II, as NIID-Bench runs it"
+
+    def check_setup(self, setup: Setup) -> None:
+        setup.require_mean(
+            "In scaffold, clients send control variates, of which the server needs the exact mean"
+        )
 
     def shared(self, weights: Weights) -> Weights:
         return each(tf.zeros_like, weights)

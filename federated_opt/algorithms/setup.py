@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection
 
-from federated_opt.aggregators import Aggregator
+from federated_opt.aggregators import Aggregator, routes
 from federated_opt.core import curves
 from federated_opt.core.declarations import is_built_in
 from federated_opt.core.errors import InputError, listing
@@ -76,8 +76,11 @@ class Setup:
 
     def require_mean(self, reason: str) -> None:
         """Refuses an aggregator whose result does not stand for the mean of the updates."""
-        if not self.aggregator.estimates_mean:
-            raise InputError(f"{reason}, so it cannot use the aggregator {self.aggregator.name}.")
+        if routes.protects(self.aggregator):
+            raise InputError(
+                f"{reason}, so it cannot use the aggregator {self.aggregator.name}. Use the plain "
+                "mean, or another algorithm."
+            )
 
 
 def _is_sgdm(rule: type[Rule]) -> bool:

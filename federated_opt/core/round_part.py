@@ -110,9 +110,6 @@ class Server(_View):
         shared: The state that the server keeps and broadcasts. Assign to it to change it.
         survey: The cohort's mean of what `Algorithm.survey` returned.
         round: The number of this round, from 1.
-        clients: The number of clients that reported, which is 1 at least. Under a private
-            aggregator it is the configured number instead.
-        total_weight: The sum of their weights, by which every mean was divided.
     """
 
     _assignable = ("shared",)
@@ -121,9 +118,18 @@ class Server(_View):
     shared: Nest
     survey: Nest
     round: tf.Tensor
-    clients: tf.Tensor
-    total_weight: tf.Tensor
+    _counts: Callable[[], tuple[tf.Tensor, tf.Tensor]]
     _population: Callable[[], tf.Tensor]
+
+    @property
+    def clients(self) -> tf.Tensor:
+        """The number of clients that reported, or under noise for privacy, the configured one."""
+        return self._counts()[0]
+
+    @property
+    def total_weight(self) -> tf.Tensor:
+        """The sum of their weights, by which every mean was divided."""
+        return self._counts()[1]
 
     @property
     def participation(self) -> tf.Tensor:

@@ -89,7 +89,7 @@ def build_process(
         schedule_by: Whether the client optimizer's schedules count each "step" or each "round".
         client_sizes: For an algorithm that needs them, the examples that the data set of each
             client of the whole population yields in a round.
-        clients_per_round: For `fo.aggregators.DP`, the size of the cohorts that you draw, or their
+        clients_per_round: For a private aggregator, the size of the cohorts that you draw, or their
             mean size.
 
     Raises:
@@ -126,6 +126,7 @@ def build_stateful_process(
     metrics_aggregator: Any = None,
     schedule_by: str = "step",
     client_sizes: Sequence[int] | None = None,
+    clients_per_round: int | None = None,
     keep_state: bool = False,
 ) -> StatefulProcess:
     """Builds a process whose `next` also takes and returns the clients' states, for you to store.
@@ -140,7 +141,7 @@ def build_stateful_process(
     clients = _client_optimizer(client_optimizer, schedule_by, keep_state)
     parts = _Parts(clients, server_optimizer, algorithm, model_aggregator)
     with faults.explained():
-        traced = parts.trace(model_fn, metrics_aggregator, client_sizes, None)
+        traced = parts.trace(model_fn, metrics_aggregator, client_sizes, clients_per_round)
         if not traced.has_client_state:
             raise InputError("Clients keep nothing here. Use `fo.learning.build_process`.")
 
@@ -200,11 +201,12 @@ class _Parts:
             raise InputError("`client_sizes` must be a list of whole numbers, one for each client.")
         if clients_per_round is not None:
             validation.check("clients_per_round", clients_per_round, int, validation.Range(1))
-            if not self._aggregator.is_private:
-                raise InputError("Only `fo.aggregators.DP` uses `clients_per_round`; remove it.")
 
         def define(task: Any) -> Round:
-            both = sides(task, self._clients, self._server, self._algorithm, self._aggregator)
+            parts = self._clients, self._server, self._algorithm, self._aggregator
+            both = sides(task, *parts, weights=task.read())
+            if clients_per_round is not None and not both[0].uploads.routes.adds_noise:
+                raise InputError("Only a private aggregator uses `clients_per_round`; remove it.")
             for warning in (
                 *role_warnings.for_clients(both[0].optimizer),
                 *role_warnings.for_server(self._server),

@@ -12,10 +12,10 @@ import tensorflow_federated as tff
 from federated_opt.core.round_part import Nest
 from federated_opt.learning import process_state, tff_graphs, tff_tasks
 from federated_opt.learning.dataset_batches import DatasetBatches
-from federated_opt.learning.federated_round import FederatedRound
+from federated_opt.learning.federated_round import Ended, FederatedRound
 from federated_opt.learning.round.definition import Round
 from federated_opt.learning.round.graphs import specs_of
-from federated_opt.learning.round.state import ClientState, RoundMetrics
+from federated_opt.learning.round.state import ClientState
 from federated_opt.learning.tff_tasks import TffTask
 
 
@@ -96,16 +96,14 @@ class Computations:
 
         @tff.tensorflow.computation(self.state_type)
         def for_the_round(state: Any) -> tuple[tf.Tensor, ...]:
-            broadcast = layout.broadcast(self._seeded_round(), state)
-            return tuple(tf.nest.flatten((broadcast, state.finalizer)))
+            return tuple(tf.nest.flatten(layout.at_server(self._seeded_round(), state)))
 
         @tff.tensorflow.computation
         def after_the_round(state: Any, flat: Any) -> tuple[Any, tf.Tensor]:
-            structure = layout.server, RoundMetrics(*RoundMetrics._fields)
-            server, metrics = tf.nest.pack_sequence_as(structure, list(flat))
+            ended: Ended = tf.nest.pack_sequence_as(outputs.server.specs, list(flat))
             own = state.client_work
-            new_state = layout.packed(server, own["rounds_done"] + 1, own["hparams"])
-            return new_state, tf.cast(metrics.clients, tf.int32)
+            new_state = layout.packed(ended.state, own["rounds_done"] + 1, own["hparams"])
+            return new_state, tf.cast(ended.clients, tf.int32)
 
         draws = tff.tensorflow.computation(lambda: (_new_seed(), tf.constant(0)))
         own = tff.federated_zip(
@@ -115,18 +113,20 @@ class Computations:
             tff.federated_map(for_the_round, state),
             tff_graphs.rearranged(own, lambda own: (own[0], own[1][0], *own[2], own[1][1])),
         )
-        new_state, reported = tff.federated_map(after_the_round, (state, outputs.server))
+        new_state, reported = tff.federated_map(after_the_round, (state, outputs.server.value))
+        flat_reports = outputs.clients.part(lambda result: result.report)
         reports = tff_graphs.rearranged(
-            outputs.reports,
-            lambda flat: tf.nest.pack_sequence_as(federated.report_specs, list(flat)),
+            flat_reports.value,
+            lambda flat: tf.nest.pack_sequence_as(flat_reports.specs, list(flat)),
         )
         metrics = collections.OrderedDict(
             distributor=(),
             client_work=collections.OrderedDict(train=self._aggregate_metrics(reports)),
-            aggregator=() if outputs.measurements is None else outputs.measurements,
+            aggregator=outputs.measurements,
             finalizer=collections.OrderedDict(clients=reported),
         )
-        return new_state, tff.federated_zip(metrics), outputs.client_states
+        client_states = outputs.clients.part(lambda result: result.state)
+        return new_state, tff.federated_zip(metrics), client_states.value
 
     def initialize_client(self) -> Any:
         """Returns the computation of a client's first state, from the server's."""
@@ -143,7 +143,7 @@ class Computations:
         def own_weights(state: Any, client_state: Any) -> Any:
             own: ClientState = tf.nest.pack_sequence_as(self._start.client, list(client_state))
             definition = self._seeded_round()
-            broadcast = self._layout.broadcast(definition, state)
+            broadcast = self._layout.at_server(definition, state).broadcast
             server = self._layout.server._replace(
                 weights=broadcast.weights, optimizer=state.finalizer, shared=broadcast.shared
             )

@@ -9,8 +9,9 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from federated_opt.core.round_part import Nest
+from federated_opt.learning.federated_round import AtServer
 from federated_opt.learning.round.definition import Round, Start
-from federated_opt.learning.round.state import Broadcast, ByPart, ServerState
+from federated_opt.learning.round.state import ByPart, ServerState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,27 +49,26 @@ class Layout:
             global_model_weights=tf.nest.pack_sequence_as(self.weights, server.weights),
             distributor=(),
             client_work=client_work,
-            aggregator=tuple(tf.nest.flatten(server.shared.aggregator)),
+            aggregator=tuple(tf.nest.flatten((server.shared.aggregator, server.processes))),
             finalizer=server.optimizer,
         )
 
-    def broadcast(self, definition: Round, state: Any) -> Broadcast:
-        """Returns what the clients of the next round receive."""
-        own, pack = state.client_work, tf.nest.pack_sequence_as
+    def at_server(self, definition: Round, state: Any) -> AtServer:
+        """Returns what the next round takes at the server."""
+        own, server = state.client_work, self.server
         hparams, optimizer = own["hparams"], definition.client.optimizer
-        held = pack(self.server.client_optimizer, list(own["optimizer"]))
-        server = ServerState(
-            tuple(tf.nest.flatten(state.global_model_weights)),
-            state.finalizer,
-            pack(self.server.shared, [*own["algorithm"], *state.aggregator]),
-            optimizer.with_hparams(held, hparams["client_work"])
-            if optimizer.is_held_by_server
-            else (),
+        held, algorithm, aggregator, processes = tf.nest.pack_sequence_as(
+            (server.client_optimizer, *server.shared, server.processes),
+            [*own["optimizer"], *own["algorithm"], *state.aggregator],
         )
+        if optimizer.is_held_by_server:
+            held = optimizer.with_hparams(held, hparams["client_work"])
+        weights = tuple(tf.nest.flatten(state.global_model_weights))
+        server = ServerState(weights, state.finalizer, ByPart(algorithm, aggregator), held)
         levels = ByPart(hparams["algorithm"], hparams["aggregator"])
         broadcast = definition.broadcast(server, own["rounds_done"], levels)
         settings = broadcast.client_settings._replace(optimizer_hparams=hparams["client_work"])
-        return broadcast._replace(client_settings=settings)
+        return AtServer(broadcast._replace(client_settings=settings), state.finalizer, processes)
 
 
 def get_hparams(definition: Round, state: Any) -> Nest:

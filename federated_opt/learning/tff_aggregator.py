@@ -2,20 +2,23 @@
 
 import dataclasses
 import functools
-import hashlib
 import math
 import sys
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
 from federated_opt.aggregators import Aggregator
+from federated_opt.aggregators.routes import Refusal, Route, Routes, routes_of
 from federated_opt.core import protocol
 from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Nest, Weights
-from federated_opt.learning.round.graphs import specs_of
+from federated_opt.learning import tff_processes
+from federated_opt.learning.round import hooks
+
+# TFF's compression leaves small tensors as they are, so one of these is large.
+_ANY_MODEL = tf.TensorSpec([3]), tf.TensorSpec([256, 256])
 
 
 class TffAggregator(Aggregator):
@@ -28,9 +31,6 @@ class TffAggregator(Aggregator):
 
     factory: ClassVar[Any]
     is_weighted: ClassVar[bool]
-    stacks = True
-    estimates_mean = False
-    sends_shared = False
 
     fingerprint: str = ""
 
@@ -40,21 +40,52 @@ class TffAggregator(Aggregator):
             raise InputError("This TFF factory takes no weights; remove `weighting`.")
 
     @classmethod
-    def process(cls, update: Weights) -> Any:
-        """Returns TFF's process for updates like this one."""
+    @functools.lru_cache(maxsize=64)
+    def process(cls, specs: tuple[tf.TensorSpec, ...]) -> Any:
+        """Returns TFF's process for values with these specs."""
         tff = protocol.require_tff("A TFF aggregator")
-        value_type = tff.types.tensorflow_to_type(tuple(specs_of(update)))
         weight_type = [tff.TensorType(np.float32)] if cls.is_weighted else []
-        return cls.factory.create(value_type, *weight_type)
-
-    def shared(self, weights: Weights) -> Nest:
-        """Returns whether the process has started, and room for its state."""
-        tff = protocol.require_tff("A TFF aggregator")
-        state_type = self.process(weights).initialize.type_signature.result.member
-        return False, tuple(tf.zeros(t.shape, t.dtype) for t in tff.structure.flatten(state_type))
+        errors = []
+        # A factory that was given specs insists on their container, which in stock TFF is a list
+        # for a `VariableModel`, and a tuple for a `FunctionalModel`.
+        for container in (list, tuple):
+            try:
+                value_type = tff.types.tensorflow_to_type(container(specs))
+                return cls.factory.create(value_type, *weight_type)
+            except (TypeError, ValueError) as error:
+                errors.append(error)
+        found = ", ".join(f"{spec.dtype.name}{spec.shape.as_list()}" for spec in specs)
+        raise InputError(
+            f"The TFF factory cannot aggregate these tensors: {found:.300}. If it takes specs, "
+            "give it those of the trainable weights that clients share, as a list. It said: "
+            f"{' '.join(str(errors[0]).split()):.300}"
+        ) from errors[0]
 
     def bytes_sent(self, message: Nest) -> float:
         return math.nan  # Only the factory knows how it encodes.
+
+
+@routes_of.register
+def _routes(aggregator: TffAggregator, update: Weights, cohort_size: int | None) -> Routes:
+    """A factory counts as protective unless it is known to be a plain mean or sum."""
+    specs = tuple(tf.TensorSpec(weight.shape, hooks.client_dtype(update)) for weight in update)
+    process = aggregator.process(specs)
+    state = tff_processes.state_specs(process)
+    adds_noise = tff_processes.draws_random_numbers(process)
+    others: Route | Refusal = Route.PROCESS
+    if _is_plain(aggregator.factory):
+        others = Route.MEAN
+    elif adds_noise:
+        others = Refusal(
+            "this TFF factory draws random numbers, as for privacy, and a guarantee that it gives "
+            "for the update would not cover more"
+        )
+    elif not aggregator.is_weighted:
+        others = Refusal(
+            "this TFF factory takes no weights, so it may add up what has to be averaged",
+            "use a weighted factory",
+        )
+    return Routes(Route.PROCESS, others, adds_noise, state)
 
 
 def is_factory(value: Any) -> bool:
@@ -75,6 +106,7 @@ def class_for(factory: Any) -> type[TffAggregator]:
         name = "tff_factory"
         factory = wrapped
         is_weighted = takes_weights
+        estimates_mean = _is_plain(wrapped) and type(wrapped) is not kinds.SumFactory
 
         _: dataclasses.KW_ONLY
         weighting: str = "examples" if takes_weights else "uniform"
@@ -84,27 +116,17 @@ def class_for(factory: Any) -> type[TffAggregator]:
 
 def with_fingerprint(factory: Any) -> TffAggregator:
     """Returns the aggregator for a factory, with a hash that changes with its settings."""
-    tff, aggregator = protocol.require_tff("A TFF aggregator"), class_for(factory)
-    # TFF's compression leaves small tensors as they are.
-    process = aggregator.process((tf.zeros([3]), tf.zeros([256, 256])))
-    protos = map(tff.framework.serialize_computation, (process.initialize, process.next))
-    facts = sorted(fact for proto in protos for fact in _facts_in(proto))
-    return aggregator(fingerprint=hashlib.sha256(b"".join(facts)).hexdigest()[:16])
+    aggregator = class_for(factory)
+    try:
+        return aggregator(fingerprint=tff_processes.fingerprint(aggregator.process(_ANY_MODEL)))
+    except InputError:  # It was made for one model's specs, as `tree_aggregation` is.
+        return aggregator(fingerprint=tff_processes.fingerprint_of_settings(factory))
 
 
-def _facts_in(message: Any) -> Iterator[bytes]:
-    """Yields a computation's operations and numbers. Its names differ from trace to trace."""
-    if message.DESCRIPTOR.name == "Any":
-        graph = tf.compat.v1.GraphDef()
-        message = graph if message.Unpack(graph) else message
-    if message.DESCRIPTOR.name == "Literal":
-        yield message.SerializeToString()
-    if message.DESCRIPTOR.name == "NodeDef":
-        yield message.op.encode()
-        if message.op == "Const" and message.attr["dtype"].type != tf.string.as_datatype_enum:
-            yield message.attr["value"].SerializeToString()
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None and not field.message_type.GetOptions().map_entry:
-            for item in value if field.label == field.LABEL_REPEATED else [value]:
-                yield from _facts_in(item)
+def _is_plain(factory: Any) -> bool:
+    """Returns whether it is one of TFF's own sums or means, and is built on nothing else."""
+    kinds = protocol.require_tff("A TFF aggregator").aggregators
+    plain = kinds.SumFactory, kinds.MeanFactory, kinds.UnweightedMeanFactory
+    return type(factory) in plain and all(
+        _is_plain(inner) for inner in vars(factory).values() if is_factory(inner)
+    )

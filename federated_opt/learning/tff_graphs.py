@@ -9,6 +9,7 @@ Only flat tuples of tensors cross into TFF, since its types cannot hold every st
 algorithm may choose.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,69 @@ import tensorflow_federated as tff
 from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Nest
 from federated_opt.learning.round.graphs import FlatFunction, operation_types, specs_of
+from federated_opt.learning.round.state import zeros
+
+
+@dataclasses.dataclass(frozen=True)
+class Placed:
+    """A structure at the server or at each client, inside a federated computation.
+
+    Attributes:
+        value: TFF's placed value, which is the flat tuple of the structure's tensors.
+        specs: The structure.
+    """
+
+    value: Any
+    specs: Nest
+
+    @classmethod
+    def of(cls, value: Any, specs: Nest) -> "Placed":
+        """Takes a placed value of any type, whose tensors are in the order of `specs`."""
+        return cls(rearranged(value, lambda member: tuple(_leaves(member))), specs)
+
+    @classmethod
+    def zip(cls, structure: Nest) -> "Placed":
+        """Returns one value for a structure of values that have one placement."""
+        parts = tf.nest.flatten(structure)
+        specs = tf.nest.pack_sequence_as(structure, [part.specs for part in parts])
+        return cls.of(tff.federated_zip(tuple(part.value for part in parts)), specs)
+
+    def part(self, pick: Callable[[Nest], Nest]) -> "Placed":
+        """Applies a function that only picks and packs parts of the structure."""
+        count = len(tf.nest.flatten(self.specs))
+        places = tf.nest.flatten(pick(tf.nest.pack_sequence_as(self.specs, list(range(count)))))
+        picked = rearranged(self.value, lambda flat: tuple(flat[place] for place in places))
+        return Placed(picked, pick(self.specs))
+
+    def map(self, function: Callable[[Nest], Nest]) -> "Placed":
+        """Applies a TensorFlow function."""
+        return traced_outside(function, self.specs).map(self.value)
+
+    def aggregate(
+        self, widen: Callable[[Nest], Nest], join: Callable[[Nest, Nest], Nest], specs: Nest = None
+    ) -> "Placed":
+        """Joins the clients' values at the server, where each is first widened to `specs`."""
+        specs = specs or FlatFunction(widen, self.specs).result
+        add = traced_outside(lambda total, own: join(total, widen(own)), specs, self.specs)
+        total = tff.federated_aggregate(
+            self.value,
+            tff.tensorflow.computation(lambda: tuple(tf.nest.flatten(zeros(specs))))(),
+            add.computation,
+            traced_outside(join, specs, specs).computation,
+            tff.federated_computation(lambda total: total, type_of(specs)),
+        )
+        return Placed(total, specs)
+
+    def typed_as(self, member_type: Any) -> Any:
+        """Undoes `of`, and returns a placed value of this type."""
+
+        def pack(kind: Any, leaves: Any) -> Any:
+            if not isinstance(kind, tff.StructType):
+                return next(leaves)
+            named = tff.structure.iter_elements(kind)
+            return tff.structure.Struct([(name, pack(part, leaves)) for name, part in named])
+
+        return rearranged(self.value, lambda flat: pack(member_type, iter(flat)))
 
 
 class Computation(NamedTuple):
@@ -30,13 +94,9 @@ class Computation(NamedTuple):
     computation: Any
     result: Nest
 
-    def map(self, *placed: Any) -> Any:
-        """Applies it to values that have one placement."""
-        return tff.federated_map(self.computation, placed)
-
-    def select(self, placed_result: Any, index: int) -> Any:
-        """Returns the tensors of one entry of its result."""
-        return select(placed_result, self.result, index)
+    def map(self, *values: Any) -> Placed:
+        """Applies it to flat tuples that have one placement."""
+        return Placed(tff.federated_map(self.computation, values), self.result)
 
 
 def traced_outside(function: Callable[..., Nest], *specs: Nest, model: Any = None) -> Computation:
@@ -76,13 +136,6 @@ def traced_inside(
     return Computation(_on_flat_tuples(on_leaves, specs), specs_of(results[-1]))
 
 
-def select(value: Any, structures: Nest, index: int) -> Any:
-    """Returns the tensors of one structure, from a placed value that holds several end to end."""
-    sizes = [len(tf.nest.flatten(structure)) for structure in structures]
-    positions = range(sum(sizes[:index]), sum(sizes[: index + 1]))
-    return rearranged(value, lambda flat: tuple(flat[i] for i in positions))
-
-
 def rearranged(value: Any, arrange: Callable[[Any], Any]) -> Any:
     """Applies to a placed value a function that only picks and packs its parts."""
     return tff.federated_map(tff.federated_computation(arrange, value.type_signature.member), value)
@@ -91,6 +144,13 @@ def rearranged(value: Any, arrange: Callable[[Any], Any]) -> Any:
 def type_of(specs: Nest) -> Any:
     """Returns TFF's type for the flat tuple of a structure."""
     return tff.types.tensorflow_to_type(tuple(tf.nest.flatten(specs)))
+
+
+def _leaves(value: Any) -> list[Any]:
+    """Flattens in the order of TFF's types, which `tf.nest` does not keep for dictionaries."""
+    if not isinstance(value.type_signature, tff.StructType):
+        return [value]
+    return [leaf for part in value for leaf in _leaves(part)]
 
 
 def _on_flat_tuples(on_leaves: Callable[..., list[tf.Tensor]], specs: Nest) -> Any:

@@ -1,9 +1,10 @@
 """Refuses, before any round, a run whose rounds would not fit in memory."""
 
 import numpy as np
+import tensorflow as tf
 
 from federated_opt.core.errors import InputError
-from federated_opt.core.round_part import count_bytes
+from federated_opt.core.round_part import Nest, count_bytes
 from federated_opt.learning.round.definition import Round, Start
 from federated_opt.simulation.data import limits
 from federated_opt.simulation.experiment import settings
@@ -19,12 +20,11 @@ def check_batch_order(experiment: settings.Experiment, client_sizes: np.ndarray)
     limits.check_bytes("The batch order for `fine_tune.steps`", 8 * tuning)
 
 
-def check_stack(experiment: settings.Experiment, definition: Round, start: Start) -> None:
-    """An aggregator that stacks holds every update of a round."""
-    aggregator, cohort = definition.server.aggregator, experiment.clients_per_round
-    weights = [start.server.weights[i] for i in definition.client.sharing.trainable]
-    size = 8 * cohort * sum(weight.shape.num_elements() for weight in weights)
-    if aggregator.stacks and size > limits.MAX_BYTES:
+def check_stack(definition: Round, row: Nest) -> None:
+    """Under a robust aggregator, the server holds these tensors of every client of a round."""
+    aggregator, cohort = definition.server.aggregator, definition.clients_per_round or 1
+    size = 8 * cohort * sum(tensor.shape.num_elements() for tensor in tf.nest.flatten(row))
+    if size > limits.MAX_BYTES:
         raise InputError(
             f"The aggregator {aggregator.name} holds all {cohort:,} updates at once, which "
             f"would take {size / 2**30:,.0f} GiB, and the limit is "

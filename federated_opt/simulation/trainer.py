@@ -11,12 +11,12 @@ import numpy as np
 
 from federated_opt.aggregators import DP, Sampling
 from federated_opt.core.errors import InputError, log
-from federated_opt.core.round_part import count_bytes
+from federated_opt.core.round_part import Weights, count_bytes
 from federated_opt.learning import role_warnings
 from federated_opt.learning.round import faults
 from federated_opt.learning.round.client_optimizer import ClientOptimizer, zeros_of
 from federated_opt.learning.round.definition import Round, sides
-from federated_opt.learning.round.state import ClientState, RoundMetrics
+from federated_opt.learning.round.state import ClientState, Measured
 from federated_opt.simulation import builders, engines, memory_limits, personal
 from federated_opt.simulation.builders import Method
 from federated_opt.simulation.divergence import Watch, Yardsticks
@@ -32,9 +32,7 @@ from federated_opt.simulation.scoring.evaluator import ScoredWeights
 from federated_opt.simulation.tasks import model_call, models
 
 _SAMPLE = 256
-_NO_TRAINING = RoundMetrics(
-    train_loss=math.nan, clients=0, weights_are_finite=True, bytes_up=0, survey_bytes=0
-)
+_NO_CLIENTS = Measured(*np.zeros((len(Measured._fields), 0)))
 
 
 def prepare(experiment: settings.Experiment, given: Given) -> tuple[settings.Experiment, Method]:
@@ -87,7 +85,7 @@ class Trainer:
 
         untrained = self.tasks.initial_weights(experiment.seed)
         with faults.explained():
-            self._round = self._define_round(method)
+            self._round = self._define_round(method, untrained)
             self._start = self._round.start(self.tasks.task, untrained)
         self._check_roles()
         self.sharing = self._round.client.sharing
@@ -99,7 +97,8 @@ class Trainer:
         if experiment.fine_tune.steps is not None:
             self._fine_tuning = self._set_up_fine_tuning(method)
         memory_limits.check_batch_order(self.experiment, np.diff(self._training_data.offsets))
-        memory_limits.check_stack(self.experiment, self._round, self._start)
+        if method.aggregator.stacks:
+            memory_limits.check_stack(self._round, [untrained[i] for i in self.sharing.trainable])
         population = self._training_data.num_clients
         capacity = memory_limits.clients_with_state(self.experiment, population, self._start)
         self._state_bytes = capacity * count_bytes(self._start.client)
@@ -121,6 +120,7 @@ class Trainer:
             parts = self._round, self._start, self.tasks, self._host
             with faults.explained():
                 self._engine = engines.build(self.experiment, *parts, self._cohorts_a_call)
+            memory_limits.check_stack(self._round, self._engine.stacked)
             keys = descriptions.graph_keys(self._round, self._start)
             self._host.graphs.get(("noise", keys), self._check_noise)
         return self._engine
@@ -162,8 +162,8 @@ class Trainer:
         pending = PendingRound(
             self.engine(), before.server, broadcast, cohort, absent, self._state_bytes
         )
-        if not assignments and not self._round.server.aggregator.is_private:
-            pending.result = RoundResult(before.server, states, _NO_TRAINING)
+        if not assignments and not self._round.server.uploads.routes.adds_noise:
+            pending.result = RoundResult(before.server, True, states, _NO_CLIENTS)
         return pending
 
     def end_round(self, pending: PendingRound, start: float) -> Row:
@@ -172,22 +172,22 @@ class Trainer:
         if result is None:
             with model_call.failing_on_data():
                 result = pending.engine.run_round(pending.state, pending.broadcast, pending.cohort)
-        server, client_states, metrics = result
+        server, are_finite, client_states, measured = result
         clients = [assignment.client for assignment in pending.cohort.assignments]
         chosen = len(clients) + absent
         row: Row = {
             "round": before.rounds + 1,
-            "train_loss": float(metrics.train_loss),
+            "train_loss": _mean_loss(measured),
             "round_seconds": time.perf_counter() - start,
-            "dropped_clients": chosen - int(metrics.clients),
-            **self._traffic(chosen, metrics),
+            "dropped_clients": chosen - int(measured.reported.sum()),
+            **self._traffic(chosen, measured),
         }
         if self.experiment.cohort.varies_in_size:
             row.update(clients=chosen, absent_clients=absent)
 
         rows = before.rows
         del rows[before.rounds :]  # An interrupted round may have left its row.
-        divergence = self._watch.in_training(rows, row, bool(metrics.weights_are_finite))
+        divergence = self._watch.in_training(rows, row, are_finite)
         is_last = row["round"] == self.experiment.rounds or divergence is not None
         best, store = before.best, before.clients.with_states(clients, client_states)
         if is_last or row["round"] % self.experiment.eval_every == 0:
@@ -247,7 +247,7 @@ class Trainer:
         """Describes any noise in the user's own maths that the seed does not decide."""
         return noise_check.warning(self._round, self.tasks.task, self._start)
 
-    def _define_round(self, method: Method) -> Round:
+    def _define_round(self, method: Method, untrained: Weights) -> Round:
         client = self.experiment.client
         optimizer = ClientOptimizer(
             method.client, client.schedule_by == "round", client.keep_state, zeros_of(method.client)
@@ -261,9 +261,9 @@ class Trainer:
                     "`aggregator.delta` is not below 1 over the number of clients, so even "
                     "publishing a random client's data would meet it. Lower it."
                 )
-        task, server = self.tasks.task, method.server
+        parts = optimizer, method.server, method.algorithm, aggregator, zeros_of(method.server)
         return Round(
-            *sides(task, optimizer, server, method.algorithm, aggregator, zeros_of(server)),
+            *sides(self.tasks.task, *parts, untrained, self.experiment.clients_per_round),
             self.experiment.seed,
             client.batch_size,
             np.diff(self._training_data.offsets),
@@ -280,13 +280,12 @@ class Trainer:
         personal.check_owners(self.data, "[fine_tune]")
         return personal.FineTuning(self.experiment, method.client, self.tasks.task, self._host)
 
-    def _traffic(self, chosen: int, metrics: RoundMetrics) -> dict[str, int]:
+    def _traffic(self, chosen: int, measured: Measured) -> dict[str, int]:
         """Returns the bytes that were sent each way, as far as they are known."""
         if self._round.client.algorithm.baseline is not None:
             return {"bytes_up": 0, "bytes_down": 0}
-        survey, up = int(metrics.survey_bytes), float(metrics.bytes_up)
-        known_up = {} if math.isnan(up) else {"bytes_up": int(up) + survey}
-        return {**known_up, "bytes_down": chosen * self._bytes_down + survey}
+        up, down = measured.bytes_up.sum(), chosen * self._bytes_down + measured.bytes_down.sum()
+        return {**({} if math.isnan(up) else {"bytes_up": int(up)}), "bytes_down": int(down)}
 
     def _untrained_loss(self, rows: np.ndarray) -> float:
         return self._host.figures.get(
@@ -328,6 +327,14 @@ class Trainer:
             return True
         earlier = self.progress.rows[best.round - 1][column]
         return value > earlier if metric_names.higher_is_better(column) else value < earlier
+
+
+def _mean_loss(measured: Measured) -> float:
+    """Returns the loss over the examples of the clients that reported."""
+    came = measured.reported > 0
+    losses, examples = measured.loss[came], measured.examples[came]
+    with np.errstate(all="ignore"):
+        return float((losses * examples).sum() / examples.sum())
 
 
 def _cohort_size(experiment: settings.Experiment, method: Method, population: int) -> int:

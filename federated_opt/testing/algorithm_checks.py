@@ -11,8 +11,7 @@ import tensorflow as tf
 
 from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm
-from federated_opt.core import protocol
-from federated_opt.simulation import api
+from federated_opt.simulation import api, engines
 from federated_opt.simulation.experiment import settings
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
@@ -42,7 +41,7 @@ def check_algorithm(
 ) -> None:
     """Checks an algorithm, an aggregator or both on a small regression with unequal clients.
 
-    It takes up to a minute, and includes the `tff` engine if TFF is installed. It cannot know your
+    It takes up to a minute, and includes the `tff` engine if it can run here. It cannot know your
     equations: compare a few rounds with an independent computation as well.
 
     Args:
@@ -63,7 +62,7 @@ def check_algorithm(
         _resumes,
         _survives_a_dropped_client,
         _trains_other_models,
-        *([_agrees_on_tff] if protocol.HAS_TFF else []),
+        *([_agrees_on_tff] if engines.can_run_tff() else []),
     ]
     name = " with ".join(part.name for part in (algorithm, aggregator) if part is not None)
     checklist.run(name or "FedAvg", subject, checks)
@@ -79,10 +78,13 @@ class _Subject:
     def experiment(self) -> settings.Experiment:
         return settings.Experiment.parse(self.given.load_experiment(None, self.overrides, None))
 
-    def run(self, changes: Mapping[str, Any] | None = None, **arguments: Any) -> api.RunResult:
+    def attempt(self, changes: Mapping[str, Any] | None, **arguments: Any) -> api.RunResult:
         names = ("data", "model", "algorithm", "aggregator")
         arguments = {**{name: getattr(self.given, name) for name in names}, **arguments}
-        result = api.run(overrides={**self.overrides, **(changes or {})}, **arguments)
+        return api.run(overrides={**self.overrides, **(changes or {})}, **arguments)
+
+    def run(self, changes: Mapping[str, Any] | None = None, **arguments: Any) -> api.RunResult:
+        result = self.attempt(changes, **arguments)
         require(result.status == "completed", f"It diverged: {result.reason}.")
         return result
 
@@ -134,7 +136,10 @@ def _survives_a_dropped_client(subject: _Subject) -> None:
     clients = _clients()
     clients[0] = clients[0][0] * 1e30, clients[0][1]
     everyone = {"clients_per_round": len(clients), "data.test_fraction": 0.0}
-    require_finite(subject.run(everyone, data=clients).weights)
+    # The run has lost a client, so it is no success, but it must reach its end.
+    result = subject.attempt({**everyone, "eval_every": subject.plain.rounds}, data=clients)
+    require(result.rounds == subject.plain.rounds, f"It stopped: {result.reason}.")
+    require_finite(result.weights)
 
 
 def _trains_other_models(subject: _Subject) -> None:

@@ -104,7 +104,7 @@ def test_target_epsilon_is_met_and_cannot_be_stretched_over_more_rounds(kind, tm
         ({"algorithm.name": "scaffold"}, "keep nothing between rounds"),
         ({"algorithm.name": "fedper"}, "keep nothing between rounds"),
         ({"client.keep_state": True}, "keep nothing between rounds"),
-        ({"algorithm.name": "mime"}, "sends more than the update"),
+        ({"algorithm.name": "mime"}, "answers to its survey"),
         ({"algorithm.name": "mime_lite"}, r"sends more than the update \(gradient\)"),
         ({"algorithm.name": "fednova"}, r"sends more than the update \(work\)"),
         ({"algorithm.name": "qfedavg"}, "cannot use the aggregator dp"),
@@ -122,3 +122,20 @@ def test_what_would_void_epsilon_is_refused(overrides, message):
 def test_batch_statistics_are_refused():
     with pytest.raises(fo.InputError, match=r"moving_mean.*GroupNormalization"):
         run(CLIENTS, NOISY, problems.noisy_model)
+
+
+def test_one_client_in_a_million_is_calibrated_and_never_free():
+    def epsilon(z):
+        def renyi(order):
+            k = np.arange(order + 1)
+            terms = stats.binom.logpmf(k, order, 1e-6) + k * (k - 1) / (2 * z**2)
+            return special.logsumexp(terms) / (order - 1)
+
+        orders = np.arange(2, 64)
+        return epsilon_from(100 * np.array([renyi(order) for order in orders]), orders, 1e-7)
+
+    sampling = Sampling(1_000_000, 1, 100)
+    spent = DP(epsilon=2.0, delta=1e-7).privacy(sampling)
+    # The accountant also tries orders between the whole ones.
+    assert 1.99 < spent["epsilon"] <= 2 <= epsilon(spent["noise_multiplier"]) < 2.5
+    assert DP(noise_multiplier=10.0, delta=1e-7).privacy(sampling)["epsilon"] > 0

@@ -166,6 +166,20 @@ class ClientOptimizer:
         state = self.optimizer.set_hparams(state, hparams)
         return tf.nest.map_structure(tf.convert_to_tensor, state)
 
+    def with_changes(self, kept_state: Nest, hparams: Nest, weights: Weights) -> Nest:
+        """Returns a state that a client kept, under hyperparameters that may have been set since.
+
+        One that the optimizer changes by itself keeps its value, unless it has been set.
+        """
+        if type(self.optimizer) is RuleOptimizer:
+            return self.with_hparams(kept_state, hparams)
+        kept, first = self.optimizer.get_hparams(kept_state), first_hparams(self.optimizer)
+        stepped = self.optimizer.get_hparams(self.optimizer.next(kept_state, weights, weights)[0])
+        chosen = type(hparams)(hparams)
+        for name in (name for name in kept if stepped[name] is not kept[name]):
+            chosen[name] = tf.where(hparams[name] == first[name], kept[name], hparams[name])
+        return self.with_hparams(kept_state, chosen)
+
     def begin(self, broadcast: Broadcast, weights: Weights, kept_state: Nest) -> Descent:
         """Starts a client's round from these trainable weights."""
         rounds_done = broadcast.settings.rounds_done

@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm, Client
-from federated_opt.algorithms.base import defines, unprotected
+from federated_opt.algorithms.base import defines
 from federated_opt.core import randomness
-from federated_opt.core.errors import InputError, listing
+from federated_opt.core.errors import InputError
 from federated_opt.core.hparams import as_float64
-from federated_opt.core.round_part import Nest, Weights, count_bytes
+from federated_opt.core.round_part import Nest, Weights
 from federated_opt.learning.round import hooks
 from federated_opt.learning.round.batches import Batches
 from federated_opt.learning.round.client_loop import ClientLoop
@@ -21,13 +21,19 @@ from federated_opt.learning.round.sharing import Sharing
 from federated_opt.learning.round.state import (
     Broadcast,
     ByPart,
-    ClientOutput,
+    ClientResult,
     ClientState,
-    Stack,
-    Survey,
-    Totals,
+    Measured,
 )
 from federated_opt.learning.round.task import Task, replaced
+from federated_opt.learning.round.uploads import (
+    EXTRAS,
+    STATISTICS,
+    SURVEY,
+    UPDATE,
+    Uploads,
+    bytes_of,
+)
 from federated_opt.learning.round.whole_data import WholeData
 
 
@@ -57,6 +63,7 @@ class ClientWork:
     algorithm: Algorithm
     aggregator: Aggregator
     sharing: Sharing
+    uploads: Uploads
 
     @property
     def has_survey(self) -> bool:
@@ -65,7 +72,7 @@ class ClientWork:
 
     def survey(
         self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
-    ) -> Survey:
+    ) -> ClientResult:
         """Returns one client's part of the survey. An answer that is not finite counts for none."""
         broadcast = self._with_private(broadcast, state)
         with randomness.seeded(batches.seed, hooks.Noise.SURVEY):
@@ -75,13 +82,14 @@ class ClientWork:
             raise InputError(
                 f"In {algorithm.name}, what `survey` assigns would be lost. Assign it in `begin`."
             )
-        weight = tf.cast(hooks.all_finite([answer, client.weight]), tf.float64)
-        weight *= tf.cast(client.weight, tf.float64)
-        return Survey(weight, _times(weight, answer), as_float64(count_bytes(answer)))
+        reports = hooks.all_finite([answer, client.weight]) & (batches.examples > 0)
+        upload = self.uploads.pack(reports, batches.examples, {SURVEY: answer})
+        size = bytes_of(upload, message_bytes=0)
+        return ClientResult(upload, ClientState(), _vector(Measured(0, 0, 0, size, size)))
 
     def run(
         self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
-    ) -> ClientOutput:
+    ) -> ClientResult:
         """Runs one client's round. If it sends anything that is not finite, it is dropped."""
         received, broadcast = _identities(broadcast.shared), self._with_private(broadcast, state)
         with randomness.seeded(batches.seed, hooks.Noise.CLIENT):
@@ -98,34 +106,22 @@ class ClientWork:
                 "A client cannot change an entry of `client.shared`. Upload the change, and apply "
                 "it to `server.shared`."
             )
-        if self.aggregator.is_private and tf.nest.flatten(extras):
-            raise unprotected(self.algorithm.name, self.aggregator.name, listing(extras))
 
         private = self.sharing.private_part(trained.weights)
         reported = hooks.all_finite([update, statistics, private, sent, extras, message])
         reported &= batches.examples > 0  # Only stock TFF's data sets can be empty.
-        clients = tf.cast(reported, tf.float64)
-        examples = clients * tf.cast(batches.examples, tf.float64)
-        weight = clients if self.aggregator.weighting == "uniform" else examples
-        size += count_bytes([extras, statistics])
-        totals = Totals(
-            clients=clients,
-            examples=examples,
-            loss=_times(examples, trained.loss),
-            bytes_up=size,
-            message=() if self.aggregator.stacks else _times(weight, message),
-            extras=_times(weight, extras),
-            statistics=_times(weight, statistics),
-        )
+        items = {UPDATE: message, EXTRAS: extras, STATISTICS: statistics}
+        upload = self.uploads.pack(reported, batches.examples, items)
+        measured = Measured(reported, batches.examples, trained.loss, bytes_of(upload, size), 0)
         new_state = ClientState(
             trained.optimizer if self.optimizer.keep_state else (),
             ByPart(algorithm_memory, aggregator_memory),
             private,
         )
-        return ClientOutput(
-            totals,
-            Stack(reported, message) if self.aggregator.stacks else (),
+        return ClientResult(
+            upload,
             tf.nest.map_structure(lambda new, old: tf.where(reported, new, old), new_state, state),
+            _vector(measured),
             tf.nest.map_structure(
                 lambda t: tf.where(reported, t, tf.zeros_like(t)), trained.report
             ),
@@ -170,7 +166,7 @@ class ClientWork:
             shared=broadcast.shared.algorithm,
             memory=state.memory.algorithm,
             scratch={},
-            survey=hooks.floats_as(dtype, settings.mean_of_survey()),
+            survey=hooks.floats_as(dtype, settings.survey),
             round=tf.cast(settings.rounds_done + 1, dtype),
             examples=examples,
             steps=tf.cast(steps, dtype),
@@ -226,8 +222,5 @@ def _identities(structure: Nest) -> list[int]:
     return [id(tensor) for tensor in tf.nest.flatten(structure)]
 
 
-def _times(weight: tf.Tensor, structure: Nest) -> Nest:
-    """Weights in float64. With a weight of zero, even NaN becomes zero."""
-    return tf.nest.map_structure(
-        lambda tensor: tf.math.multiply_no_nan(tf.cast(tensor, tf.float64), weight), structure
-    )
+def _vector(measured: Measured) -> tf.Tensor:
+    return tf.stack([tf.cast(value, tf.float64) for value in measured])

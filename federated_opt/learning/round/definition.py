@@ -28,6 +28,7 @@ from federated_opt.learning.round.state import (
     ServerState,
 )
 from federated_opt.learning.round.task import Task
+from federated_opt.learning.round.uploads import Uploads
 
 
 def sides(
@@ -37,15 +38,24 @@ def sides(
     algorithm: Algorithm,
     aggregator: Aggregator,
     server_zeros: tuple[str, ...] = (),
+    weights: Weights = (),
+    cohort_size: int | None = None,
 ) -> tuple[ClientWork, ServerWork]:
-    """Returns the two sides of a round."""
+    """Returns the two sides of a round. Only a factory of TFF needs to see the model's weights."""
     is_held = defines(algorithm, "client_optimizer_gradient")
     client_optimizer = dataclasses.replace(client_optimizer, is_held_by_server=is_held)
     sharing = Sharing.of(task, algorithm, aggregator)
+    uploads = Uploads.of(task, (algorithm, aggregator), sharing, weights, cohort_size)
     return (
-        ClientWork(client_optimizer, algorithm, aggregator, sharing),
+        ClientWork(client_optimizer, algorithm, aggregator, sharing, uploads),
         ServerWork(
-            server_optimizer, algorithm, aggregator, client_optimizer, sharing, server_zeros
+            server_optimizer,
+            algorithm,
+            aggregator,
+            client_optimizer,
+            sharing,
+            uploads,
+            server_zeros,
         ),
     )
 
@@ -82,7 +92,12 @@ class Round:
         with randomness.seeded(self.seed, hooks.Noise.FIRST_STATE):
             optimizer = self.server.optimizer.initialize(specs_of(trainable))
             optimizer = tf.nest.map_structure(tf.convert_to_tensor, optimizer)
-            server = ServerState(weights, optimizer, self._first_states("shared", trainable))
+            server = ServerState(
+                weights,
+                optimizer,
+                self._first_states("shared", trainable),
+                processes=self.server.uploads.first_process_states(),
+            )
             client = ClientState(
                 (),
                 self._first_states("memory", trainable),

@@ -1,6 +1,7 @@
 """The server's side of a round: decode, form the pseudo-gradient, step."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import tensorflow as tf
 
@@ -14,15 +15,14 @@ from federated_opt.learning.round import hooks
 from federated_opt.learning.round.client_optimizer import ClientOptimizer
 from federated_opt.learning.round.sharing import Sharing
 from federated_opt.learning.round.state import (
-    Aggregated,
     ByPart,
-    RoundMetrics,
+    Counts,
     RoundSettings,
     ServerState,
-    Stack,
-    Totals,
+    Upload,
 )
 from federated_opt.learning.round.task import Task, replaced
+from federated_opt.learning.round.uploads import EXTRAS, STATISTICS, SURVEY, UPDATE, Uploads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,29 +39,57 @@ class ServerWork:
     aggregator: Aggregator
     client_optimizer: ClientOptimizer
     sharing: Sharing
+    uploads: Uploads
     zeros: tuple[str, ...] = ()
+
+    def survey(
+        self, totals: Upload, stack: Upload | tuple[()], processed: Mapping[str, Nest] | None = None
+    ) -> Nest:
+        """Returns the cohort's answer to the survey. The arguments are as for `run`."""
+        items = {**self.uploads.combined(totals, stack), **(processed or {})}
+        return hooks.floats_as(tf.float64, items.get(SURVEY, ()))
 
     def run(
         self,
         task: Task,
         state: ServerState,
         settings: RoundSettings,
-        totals: Totals,
-        gathered: Stack | Aggregated | tuple[()],
-    ) -> tuple[ServerState, RoundMetrics]:
-        """Ends a round. Without any client it changes nothing, unless the aggregator is private."""
+        totals: Upload,
+        stack: Upload | tuple[()],
+        processed: Mapping[str, Nest] | None = None,
+    ) -> tuple[ServerState, tf.Tensor]:
+        """Ends a round, and returns the new state with whether its weights are finite.
+
+        Without any client it changes nothing, unless noise has to hide that none came.
+
+        Args:
+            task: The model.
+            state: The state before the round.
+            settings: The round's numbers.
+            totals: The sum of the clients' `Uploads.summand`.
+            stack: Their `Uploads.row`, along a first axis.
+            processed: The items that processes of TFF have combined already.
+        """
+        from_tff = hooks.floats_as(tf.float64, dict(processed or {}))
+        does_step = totals.counts.clients > 0
+        if self.uploads.routes.adds_noise:
+            # A process may have divided by a weight of zero.
+            does_step = hooks.all_finite(from_tff) if from_tff else tf.constant(True)
+
+        def step() -> ServerState:
+            server = self._server(task, state, settings, totals.counts)
+            divisor = server.total_weight if totals.items else None
+            items = {**self.uploads.combined(totals, stack, divisor), **from_tff}
+            update, shared = items.get(UPDATE, ()), state.shared.aggregator
+            if UPDATE not in from_tff:
+                update, shared = self._decode(server, state, settings, update)
+            decoded = state._replace(shared=state.shared._replace(aggregator=shared))
+            return self._step(task, server, decoded, settings, {**items, UPDATE: update})
+
         with randomness.seeded(settings.seed, hooks.Noise.SERVER, settings.rounds_done):
-            new_state = tf.cond(
-                (totals.clients > 0) | self.aggregator.is_private,
-                lambda: self._step(task, state, settings, totals, gathered),
-                lambda: state,
-            )
+            new_state = tf.cond(does_step, step, lambda: state)
         floats = [new_state.weights[i] for i in (*task.trainable, *task.statistics)]
-        loss = totals.loss / totals.examples
-        survey_bytes = settings.survey.size if settings.survey else tf.zeros((), tf.float64)
-        return new_state, RoundMetrics(
-            loss, totals.clients, hooks.all_finite(floats), totals.bytes_up, survey_bytes
-        )
+        return new_state, hooks.all_finite(floats)
 
     def evaluation_weights(self, task: Task, state: ServerState) -> tuple[tf.Tensor, ...]:
         """Returns the weights to evaluate, which the optimizer or the algorithm may choose."""
@@ -81,27 +109,14 @@ class ServerWork:
     def _step(
         self,
         task: Task,
+        server: Server,
         state: ServerState,
         settings: RoundSettings,
-        totals: Totals,
-        gathered: Stack | Aggregated | tuple[()],
+        items: Mapping[str, Nest],
     ) -> ServerState:
-        trainable = tuple(state.weights[i] for i in task.trainable)
-        server, sharing = self._server(trainable, settings, totals), self.sharing
-        messages, extras, statistics = tf.nest.map_structure(
-            lambda total: total / server.total_weight,
-            (totals.message, totals.extras, totals.statistics),
-        )
-        if isinstance(gathered, Stack):
-            messages = tf.nest.map_structure(
-                lambda rows: tf.boolean_mask(rows, gathered.reported),
-                hooks.floats_as(tf.float64, gathered.message),
-            )
-        if not isinstance(gathered, Aggregated):
-            gathered = self._decode(server, state, settings, messages)
-        update = hooks.floats_as(tf.float64, gathered.update)
-        update = sharing.spread(update, each(tf.zeros_like, server.weights))
-        mean = {"update": update, **extras}
+        trainable, sharing = tuple(state.weights[i] for i in task.trainable), self.sharing
+        update = sharing.spread(items[UPDATE], each(tf.zeros_like, server.weights))
+        mean = {"update": update, **items.get(EXTRAS, {})}
         gradient, algorithm_shared = self._pseudo_gradient(server, state, settings, mean, trainable)
         held = self._advance_client_optimizer(server, state, settings, mean, trainable)
 
@@ -112,33 +127,41 @@ class ServerWork:
             )
         gradient = sharing.spread(sharing.shared_part(gradient), [None] * len(gradient))
         optimizer_state, stepped = self.optimizer.next(optimizer_state, trainable, gradient)
-        stepped = _constrained(task, stepped, trainable, update, server.clients)
+        is_one_client = not self.uploads.routes.adds_noise and server.clients == 1
+        stepped = _constrained(task, stepped, trainable, update, is_one_client)
         stepped = sharing.spread(sharing.shared_part(stepped), trainable)
         new = dict(zip(task.trainable, stepped, strict=True))
-        for position, change in zip(sharing.statistics, statistics, strict=True):
+        for position, change in zip(sharing.statistics, items.get(STATISTICS, ()), strict=True):
             old = state.weights[position]
             change = change if old.dtype.is_floating else tf.round(change)
             new[position] = old - tf.cast(change, old.dtype)
-        shared = ByPart(algorithm_shared, gathered.shared)
+        shared = ByPart(algorithm_shared, state.shared.aggregator)
         return ServerState(replaced(state.weights, new), optimizer_state, shared, held)
 
-    def _server(self, trainable: Weights, settings: RoundSettings, totals: Totals) -> Server:
-        # How many clients came is no part of what a private aggregator's noise hides.
-        is_private, is_uniform = self.aggregator.is_private, self.aggregator.weighting == "uniform"
-        clients = settings.known("clients_per_round") if is_private else totals.clients
+    def _server(
+        self, task: Task, state: ServerState, settings: RoundSettings, came: Counts
+    ) -> Server:
+        def counts() -> Counts:
+            if not self.uploads.routes.adds_noise:
+                return came
+            # The noise does not hide how many clients came, so nothing may depend on that.
+            clients = settings.known("clients_per_round")
+            each_weight = 1 if self.uploads.is_uniform else settings.known("mean_examples")
+            return Counts(clients, clients * each_weight)
+
         return Server(
-            weights=hooks.floats_as(tf.float64, trainable),
+            weights=hooks.floats_as(tf.float64, tuple(state.weights[i] for i in task.trainable)),
             shared=(),
-            survey=settings.mean_of_survey(),
+            survey=settings.survey,
             round=tf.cast(settings.rounds_done + 1, tf.float64),
-            clients=clients,
-            total_weight=clients if is_uniform else totals.examples,
+            _counts=counts,
             _population=lambda: settings.known("weight"),
         )
 
     def _decode(
         self, server: Server, state: ServerState, settings: RoundSettings, messages: Nest
-    ) -> Aggregated:
+    ) -> tuple[Weights, Nest]:
+        """Returns the aggregate update, and the aggregator's new state."""
         aggregator = hooks.bound(self.aggregator, settings.hparams.aggregator, tf.float64)
         server = dataclasses.replace(
             server,
@@ -146,7 +169,7 @@ class ServerWork:
             shared=hooks.floats_as(tf.float64, state.shared.aggregator),
         )
         update = aggregator.decode(server, messages)
-        return Aggregated(
+        return (
             hooks.conform(aggregator, "the result of `decode`", update, server.weights),
             hooks.conform(aggregator, "`server.shared`", server.shared, state.shared.aggregator),
         )
@@ -188,7 +211,7 @@ class ServerWork:
 
 
 def _constrained(
-    task: Task, stepped: Weights, before: Weights, update: Weights, clients: tf.Tensor
+    task: Task, stepped: Weights, before: Weights, update: Weights, is_one_client: tf.Tensor | bool
 ) -> Weights:
     """Applies the model's constraints, unless the step has only taken over one client's weights.
 
@@ -199,7 +222,7 @@ def _constrained(
         task.constrain(stepped), stepped, before, update, strict=True
     ):
         if limited is not new:
-            is_the_clients = (clients == 1) & tf.reduce_all(new == old - tf.cast(change, old.dtype))
+            is_the_clients = is_one_client & tf.reduce_all(new == old - tf.cast(change, old.dtype))
             new = tf.where(is_the_clients, new, limited)
         result.append(new)
     return tuple(result)

@@ -28,7 +28,7 @@ class Sharing:
 
     @classmethod
     def of(cls, task: Task, algorithm: Algorithm, aggregator: Aggregator) -> "Sharing":
-        """Asks the algorithm, and refuses an aggregator that cannot serve what then travels."""
+        """Asks the algorithm, and refuses an aggregator that nothing would reach."""
         is_private = list(algorithm.private(task.described))
         if len(is_private) != len(task.described):
             raise InputError(
@@ -41,12 +41,6 @@ class Sharing:
             raise InputError(
                 f"{algorithm.name} keeps every trainable weight of this model on the clients, so "
                 f"nothing would reach the aggregator {aggregator.name}; remove it."
-            )
-        if statistics and aggregator.is_private:
-            raise InputError(
-                f"Training changes {task.described[statistics[0]].name}, which would be averaged "
-                f"without the noise of {aggregator.name}, so its epsilon would not hold. In place "
-                "of BatchNormalization, use GroupNormalization or LayerNormalization."
             )
         return cls(task.trainable, statistics, private)
 

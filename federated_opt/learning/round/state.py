@@ -1,13 +1,11 @@
 """The values that enter and leave a round."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError
-from federated_opt.core.round_part import Nest, Weights
-
-_Sums = TypeVar("_Sums", "Totals", "Survey")
+from federated_opt.core.round_part import Nest
 
 
 class ByPart(NamedTuple):
@@ -15,6 +13,13 @@ class ByPart(NamedTuple):
 
     algorithm: Nest = ()
     aggregator: Nest = ()
+
+
+class ProcessState(NamedTuple):
+    """The state of one of TFF's aggregation processes. Until it has started, it is zeros."""
+
+    has_started: tf.Tensor
+    tensors: tuple[tf.Tensor, ...]
 
 
 class ServerState(NamedTuple):
@@ -25,12 +30,14 @@ class ServerState(NamedTuple):
         optimizer: The server optimizer's state.
         shared: The states that clients receive along with the weights.
         client_optimizer: The client optimizer's state, if the algorithm has the server hold it.
+        processes: Under one of TFF's factories, the state of each uploaded item's process.
     """
 
     weights: tuple[tf.Tensor, ...]
     optimizer: Nest
     shared: ByPart
     client_optimizer: Nest = ()
+    processes: dict[str, ProcessState] = {}  # noqa: RUF012  (It is replaced, and never changed.)
 
 
 class ClientState(NamedTuple):
@@ -45,20 +52,6 @@ class ClientState(NamedTuple):
     private: tuple[tf.Tensor, ...] = ()
 
 
-class Survey(NamedTuple):
-    """The float64 sums of what clients send before they train.
-
-    Attributes:
-        weight: The weights of the clients whose answers are finite.
-        answers: Their answers, weighted.
-        size: The bytes that were sent.
-    """
-
-    weight: tf.Tensor
-    answers: Nest
-    size: tf.Tensor
-
-
 class RoundSettings(NamedTuple):
     """The numbers that both sides of a round read. All are tensors, so no change retraces.
 
@@ -68,14 +61,14 @@ class RoundSettings(NamedTuple):
         hparams: This round's float64 hyperparameters, by name.
         population: Those of these float64 numbers that are known: "weight", the sum of all
             clients' weights in a mean; "mean_examples"; and "clients_per_round".
-        survey: For an algorithm that has one, its result, which the engine fills in.
+        survey: For an algorithm that has one, its float64 result, which the engine fills in.
     """
 
     seed: tf.Tensor
     rounds_done: tf.Tensor
     hparams: ByPart
     population: dict[str, tf.Tensor]
-    survey: Survey | tuple[()] = ()
+    survey: Nest = ()
 
     def known(self, name: str) -> tf.Tensor:
         """Returns a number of `population`. Only a process for stock TFF can lack one."""
@@ -86,12 +79,6 @@ class RoundSettings(NamedTuple):
                 f"Pass `{argument}=`."
             )
         return self.population[name]
-
-    def mean_of_survey(self) -> Nest:
-        """Returns the cohort's mean answer, which is empty without a survey."""
-        if not (survey := self.survey):
-            return ()
-        return tf.nest.map_structure(lambda total: total / survey.weight, survey.answers)
 
 
 class ClientSettings(NamedTuple):
@@ -110,75 +97,59 @@ class Broadcast(NamedTuple):
     client_settings: ClientSettings
     client_optimizer: Nest = ()
 
-    def with_survey(self, survey: Survey) -> "Broadcast":
+    def with_survey(self, survey: Nest) -> "Broadcast":
         """Returns what clients receive after the survey."""
         return self._replace(settings=self.settings._replace(survey=survey))
 
 
-class Totals(NamedTuple):
-    """Sums over the clients that reported. A dropped client adds zeros.
-
-    In float64, sums of float32 values are as good as exact, so the order of adding, and with it
-    the number of threads, does not show in the weights.
-
-    Attributes:
-        clients: Their number.
-        examples: The number of their examples.
-        loss: Their mean losses, each times its examples.
-        bytes_up: What was sent, by dropped clients too.
-        message: The aggregator's weighted messages, unless it stacks them.
-        extras: What else the algorithm uploads, weighted.
-        statistics: The weighted change in each of `Task.statistics`.
-    """
+class Counts(NamedTuple):
+    """How many clients reported, and their weight in a mean. A dropped client sends zeros."""
 
     clients: tf.Tensor
-    examples: tf.Tensor
-    loss: tf.Tensor
-    bytes_up: tf.Tensor
-    message: Nest
-    extras: dict[str, Nest]
-    statistics: Weights
+    weight: tf.Tensor
 
 
-class Stack(NamedTuple):
-    """What an aggregator that stacks gets from a client, or from a cohort along a first axis."""
+class Upload(NamedTuple):
+    """All that leaves a client in one exchange. `Uploads` names the items, and combines them."""
 
-    reported: tf.Tensor
-    message: Nest
-
-
-class Aggregated(NamedTuple):
-    """What one of TFF's aggregation processes has made of the updates, with its new state."""
-
-    update: Weights
-    shared: Nest
+    counts: Counts
+    items: dict[str, Nest]
 
 
-class ClientOutput(NamedTuple):
+class Measured(NamedTuple):
+    """What the simulator notes of a client. It is no upload, so the server never sees it.
+
+    It moves as one float64 vector, since every further tensor slows a small round.
+
+    Attributes:
+        reported: 1, or 0 if the client was dropped.
+        loss: The mean loss over its steps' examples.
+        bytes_up: What it sent, even if it was dropped.
+        bytes_down: What it received beyond the broadcast: the result of a survey.
+    """
+
+    reported: Nest
+    examples: Nest
+    loss: Nest
+    bytes_up: Nest
+    bytes_down: Nest
+
+
+class ClientResult(NamedTuple):
     """One client's results.
 
     Attributes:
-        stack: It is empty unless the aggregator stacks.
+        measured: The vector of `Measured`.
         report: `Task.report`, or zeros from a client that is dropped.
     """
 
-    totals: Totals
-    stack: Stack | tuple[()]
+    upload: Upload
     state: ClientState
+    measured: tf.Tensor
     report: Nest = ()
 
 
-class RoundMetrics(NamedTuple):
-    """What the server reports of a round. A survey's bytes travel both ways, and stand apart."""
-
-    train_loss: tf.Tensor
-    clients: tf.Tensor
-    weights_are_finite: tf.Tensor
-    bytes_up: tf.Tensor
-    survey_bytes: tf.Tensor
-
-
-def add_totals(*totals: _Sums) -> _Sums:
+def add_totals(*totals: Upload) -> Upload:
     """Returns the totals of several groups of clients together."""
     return tf.nest.map_structure(lambda *terms: tf.add_n(terms), *totals)
 

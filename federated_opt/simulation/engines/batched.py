@@ -14,10 +14,10 @@ import tensorflow as tf
 from federated_opt.core.round_part import Nest
 from federated_opt.learning.round.batches import ClientData, RowBatches
 from federated_opt.learning.round.graphs import FlatFunction, stacked_specs_of
-from federated_opt.learning.round.state import Broadcast, ClientOutput, ClientState, zeros
+from federated_opt.learning.round.state import Broadcast, ClientState, zeros
 from federated_opt.learning.round.task import Rows
 from federated_opt.simulation.engines import lockstep
-from federated_opt.simulation.engines.client_side import Request, Work
+from federated_opt.simulation.engines.client_side import ClientOutput, Request, Work
 from federated_opt.simulation.tasks.stateless_task import StatelessTask
 from federated_opt.simulation.tasks.task_pool import TaskPool
 

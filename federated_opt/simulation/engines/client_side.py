@@ -1,21 +1,30 @@
 """The clients' side of a round, apart from the way in which a group of clients is run."""
 
-import functools
 import heapq
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
 from federated_opt.learning.round.batches import Batches
-from federated_opt.learning.round.client_work import ClientWork
-from federated_opt.learning.round.definition import Start
-from federated_opt.learning.round.graphs import specs_of
-from federated_opt.learning.round.state import Broadcast, ClientOutput, ClientState
+from federated_opt.learning.round.definition import Round, Start
+from federated_opt.learning.round.graphs import FlatFunction, specs_of
+from federated_opt.learning.round.state import Broadcast, ClientResult, ClientState, Upload
 from federated_opt.learning.round.task import Task
+from federated_opt.learning.round.uploads import Uploads
 from federated_opt.simulation.engines.engine import Cohort
+
+
+class ClientOutput(NamedTuple):
+    """The results of one client or of a group: `totals` are added up, and the rest is stacked."""
+
+    totals: Upload
+    stack: Upload | tuple[()]
+    state: ClientState
+    measured: Nest
+
 
 # What one client does: its answer to a survey, or its training.
 Work: TypeAlias = Callable[[Task, Broadcast, Batches, ClientState], ClientOutput]
@@ -57,36 +66,57 @@ class ClientSide(NamedTuple):
     """The phases of a round.
 
     Attributes:
+        combine_answers: Takes the survey's totals and stack, and returns its result.
         broadcast: The specs of what clients receive for their training.
     """
 
     survey: Phase | None
+    combine_answers: Any
     training: Phase
     broadcast: Broadcast
 
     @classmethod
     def trace(
-        cls, work: ClientWork, start: Start, phase: Callable[[Work, Broadcast, ClientState], Phase]
+        cls,
+        definition: Round,
+        start: Start,
+        phase: Callable[[Work, Broadcast, ClientState], Phase],
     ) -> "ClientSide":
         """Has `phase` trace each kind of work, for a broadcast and a state with the given specs."""
-        broadcast, state = specs_of((start.broadcast, start.client))
-        survey = None
+        work, (broadcast, state) = definition.client, specs_of((start.broadcast, start.client))
+        survey, combine_answers = None, None
         if work.has_survey:
-            survey = phase(functools.partial(_survey, work), broadcast, state)
-            answer: Nest = survey.result.totals
-            broadcast = broadcast.with_survey(answer)
-        return cls(survey, phase(work.run, broadcast, state), broadcast)
+            survey = phase(as_work(work.uploads, work.survey), broadcast, state)
+            combine_answers = FlatFunction(definition.server.survey, *survey.result[:2])
+            broadcast = broadcast.with_survey(combine_answers.result)
+        training = phase(as_work(work.uploads, work.run), broadcast, state)
+        return cls(survey, combine_answers, training, broadcast)
 
     def run(self, requests: Sequence[Request]) -> list[tuple[Broadcast, ClientOutput]]:
         """Returns for each request what its clients trained on, and their output."""
-        if self.survey is not None:
-            answers: list[Nest] = [output.totals for output in self.survey(requests)]
+        if self.survey is None:
+            outputs = self.training(requests)
+        else:
+            answers = self.survey(requests)
             requests = [
-                Request(broadcast.with_survey(answer), cohort)
+                Request(broadcast.with_survey(self.combine_answers(*answer[:2])), cohort)
                 for (broadcast, cohort), answer in zip(requests, answers, strict=True)
             ]
-        outputs = self.training(requests)
+            outputs = [
+                output._replace(measured=np.add(output.measured, answer.measured))
+                for output, answer in zip(self.training(requests), answers, strict=True)
+            ]
         return [(r.broadcast, output) for r, output in zip(requests, outputs, strict=True)]
+
+
+def as_work(uploads: Uploads, work: Callable[..., ClientResult]) -> Work:
+    """Has each client take the server's first step too, so that uploads need not be held."""
+
+    def run(*arguments: Nest) -> ClientOutput:
+        upload, state, measured, _ = work(*arguments)
+        return ClientOutput(uploads.summand(upload), uploads.row(upload), state, measured)
+
+    return run
 
 
 def balance(sizes: Sequence[int], workers: int, batch_size: int) -> list[list[int]]:
@@ -105,15 +135,11 @@ def joined(outputs: Sequence[ClientOutput], shares: Sequence[Sequence[int]]) -> 
     """Returns a cohort's output, from those for these shares of its positions."""
     order = np.argsort(np.concatenate(shares))
     totals = tf.nest.map_structure(_added, *(output.totals for output in outputs))
-    rows = [(output.stack, output.state) for output in outputs]
-    stack, states = tf.nest.map_structure(lambda *parts: np.concatenate(parts)[order], *rows)
-    return ClientOutput(totals, stack, states)
+    rows = [output[1:] for output in outputs]
+    return ClientOutput(
+        totals, *tf.nest.map_structure(lambda *parts: np.concatenate(parts)[order], *rows)
+    )
 
 
 def _added(first: Nest, *others: Nest) -> Nest:
     return tf.raw_ops.AddN(inputs=[first, *others]) if others else first
-
-
-def _survey(work: ClientWork, *arguments: Nest) -> ClientOutput:
-    answer: Nest = work.survey(*arguments)
-    return ClientOutput(answer, (), ClientState())

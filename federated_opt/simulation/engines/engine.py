@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from federated_opt.core.cache import Cache
-from federated_opt.learning.round.state import Broadcast, ClientState, RoundMetrics, ServerState
+from federated_opt.core.round_part import Nest
+from federated_opt.learning.round.state import Broadcast, ClientState, Measured, ServerState
 from federated_opt.learning.round.task import Inputs
 from federated_opt.simulation.round.cohorts import Assignment
 
@@ -24,11 +25,16 @@ class Cohort(NamedTuple):
 
 
 class RoundResult(NamedTuple):
-    """The states after a round, with the clients' stacked as in the cohort."""
+    """What a round leaves. All that is the clients' is stacked as in the cohort.
+
+    Attributes:
+        are_finite: Whether the server's new weights are.
+    """
 
     server: ServerState
+    are_finite: bool
     client_states: ClientState
-    metrics: RoundMetrics
+    measured: Measured
 
 
 class Host(contextlib.ExitStack):
@@ -58,9 +64,11 @@ class Engine(abc.ABC):
 
     Attributes:
         is_batched: Whether clients train in blocks, which those of other runs can share.
+        stacked: The specs of what this process holds of every client of a round at once.
     """
 
     is_batched = False
+    stacked: Nest = ()
 
     @abc.abstractmethod
     def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:

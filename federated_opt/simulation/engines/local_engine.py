@@ -4,11 +4,13 @@ import functools
 import math
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+import tensorflow as tf
+
 from federated_opt.core.errors import InputError
 from federated_opt.learning.round.definition import Round, Start
 from federated_opt.learning.round.graphs import specs_of
-from federated_opt.learning.round.state import Broadcast, ServerState
-from federated_opt.learning.tff_aggregator import TffAggregator
+from federated_opt.learning.round.state import Broadcast, Measured, ServerState
 from federated_opt.simulation.engines import batching_rule, server_side
 from federated_opt.simulation.engines.batched import BatchedPhase
 from federated_opt.simulation.engines.client_side import ClientSide, Request
@@ -40,7 +42,7 @@ class LocalEngine(Engine):
 
         That is a fraction on a Ray worker, none on its driver, and any number in a large grid.
         """
-        if isinstance(definition.client.aggregator, TffAggregator):
+        if start.server.processes:
             raise InputError('An aggregator of TFF runs on its runtime only; set engine = "tff".')
         # The two sides are kept apart, so a sweep traces each optimizer once, not each pair.
         client_key, server_key = descriptions.graph_keys(definition, start)
@@ -57,9 +59,10 @@ class LocalEngine(Engine):
             phase = functools.partial(ThreadedPhase, tasks)
             self.clients = host.graphs.get(
                 ("threaded clients", tasks, client_key),
-                lambda: ClientSide.trace(definition.client, start, phase),
+                lambda: ClientSide.trace(definition, start, phase),
             )
         output, settings = self.clients.training.result, self.clients.broadcast.settings
+        self.stacked = [tf.TensorSpec(rows.shape[1:]) for rows in tf.nest.flatten(output.stack)]
         step = functools.partial(definition.server.run, tasks.task)
         is_looped = self.is_batched and cohorts_a_call > 1 and not output.stack
         trace = server_side.in_one_loop if is_looped else server_side.one_by_one
@@ -85,8 +88,8 @@ def run_rounds(
         ]
     )
     return [
-        RoundResult(state, output.state, metrics)
-        for (state, metrics), (_, output) in zip(stepped, trained, strict=True)
+        RoundResult(state, bool(are_finite), output.state, Measured(*np.transpose(output.measured)))
+        for (state, are_finite), (_, output) in zip(stepped, trained, strict=True)
     ]
 
 
@@ -121,10 +124,10 @@ def _in_blocks(
         task = stateless_task.StatelessTask(tasks.task, blocks.rows)
         phase = functools.partial(BatchedPhase, tasks, task, blocks.clients)
         try:
-            return ClientSide.trace(definition.client, start, phase)
+            return ClientSide.trace(definition, start, phase)
         except Exception as error:
             # A fault of the user's own shows here too, and is then raised as the threads raise it.
-            ClientSide.trace(definition.client, start, functools.partial(ThreadedPhase, tasks))
+            ClientSide.trace(definition, start, functools.partial(ThreadedPhase, tasks))
             return f"TensorFlow cannot vectorize the round ({_cause(error):.200})"
 
     return host.graphs.get(("batched clients", tasks, key, blocks), trace)

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
-from federated_opt.learning.round.state import Broadcast, ClientOutput, ClientState, ServerState
+from federated_opt.learning.round.state import Broadcast, ClientState, ServerState
 from federated_opt.learning.round.task import Inputs
-from federated_opt.simulation.engines.client_side import Request, joined
+from federated_opt.simulation.engines.client_side import ClientOutput, Request, joined
 from federated_opt.simulation.engines.engine import Cohort, Engine, RoundResult
 from federated_opt.simulation.engines.local_engine import LocalEngine, run_rounds
 from federated_opt.simulation.round.cohorts import Assignment

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
 from federated_opt.learning.round.graphs import FlatFunction, packer, stacked_specs_of
-from federated_opt.learning.round.state import RoundMetrics, ServerState
+from federated_opt.learning.round.state import ServerState
 
 # From each run's arguments of `ServerWork.run` to its results.
-Servers: TypeAlias = Callable[[Sequence[Nest]], list[tuple[ServerState, RoundMetrics]]]
+Servers: TypeAlias = Callable[[Sequence[Nest]], list[tuple[ServerState, tf.Tensor]]]
 
 
 def one_by_one(step: Callable[..., Nest], *specs: Nest) -> Servers:
@@ -23,8 +23,7 @@ def one_by_one(step: Callable[..., Nest], *specs: Nest) -> Servers:
 def in_one_loop(step: Callable[..., Nest], *specs: Nest) -> Servers:
     """Loops inside a graph, since a call costs a small model more than its step does."""
     one = FlatFunction(step, *specs)
-    pack_state, pack_metrics = map(packer, one.result)
-    in_state = len(tf.nest.flatten(one.result[0]))
+    pack_state = packer(one.result[0])
 
     def for_all(stacked: list[tf.Tensor]) -> list[tf.Tensor]:
         results = tf.nest.flatten(one.result)
@@ -37,12 +36,12 @@ def in_one_loop(step: Callable[..., Nest], *specs: Nest) -> Servers:
 
     many = FlatFunction(for_all, tf.nest.flatten(stacked_specs_of(specs)))
 
-    def run(runs: Sequence[Nest]) -> list[tuple[ServerState, RoundMetrics]]:
+    def run(runs: Sequence[Nest]) -> list[tuple[ServerState, tf.Tensor]]:
         by_leaf = zip(*map(tf.nest.flatten, runs), strict=True)
         results = [tensor.numpy() for tensor in many.on_leaves(list(map(np.array, by_leaf)))]
         return [
-            (pack_state(map(tf.constant, leaves[:in_state])), pack_metrics(leaves[in_state:]))
-            for leaves in zip(*results, strict=True)
+            (pack_state(map(tf.constant, state)), are_finite)
+            for *state, are_finite in zip(*results, strict=True)
         ]
 
     return run

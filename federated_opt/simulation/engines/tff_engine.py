@@ -12,12 +12,12 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from federated_opt.core.round_part import Nest
-from federated_opt.learning.federated_round import FederatedRound
+from federated_opt.learning.federated_round import AtServer, Ended, FederatedRound
 from federated_opt.learning.round.batches import ClientData
 from federated_opt.learning.round.definition import Round, Start
 from federated_opt.learning.round.state import (
     Broadcast,
-    RoundMetrics,
+    Measured,
     ServerState,
 )
 from federated_opt.learning.tff_graphs import Computation, traced_outside, type_of
@@ -25,7 +25,10 @@ from federated_opt.simulation.data import nests
 from federated_opt.simulation.engines import tff_worker
 from federated_opt.simulation.engines.engine import Cohort, Engine, Host, RoundResult
 from federated_opt.simulation.round import descriptions
+from federated_opt.simulation.round.cohorts import Assignment
 from federated_opt.simulation.tasks.task_pool import TaskPool
+
+_IDLE = Assignment(client=0, order=np.zeros(1, np.int32), span=(0, 0, 0), seed=0)
 
 
 class TffEngine(Engine):
@@ -37,19 +40,23 @@ class TffEngine(Engine):
             lambda: _federated_round(definition, start, tasks),
         )
         self._context = host.service("tff", lambda: tff_worker.execution_context(tasks.threads))
+        self._idle_state = tf.nest.map_structure(lambda tensor: tensor[None], start.client)
 
     def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:
         # The weights and the shared states are in the broadcast, and need not travel twice.
-        at_server = _flat((broadcast, state.optimizer))
-        at_clients = [_client_values(cohort, i) for i in range(len(cohort.assignments))]
+        at_server = _flat(AtServer(broadcast, state.optimizer, state.processes))
+        count = len(cohort.assignments)
+        # TFF cannot return a value at no clients, so one without examples stands in for none.
+        sent = cohort if count else cohort._replace(assignments=[_IDLE], states=self._idle_state)
+        at_clients = [_client_values(sent, i) for i in range(len(sent.assignments))]
         with tff.framework.get_context_stack().install(self._context):
             from_server, from_clients = self._computation(at_server, at_clients)
-        state, metrics = tf.nest.pack_sequence_as(
-            (state, RoundMetrics(*RoundMetrics._fields)),
-            [tf.convert_to_tensor(v) for v in from_server],
+        state, are_finite, _ = tf.nest.pack_sequence_as(
+            Ended(state, None, None), [tf.convert_to_tensor(v) for v in from_server]
         )
-        stacked = [np.stack(rows) for rows in zip(*from_clients, strict=True)]
-        return RoundResult(state, tf.nest.pack_sequence_as(cohort.states, stacked), metrics)
+        *states, measured = (np.stack(rows)[:count] for rows in zip(*from_clients, strict=True))
+        packed = tf.nest.pack_sequence_as(cohort.states, states)
+        return RoundResult(state, bool(are_finite), packed, Measured(*measured.T))
 
 
 def _client_values(cohort: Cohort, position: int) -> tuple[np.ndarray, ...]:
@@ -88,6 +95,7 @@ def _federated_round(definition: Round, start: Start, tasks: TaskPool) -> Any:
     )
     def run_round(at_server: Any, at_clients: Any) -> Any:
         outputs = federated(at_server, at_clients)
-        return outputs.server, outputs.client_states if tf.nest.flatten(start.client) else ()
+        kept = outputs.clients.part(lambda result: (result.state, result.measured))
+        return outputs.server.value, kept.value
 
     return run_round

@@ -9,16 +9,9 @@ import tensorflow as tf
 from federated_opt.core.round_part import Nest
 from federated_opt.learning.round.batches import ClientData
 from federated_opt.learning.round.graphs import FlatFunction, specs_of, stacked_specs_of, trace
-from federated_opt.learning.round.state import (
-    Broadcast,
-    ClientOutput,
-    ClientState,
-    Totals,
-    add_totals,
-    zeros,
-)
+from federated_opt.learning.round.state import Broadcast, ClientState, Upload, add_totals, zeros
 from federated_opt.learning.round.task import Rows
-from federated_opt.simulation.engines.client_side import Request, Work, joined
+from federated_opt.simulation.engines.client_side import ClientOutput, Request, Work, joined
 from federated_opt.simulation.tasks.keras_task import KerasTask
 from federated_opt.simulation.tasks.task_pool import TaskPool
 
@@ -70,7 +63,7 @@ def _trace_lane(
         state_spec,
     )
     output: ClientOutput = one_client.structured_outputs
-    own_specs = specs_of((output.stack, output.state))
+    own_specs = specs_of(output[1:])
 
     def many_clients(
         broadcast: Broadcast,
@@ -81,14 +74,14 @@ def _trace_lane(
     ) -> ClientOutput:
         """Each line of `table` has a client's limits in `order`, its seed and its span."""
 
-        def add_client(index: tf.Tensor, totals: Totals, rows: Nest) -> Nest:
+        def add_client(index: tf.Tensor, totals: Upload, rows: Nest) -> Nest:
             first, end, seed, *positions = tf.unstack(table[index])
             span = tf.cast(tf.stack(positions), tf.int32)
             state = tf.nest.map_structure(lambda stacked: stacked[index], states)
             client = one_client(
                 broadcast, ClientData(examples, order[first:end], span, seed), state
             )
-            own = tf.nest.flatten((client.stack, client.state))
+            own = tf.nest.flatten(client[1:])
             rows = [array.write(index, row) for array, row in zip(rows, own, strict=True)]
             return index + 1, add_totals(totals, client.totals), rows
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from federated_opt.core import config, curves, declarations
@@ -14,6 +15,7 @@ from federated_opt.core.rule import OptimizerPart
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.learning.round.client_optimizer import first_hparams, zeros_of
 from federated_opt.learning.round.definition import Round, Start
+from federated_opt.learning.round.graphs import specs_of
 from federated_opt.simulation.experiment import names, settings
 
 # These keys mean something else in the table that records an optimizer.
@@ -29,7 +31,7 @@ def describe(optimizer: Optimizer) -> dict[str, Any]:
         except InputError:
             name = optimizer.rule.name
     values = {
-        f"optimizer_{key}" if key in _NOT_HPARAMS else key: float(str(value))
+        f"optimizer_{key}" if key in _NOT_HPARAMS else key: float(str(np.asarray(value)))
         for key, value in first_hparams(optimizer).items()
     }
     return {"optimizer": names.given(name), **values}
@@ -38,7 +40,12 @@ def describe(optimizer: Optimizer) -> dict[str, Any]:
 def graph_keys(definition: Round, start: Start) -> tuple[Hashable, Hashable]:
     """Returns a key for each side, which is equal for rounds that can share its graph."""
     is_float64 = any(weight.dtype == tf.float64 for weight in start.server.weights)
-    parts = _part_key(definition.client.algorithm), _part_key(definition.client.aggregator)
+    work = definition.client
+    # A hyperparameter may also decide which weights are private, and the shapes of states.
+    layout = repr(
+        (work.sharing, work.uploads, specs_of((start.server.shared, start.client.memory)))
+    )
+    parts = _part_key(work.algorithm), _part_key(work.aggregator), layout
     client = definition.client.optimizer
     client_key = _optimizer_key(client.optimizer, is_float64)
     server_key = _optimizer_key(definition.server.optimizer, is_float64)

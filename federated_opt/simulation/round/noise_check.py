@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from federated_opt.aggregators.routes import Route
 from federated_opt.algorithms import ModelWeight
 from federated_opt.core import randomness
 from federated_opt.core.declarations import is_built_in
@@ -13,7 +14,7 @@ from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.learning.round.batches import ClientData
 from federated_opt.learning.round.definition import Round, Start
 from federated_opt.learning.round.graphs import specs_of, trace
-from federated_opt.learning.round.state import zeros
+from federated_opt.learning.round.state import Upload, zeros
 from federated_opt.learning.round.task import Batch, BatchResult, Gradient, Rows, Task
 
 
@@ -62,16 +63,23 @@ def warning(definition: Round, task: Task, start: Start) -> str | None:
         return None
     stand_in = _StandInTask(task.trainable, specs_of(start.server.weights))
 
+    def received(upload: Upload) -> Nest:
+        """Returns what the server has of a cohort of one."""
+        uploads = definition.client.uploads
+        stack = tf.nest.map_structure(lambda tensor: tensor[None], uploads.row(upload))
+        return uploads.summand(upload), stack, uploads.on_routes(upload, Route.PROCESS).items
+
     def whole_round(start: Start, data: ClientData) -> Nest:
         first = definition.start(stand_in, start.server.weights)
         work, broadcast, batches = definition.client, start.broadcast, data.batches(start.broadcast)
         if work.has_survey:
-            survey = work.survey(stand_in, broadcast, batches, start.client)
-            broadcast = broadcast.with_survey(survey)
+            answer = work.survey(stand_in, broadcast, batches, start.client)
+            broadcast = broadcast.with_survey(definition.server.survey(*received(answer.upload)))
         client = work.run(stand_in, broadcast, batches, start.client)
-        stack = tf.nest.map_structure(lambda tensor: tensor[None], client.stack)
-        settings = broadcast.settings
-        server = definition.server.run(stand_in, start.server, settings, client.totals, stack)
+        state = start.server._replace(processes={})
+        server = definition.server.run(
+            stand_in, state, broadcast.settings, *received(client.upload)
+        )
         return first, client, server
 
     data = ClientData.specs(Rows(x=(), y=()))

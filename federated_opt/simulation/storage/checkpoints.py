@@ -3,7 +3,7 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +13,11 @@ import tensorflow as tf
 from federated_opt.core import structures
 from federated_opt.core.errors import InputError
 from federated_opt.learning.round.state import ByPart, ClientState, ServerState
+from federated_opt.migrations import older_checkpoints
 from federated_opt.simulation.round.progress import Best, Private, Progress
 from federated_opt.simulation.storage import files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SIGNS_OF_DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -60,8 +61,7 @@ def load(path: Path) -> Checkpoint:
         arrays = files.read_npz(path)
         record = json.loads(arrays.pop("record").tobytes())
         version = record["format_version"]
-        if version == 1:
-            arrays = _with_stacked_clients(arrays, record["clients_with_state"])
+        record, arrays = older_checkpoints.upgraded(record, arrays)
     except SIGNS_OF_DAMAGE as error:
         raise _damaged(path) from error
     files.check_format(path, version, FORMAT_VERSION)
@@ -82,14 +82,16 @@ def restore(checkpoint: Checkpoint, fresh: Progress) -> Progress:
     for name, like in zip(
         structures.labels("state", template), tf.nest.flatten(template), strict=True
     ):
-        array = arrays.get(name, like if 0 in like.shape else None)
-        if array is None or array.shape != like.shape:
+        # A process of TFF may start late, and its state may grow.
+        is_open = name.startswith("state['processes']")
+        array = arrays.get(name, like if is_open or 0 in like.shape else None)
+        if array is None or not (is_open or array.shape == like.shape):
             raise _damaged(path)
         tensor = tf.convert_to_tensor(array)
         tensors.append(tensor if tensor.dtype == like.dtype else tf.cast(tensor, like.dtype))
     stored = tf.nest.pack_sequence_as(template, tensors)
     shared, held = ByPart(**stored["shared"]), stored["client_optimizer"]
-    server = ServerState(stored["weights"], stored["server"], shared, held)
+    server = ServerState(stored["weights"], stored["server"], shared, held, stored["processes"])
     states = ClientState(stored["clients"], ByPart(**stored["memory"]), stored["private"])
     rows = list(record["history"])
     store = fresh.clients.with_states(clients, states)
@@ -106,25 +108,13 @@ def _stored(server: ServerState, clients: ClientState, best: Best | None) -> dic
         "server": server.optimizer,
         "shared": server.shared._asdict(),
         "client_optimizer": server.client_optimizer,
+        "processes": server.processes,
         "clients": clients.optimizer,
         "memory": clients.memory._asdict(),
         "private": clients.private,
         "best": best.weights if best else (),
         "best_private": best.private.arrays if best else (),
     }
-
-
-def _with_stacked_clients(
-    arrays: dict[str, np.ndarray], clients: Sequence[int]
-) -> dict[str, np.ndarray]:
-    """Migrates format 1, which has an array for each client where format 2 has a row."""
-    root = "state['clients']"
-    migrated = {name: array for name, array in arrays.items() if not name.startswith(root)}
-    for first in clients[:1]:
-        prefix = f"{root}[{first}]"
-        for leaf in [name.removeprefix(prefix) for name in arrays if name.startswith(prefix)]:
-            migrated[root + leaf] = np.stack([arrays[f"{root}[{c}]{leaf}"] for c in clients])
-    return migrated
 
 
 def _damaged(path: Path) -> InputError:

@@ -1,0 +1,131 @@
+"""Carries the clients' uploads to the server, by TFF's federated operations.
+
+A client sends its values as they are, in the model's dtype. The server weights and widens them.
+"""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from federated_opt.aggregators import Aggregator
+from federated_opt.aggregators.routes import Route
+from federated_opt.core.errors import InputError
+from federated_opt.core.round_part import Nest
+from federated_opt.learning import tff_processes
+from federated_opt.learning.round import hooks
+from federated_opt.learning.round.graphs import stacked_specs_of
+from federated_opt.learning.round.state import Counts, ProcessState, Upload, add_totals
+from federated_opt.learning.round.uploads import UPDATE, Uploads
+from federated_opt.learning.tff_aggregator import TffAggregator
+from federated_opt.learning.tff_graphs import Placed
+
+_COUNT_BITS = 32
+
+
+class Received(NamedTuple):
+    """What the server has of a cohort's uploads.
+
+    Attributes:
+        processed: By item, what a process of TFF has made of it.
+        states: The new states of those processes.
+    """
+
+    totals: Upload
+    stack: Upload | tuple[()]
+    processed: dict[str, Nest]
+    states: dict[str, ProcessState]
+
+
+class Carrier:
+    """Call it inside a federated computation.
+
+    Attributes:
+        measurements: What the process of the update has measured, once that has been carried.
+    """
+
+    def __init__(self, uploads: Uploads, aggregator: Aggregator) -> None:
+        self._uploads, self._aggregator = uploads, aggregator
+        self.measurements: Any = ()
+
+    def __call__(self, upload: Placed, position: Placed, states: Placed) -> Received:
+        """Returns placed values. A stack has the clients in the order of their `position`."""
+        processed, new_states, is_secure = {}, {}, False
+        for name in self._uploads.on_routes(upload.specs, Route.PROCESS).items:
+            processed[name], new_states[name], is_secure = self._process(name, upload, states)
+        totals = self._secure_counts(upload) if is_secure else self._totals(upload)
+        stack = self._stack(upload, position) if self._uploads.row(upload.specs) else ()
+        return Received(totals, stack, processed, new_states)
+
+    def _totals(self, upload: Placed) -> Any:
+        averaged = upload.part(lambda whole: self._uploads.on_routes(whole, Route.MEAN))
+        return averaged.aggregate(self._uploads.summand, add_totals)
+
+    def _secure_counts(self, upload: Placed) -> Any:
+        """Under a secure process, every item has one, so only the counts are left to add up."""
+        counts = upload.part(lambda whole: whole.counts)
+        total = Placed(tff.federated_secure_sum_bitwidth(counts.value, _COUNT_BITS), counts.specs)
+        return total.map(lambda counts: self._uploads.summand(Upload(counts, {})))
+
+    def _stack(self, upload: Placed, position: Placed) -> Any:
+        rows = Placed.zip((position, upload.part(self._uploads.row)))
+
+        def join(stack: Nest, more: Nest) -> Nest:
+            return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), stack, more)
+
+        def in_order(stacked: tuple[tf.Tensor, Upload]) -> Upload:
+            positions, stack = stacked
+            return tf.nest.map_structure(lambda t: tf.gather(t, tf.argsort(positions)), stack)
+
+        def as_stack(row: Nest) -> Nest:
+            return tf.nest.map_structure(lambda tensor: tensor[None], row)
+
+        return rows.aggregate(as_stack, join, stacked_specs_of(rows.specs)).map(in_order)
+
+    def _process(self, name: str, upload: Placed, states: Placed) -> tuple[Any, Any, bool]:
+        """Returns an item's aggregate, its process's new state, and whether that sums securely."""
+        aggregator: TffAggregator = self._aggregator  # type: ignore[assignment]
+        own = upload.part(lambda whole: (whole.counts, whole.items[name]))
+        values = own.map(_for_a_process)
+        process = aggregator.process(values.specs)
+        if tff_processes.state_specs(process) != self._uploads.routes.process_state:
+            raise InputError(
+                f"Beside the update, clients send {name} ({self._uploads.sender}), which this TFF "
+                "factory cannot protect, since its state is made for one shape. Choose another "
+                "factory, or an algorithm and a model that send only the update."
+            )
+        arguments = [_current_state(process, states.part(lambda by_item: by_item[name]))]
+        arguments.append(values.typed_as(process.next.type_signature.parameter[1].member))
+        if aggregator.is_weighted:
+            weight = upload.part(lambda whole: whole.counts.weight)
+            arguments.append(weight.map(lambda count: tf.cast(count, tf.float32)).value[0])
+        output = process.next(*arguments)
+        if name == UPDATE:
+            self.measurements = output.measurements
+        result = Placed.of(output.result, tf.nest.pack_sequence_as(own.specs[1], values.specs))
+        state = Placed.of(output.state, self._uploads.routes.process_state)
+        started = state.map(lambda tensors: ProcessState(tf.constant(True), tensors))
+        return result, started, tff_processes.sums_securely(process)
+
+
+def _for_a_process(own: tuple[Counts, Nest]) -> tuple[tf.Tensor, ...]:
+    """Returns an item as floats of one dtype. A process must get zeros from a dropped client."""
+    counts, tensors = own[0], tf.nest.flatten(own[1])
+    dtype = hooks.client_dtype(tensors)
+    zero = tf.zeros((), dtype)
+    return tuple(tf.where(counts.clients > 0, tf.cast(t, dtype), zero) for t in tensors)
+
+
+def _current_state(process: Any, stored: Placed) -> Any:
+    """Only TFF's runtime can make a process's first state, so the first round does that."""
+
+    def choose(both: tuple[ProcessState, Nest]) -> Nest:
+        state, first = both
+        if not first:
+            return ()
+        # A lone tensor would come back from `tf.cond` without its tuple.
+        return tf.nest.flatten(tf.cond(state.has_started, lambda: state.tensors, lambda: first))
+
+    first = Placed.of(process.initialize(), stored.specs.tensors)
+    state_type = process.initialize.type_signature.result.member
+    return Placed.zip((stored, first)).map(choose).typed_as(state_type)

@@ -1,0 +1,1 @@
+"""Turns what earlier releases stored into what this one reads."""

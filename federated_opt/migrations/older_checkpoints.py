@@ -1,0 +1,47 @@
+"""Gives the checkpoint of a run in an older format the names and entries of the newest."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+_Arrays: TypeAlias = dict[str, np.ndarray]
+
+
+def upgraded(record: dict[str, Any], arrays: _Arrays) -> tuple[dict[str, Any], _Arrays]:
+    """Returns a checkpoint's content. Its `format_version` still says which release wrote it."""
+    if record["format_version"] < 2:
+        arrays = _with_stacked_clients(arrays, record["clients_with_state"])
+    if record["format_version"] < 3:
+        arrays = _with_process_of_update(arrays)
+        record = {**record, "peak": _peak(record["history"]), "drops": []}
+    return record, arrays
+
+
+def _with_stacked_clients(arrays: _Arrays, clients: Sequence[int]) -> _Arrays:
+    """Format 1 has an array for each client, where later ones have a row."""
+    root = "state['clients']"
+    migrated = {name: array for name, array in arrays.items() if not name.startswith(root)}
+    for first in clients[:1]:
+        prefix = f"{root}[{first}]"
+        for leaf in [name.removeprefix(prefix) for name in arrays if name.startswith(prefix)]:
+            migrated[root + leaf] = np.stack([arrays[f"{root}[{c}]{leaf}"] for c in clients])
+    return migrated
+
+
+def _with_process_of_update(arrays: _Arrays) -> _Arrays:
+    """Format 2 has a TFF factory's state as the aggregator's. Other runs ignore the new names."""
+    old, new = "state['shared']['aggregator']", "state['processes']['update']"
+    renamed = {
+        name.replace(f"{old}[0]", f"{new}['has_started']").replace(
+            f"{old}[1]", f"{new}['tensors']"
+        ): array
+        for name, array in arrays.items()
+    }
+    return {**arrays, **renamed}
+
+
+def _peak(history: Sequence[dict[str, Any]]) -> tuple[float, int] | None:
+    known = [(row["train_loss"], row["round"]) for row in history]
+    return max((pair for pair in known if math.isfinite(pair[0])), default=None)
