@@ -2,6 +2,7 @@
 
 import argparse
 import datetime
+import json
 import pathlib
 import shutil
 import sys
@@ -190,6 +191,25 @@ def test_data_that_the_code_refers_to_is_part_of_it(make):
         return Definition(lambda: print(data)).digest()
 
     assert digest(make(1)) == digest(make(1)) != digest(make(2))
+
+
+def test_folder_that_has_no_record_of_a_frame_resumes_and_then_notices_an_edit(tmp_path):
+    def sweep(value):
+        frame = pd.DataFrame([[value]])
+
+        def train(trial):
+            yield {"loss": frame.to_numpy().sum()}
+
+        tables = {"rounds": 1, "sweep": {"trials": 1, "sampler": "random"}}
+        return fo.sweep.run(tables, pipeline=train, out=tmp_path)
+
+    sweep(1.0)
+    record = json.loads((tmp_path / "sweep.json").read_text())
+    record["code"] = {name: digest.partition("+")[0] for name, digest in record["code"].items()}
+    (tmp_path / "sweep.json").write_text(json.dumps(record))
+    assert sweep(1.0).trials[0]["score"] == 1
+    with pytest.raises(fo.InputError, match="code of the pipeline"):
+        sweep(2.0)
 
 
 def test_what_the_code_itself_changes_is_no_part_of_it():

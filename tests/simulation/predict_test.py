@@ -118,6 +118,26 @@ def test_file_as_people_save_it(run, trained, write, tmp_path):
     pd.testing.assert_frame_equal(trained.predict(tmp_path / "new.csv"), expected)
 
 
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+@pytest.mark.parametrize("has_header", [True, False])
+def test_row_of_empty_cells_keeps_its_place_and_a_blank_line_is_none(
+    separator, has_header, tmp_path
+):
+    table = pd.DataFrame({"a": np.arange(20) / 8, "b": [7.5, 3.5] * 10, "y": [1, 0] * 10})
+    table.to_csv(path := tmp_path / "t.csv", header=has_header, index=False)
+    keys = {"source": "csv", "path": path, "label": "y" if has_header else 2}
+    fo.simulation.run({"rounds": 1, "model": {"name": "linear"}, "data": keys}, out=tmp_path / "r")
+    text = "a,b\n" * has_header + ',\n3,\n\n7,1\n"",""\n  \n-3,5\n2,9\n,\n\n'
+    path.write_text(text.replace(",", separator))
+    rows = [[None, None], [3, None], [7, 1], [None, None], [-3, 5], [2, 9], [None, None]]
+    frame = pd.DataFrame(rows, columns=["a", "b"] if has_header else None)
+    trained = fo.simulation.load(tmp_path / "r")
+    pd.testing.assert_frame_equal(trained.predict(path), trained.predict(frame))
+    if has_header:
+        frame.to_csv(path, sep=separator)  # Its first column has no name, and is never empty.
+        pd.testing.assert_frame_equal(trained.predict(path), trained.predict(frame))
+
+
 def test_rows_without_any_input_get_a_note(trained, caplog):
     frame = TABLE[:4].astype(object)
     frame.loc[1, FEATURES], frame.loc[3, FEATURES] = None, "n/a"

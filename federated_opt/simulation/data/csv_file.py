@@ -1,5 +1,6 @@
 """Reads the text of one table, as people save it."""
 
+import csv
 import io
 import re
 import warnings
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.data import cells, column_names, csv_header
+from federated_opt.simulation.data import cells, column_names, csv_header, number_texts
 from federated_opt.simulation.data.csv_header import Header
 from federated_opt.simulation.experiment import settings
 
@@ -45,15 +46,28 @@ def read_features(text: str, wanted: Sequence[str], data: settings.Data) -> Tabl
     header = csv_header.find(text, wanted, _has_header(data), fewest=min(2, len(wanted)))
     if len(header.names) == 1:  # Any comma in a single column belongs to its cell.
         header = header._replace(separator="\t")
+    elif header.is_absent:  # First rows with few numbers, or none, look like a title.
+        lines = text[: header.characters].split("\n")[:-1]
+        while lines and _may_be_data(lines[-1], header):
+            start = header.characters - len(lines.pop()) - 1
+            header = header._replace(rows=header.rows - 1, characters=start)
     frame = _read_rows(text, header, column_names.numbered(header.names), data)
-    lines = text[header.characters :].rstrip("\n").split("\n")
+    body, is_named = text[header.characters :], frame.columns != ""
+    is_empty = frame.loc[:, is_named].isna().all(axis=1)
     if len(header.names) == 1:  # In a single column, a missing cell is an empty line.
-        frame = frame.iloc[: len(lines)].fillna("")
-    table = _data_rows(frame, text, header)
-    if emptied := sum(bool(re.fullmatch(f"[{header.separator}]+", line)) for line in lines):
-        note = f"has {emptied} rows in which every cell is empty. They are left out."
-        return table._replace(notes=[*table.notes, note])
-    return table
+        frame = frame.iloc[: body.rstrip("\n").count("\n") + 1].fillna("")
+    elif header.separator != " " and is_empty.any():
+        # A row of empty cells keeps its place, and pandas does not tell it from a blank line.
+        rows = csv.reader(io.StringIO(body), delimiter=header.separator, skipinitialspace=True)
+        numbers = [n for n, row in enumerate(rows, header.rows + 1) if len(row) > 1]
+        frame.loc[is_empty & frame.index.isin(numbers), is_named] = ""
+    return _data_rows(frame, text, header)
+
+
+def _may_be_data(line: str, header: Header) -> bool:
+    row = [cell.strip() for cell in line.split(header.separator)]
+    are_numbers = all(cells.is_blank(cell) or number_texts.possible_marks(cell) for cell in row)
+    return not line or (len(row) == len(header.names) and are_numbers)
 
 
 def _has_header(data: settings.Data) -> bool | None:

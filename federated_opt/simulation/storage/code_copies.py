@@ -24,7 +24,7 @@ def warn_of_edits(folder: Path, code: CodeRecord) -> None:
     """Tells someone who repeats a folder's experiment that its results came from other code."""
     for name, file in code.items():
         copy = folder / FOLDER / name
-        if copy.is_file() and copy.read_bytes() != file.text:
+        if copy.is_file() and not file.has_text(copy.read_bytes()):
             log.warning(
                 "This run will not repeat the results in %s: %s has changed (the earlier version "
                 "is %s).",
@@ -68,7 +68,7 @@ def edits(
     edited = [
         f"{file.origin} has changed (the earlier version is {folder / FOLDER / name})"
         for name, file in code.items()
-        if stored.get(name, file.digest) != file.digest
+        if name in stored and not file.has_digest(stored[name])
     ]
     joined = [f"it did not use {code[name].origin}" for name in code if name not in stored]
     left = [f"it used the code in {folder / FOLDER / name}" for name in stored if name not in code]
