@@ -37,7 +37,10 @@ def run(arguments: argparse.Namespace) -> int:
         )
     seconds = statistics.median(row["round_seconds"] for row in result.history)
     if result.reason:
-        print(f"Diverged in round {result.rounds}: {result.reason}. Try a lower learning rate.")
+        print(
+            f"Diverged in round {result.rounds}: {result.reason}. Try a lower learning rate, and "
+            "check the scale of the data."
+        )
     else:
         print(f"Completed {result.rounds} rounds, at {seconds * 1000:,.0f} ms a round.")
     directions = files.read_json(Path(arguments.out, run_folder.MODEL))["directions"]

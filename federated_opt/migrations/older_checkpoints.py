@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from federated_opt.migrations import older_settings
+
 _Arrays: TypeAlias = dict[str, np.ndarray]
 
 
@@ -16,7 +18,7 @@ def upgraded(record: dict[str, Any], arrays: _Arrays) -> tuple[dict[str, Any], _
     if record["format_version"] < 3:
         arrays = _with_process_of_update(arrays)
         record = {**record, "peak": _peak(record["history"]), "drops": []}
-    return record, arrays
+    return older_settings.upgraded(record), arrays
 
 
 def _with_stacked_clients(arrays: _Arrays, clients: Sequence[int]) -> _Arrays:

@@ -15,6 +15,7 @@ python_package(
         "//federated_opt/core",
         "//federated_opt/learning",
         "//federated_opt/learning/round",
+        "//federated_opt/migrations",
         "//federated_opt/optimizers",
         "//federated_opt/simulation/data",
         "//federated_opt/simulation/engines",

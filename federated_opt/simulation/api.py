@@ -15,13 +15,14 @@ from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm
 from federated_opt.core.errors import InputError, log
 from federated_opt.core.protocol import Optimizer
+from federated_opt.migrations import older_settings
 from federated_opt.simulation import client_workers, cluster, own_code, personal, progress_bars
 from federated_opt.simulation.data import splitting
 from federated_opt.simulation.experiment import experiment_file, metric_names, settings, user_code
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.round.progress import Row
-from federated_opt.simulation.storage import checkpoints, code_copies, first_reader, run_folder
+from federated_opt.simulation.storage import checkpoints, code_copies, run_folder
 from federated_opt.simulation.tasks.private_weights import PrivateWeights
 from federated_opt.simulation.tasks.task_plan import LossSource
 from federated_opt.simulation.trained import model_record
@@ -43,8 +44,9 @@ class RunResult:
         weights_round: The round that `weights` are from.
         baseline: The test figures of the trivial predictor: the majority class, or the mean.
         clients: The rows of `clients.csv`: each client's examples and test figures.
-        privacy: Under `dp`, what the run spent: `epsilon`, `delta`, `sampling`, `accountant` and
-            `noise_multiplier`.
+        privacy: Under `dp`, what the weights have cost: `epsilon`, `delta`, `sampling`,
+            `accountant` and `noise_multiplier`. After `model.weights`, also the `earlier` runs
+            that epsilon includes, or the `reason` why it is `None`.
     """
 
     status: str
@@ -121,7 +123,7 @@ def run(
         with user_code.exit_is_failure():
             tables = given.load_experiment(experiment, overrides, engine)
             if folder is not None and (stored := folder / run_folder.CHECKPOINT).exists():
-                first_reader.keep(tables, lambda: checkpoints.load(stored).record)
+                older_settings.carry_over(tables, checkpoints.load(stored).record["experiment"])
             parsed = _parse(tables, ray)
             trainer = Trainer(parsed, resources, cohorts_a_call=1 if ray is None else 0)
             for note in splitting.unused_keys(parsed.data, trainer.experiment.data):

@@ -1,137 +1,166 @@
-"""Decides when a run has blown up, so that it never passes for one that is merely flat.
+"""Judges the server's model, so that one that has blown up never passes for one that is flat.
 
-A run has diverged when a loss is over `divergence_factor` times the untrained model's on the same
-rows, or has been over `_SPIKE` times that and the run ends no better than the trivial predictor.
+It looks at the validation rows, or else at the training rows, and never at the test rows. Under a
+robust aggregator, a few wild clients may own some of those rows, so the clients vote.
 """
 
-import itertools
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from federated_opt.simulation.data.examples import FederatedData
 from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.round.cohorts import Draw
+from federated_opt.simulation.round.progress import Peak
+from federated_opt.simulation.scoring.evaluator import Evaluator, Figures, ScoredWeights
 
-_LOST_ROUNDS = 3  # In a row with every client dropped. One unlucky cohort is no divergence.
-_SPIKE = 2
+_SPIKE = 2  # Times the untrained model's loss.
+_FAR_WORSE = 10  # Times the trivial predictor's loss.
 _MARGIN = 0.02  # By which a model has to beat the trivial predictor.
-_SAMPLE = 512  # Training rows whose untrained loss spares most rounds a measure of their own.
+_SAMPLE = 512  # Training rows that spare most rounds a pass over all of them.
+_VOTERS = 33
 
-Row = Mapping[str, Any]
-Rows = Sequence[Row]
+Row: TypeAlias = Mapping[str, Any]
+# Takes a model's figures on some rows, and says what is wrong with its loss there, if anything.
+_Test: TypeAlias = Callable[[Figures, np.ndarray], str | None]
 
 
 class Yardsticks(NamedTuple):
-    """What a run is measured against. Each costs an evaluation, so it is asked for when needed.
+    """What a model is measured with. Each costs an evaluation, so it is asked for when needed.
 
     Attributes:
         untrained_loss: The loss of the initial weights on some rows.
-        trivial: The trivial predictor's figures on the held-out sets.
-        draw: The cohort of a round, counted from 0.
+        rows_in_round: The rows that the clients of a round, counted from 1, stepped on.
     """
 
+    evaluator: Evaluator
     untrained_loss: Callable[[np.ndarray], float]
-    trivial: Callable[[], Mapping[str, float]]
-    draw: Callable[[int], Draw]
+    rows_in_round: Callable[[int], np.ndarray]
 
 
 class Watch:
-    """Judges a run by its rows of metrics."""
+    """Its methods return why a run counts as diverged, or `None`."""
 
     def __init__(
-        self, experiment: settings.Experiment, data: FederatedData, yardsticks: Yardsticks
+        self,
+        experiment: settings.Experiment,
+        data: FederatedData,
+        yardsticks: Yardsticks,
+        is_robust: bool,
     ) -> None:
-        self._experiment, self._data, self._yardsticks = experiment, data, yardsticks
+        self._factor, self._data, self._yardsticks = experiment.divergence_factor, data, yardsticks
+        self._validation = data.held_out.get("validation")
+        is_users_own = self._validation is not None and not experiment.data.validation_fraction
+        self._clients_vote = is_robust and not is_users_own
+        self._sample = data.client_rows[:: max(1, len(data.client_rows) // _SAMPLE)]
 
-    def in_training(self, earlier: Rows, row: Row, weights_are_finite: bool) -> str | None:
-        """Returns why the training in the round of `row` counts as diverged, if it does."""
-        if not weights_are_finite:
-            return "the weights are not finite"
-        if row["dropped_clients"] < self._chosen(row):
-            return self.over_limit("train", row)
-        everyone = self._trained(row) == self._data.num_clients
-        patience = 1 if everyone else min(_LOST_ROUNDS, self._experiment.rounds)
-        # A round in which no client trained says nothing either way.
-        tried = (r for r in itertools.chain([row], reversed(earlier)) if self._trained(r))
-        recent = list(itertools.islice(tried, patience))
-        if len(recent) == patience and all(r["dropped_clients"] == self._chosen(r) for r in recent):
-            return "every client's update is NaN or infinite"
-        return None
+    def is_suspicious(self, clients_loss: float) -> bool:
+        """Returns whether the clients' own loss is reason enough to look at the model early."""
+        return self._too_high({"loss": clients_loss}, self._sample) is not None
 
-    def in_evaluation(self, earlier: Rows, row: Row) -> str | None:
-        """Returns why the evaluation in `row` counts as diverged, if it does."""
-        for name in self._data.held_out:
-            if f"{name}_loss" in row and (reason := self.over_limit(name, row)):
-                return reason
-        experiment = self._experiment
-        if row["round"] < experiment.rounds or math.isinf(experiment.divergence_factor):
-            return None
-        return self._unrecovered([*earlier, row])
+    def blow_up(self, weights: ScoredWeights, row: Row) -> str | None:
+        """Judges weights that are still in training. `row` has their validation figures."""
+        reason = self._on_pooled_rows(self._too_high, weights, row)
+        return self._by_vote(self._too_high, weights) if reason and self._clients_vote else reason
 
-    def over_limit(self, name: str, row: Row) -> str | None:
-        """Returns a reason if the loss on "train" or a held-out set is far too high."""
-        if not math.isfinite(loss := row[f"{name}_loss"]):
-            return f"{name}_loss is {loss}"
-        rise = self._rise(name, row, self._experiment.divergence_factor)
+    def ending(
+        self, weights: ScoredWeights, row: Row, history: Sequence[Row], peak: Peak | None
+    ) -> str | None:
+        """Judges the weights that a run hands back."""
+        spike = functools.cache(lambda: self._spike(history, peak))
+
+        def test(figures: Figures, rows: np.ndarray) -> str | None:
+            reason = self._too_high(figures, rows)
+            return (
+                reason
+                if reason or math.isinf(self._factor)
+                else self._useless(figures, rows, spike)
+            )
+
+        if self._clients_vote:
+            return self._by_vote(test, weights)
+        return self._on_pooled_rows(test, weights, row)
+
+    def _on_pooled_rows(self, test: _Test, weights: ScoredWeights, row: Row) -> str | None:
+        if self._validation is not None:
+            figures = {name.removeprefix("validation_"): value for name, value in row.items()}
+            reason = test(figures, self._validation)
+            return reason and f"validation_loss {reason}"
+        for rows in (self._sample, self._data.client_rows):
+            if not (reason := test(self._yardsticks.evaluator.evaluate(weights, rows), rows)):
+                return None
+        return f"the model's loss on the training rows {reason}"
+
+    def _by_vote(self, test: _Test, weights: ScoredWeights) -> str | None:
+        count = self._data.num_clients
+        voters = np.linspace(0, count - 1, min(count, _VOTERS)).astype(int)
+        reasons: list[str] = []
+        for asked, rows in enumerate(map(self._data.rows_of, voters), 1):
+            rows = rows[:: max(1, len(rows) // _SAMPLE)]
+            if reason := test(self._yardsticks.evaluator.evaluate(weights, rows), rows):
+                reasons.append(reason)
+            if asked - len(reasons) >= len(voters) / 2:
+                return None
+        return f"the model fails most clients; on one's training rows, its loss {reasons[0]}"
+
+    def _too_high(self, figures: Figures, rows: np.ndarray) -> str | None:
+        if not math.isfinite(loss := figures["loss"]):
+            return f"is {loss}"
+        rise = self._rise(loss, self._factor, iter([rows]))
         return rise and f"{rise} (see `divergence_factor`)"
 
-    def _chosen(self, row: Row) -> int:
-        return row.get("clients", self._experiment.clients_per_round)
-
-    def _trained(self, row: Row) -> int:
-        return self._chosen(row) - row.get("absent_clients", 0)
-
-    def _rise(self, name: str, row: Row, factor: float) -> str | None:
-        """Describes a loss that is over `factor` times the untrained model's."""
-        loss, untrained = row[f"{name}_loss"], 1.0  # A model that starts near 0 may still wobble.
-        row_sets = self._row_sets(name, row)
+    def _rise(self, loss: float, factor: float, row_sets: Iterator[np.ndarray]) -> str | None:
+        """Describes a loss that is over `factor` times the untrained model's on all these rows."""
+        untrained = 1.0  # A model that starts near 0 may still wobble.
         while loss > factor * untrained:
             if (rows := next(row_sets, None)) is None:
-                return f"{name}_loss rose to {loss:.3g} from the untrained model's {untrained:.3g}"
-            if len(rows := self._data.to_evaluate(rows)):
-                untrained = max(untrained, self._yardsticks.untrained_loss(rows))
+                return f"rose to {loss:.3g} from the untrained model's {untrained:.3g}"
+            untrained = max(untrained, self._yardsticks.untrained_loss(rows))
         return None
 
-    def _row_sets(self, name: str, row: Row) -> Iterator[np.ndarray]:
-        """Yields the rows on which a loss was taken, after any that are cheaper to try."""
-        if name != "train":
-            yield self._data.held_out[name]
-            return
-        everyones = self._data.client_rows
-        yield everyones[:: max(1, len(everyones) // _SAMPLE)]
-        cohort = self._yardsticks.draw(row["round"] - 1).assignments
-        yield np.concatenate([job.order[job.span[1] : job.span[2]] for job in cohort])
-
-    def _unrecovered(self, rows: Rows) -> str | None:
+    def _useless(
+        self, figures: Figures, rows: np.ndarray, spike: Callable[[], str | None]
+    ) -> str | None:
         """A step that kills a network's units leaves a finite loss, and accuracy at chance."""
-        name = next(iter(self._data.held_out), None)  # Validation data where there is any.
-        if name is None or f"{name}_loss" not in rows[-1]:
+        loss, untrained = figures["loss"], self._yardsticks.untrained_loss
+        if (trivial := self._yardsticks.evaluator.trivial(rows).get("loss")) is None:
+            trivial = untrained(rows)
+        if loss < trivial - _MARGIN * abs(trivial):
             return None
-        for spiked in (name, "train"):
-            column = f"{spiked}_loss"
-            known = [row for row in rows if math.isfinite(row.get(column, math.nan))]
-            peak = max(known, key=lambda row: row[column], default=None)
-            if (
-                peak
-                and self._is_useless(name, rows[-1])
-                and (rise := self._rise(spiked, peak, _SPIKE))
-            ):
-                return f"{rise}, and the run ended no better than the trivial predictor"
-        return None
+        is_at_chance = self._is_at_chance(figures, rows)
+        # With a rare class, even an untrained model has many times the trivial predictor's loss.
+        limit = _FAR_WORSE * (trivial if self._data.classes is None else max(trivial, 1))
+        if loss > limit > 0 and (is_at_chance or loss > _SPIKE * untrained(rows)):
+            return f"ended at {loss:.3g}, far above the trivial predictor's {trivial:.3g}"
+        if not is_at_chance:
+            return None
+        if rise := self._rise(loss, _SPIKE, iter([rows])):
+            return f"{rise}, and is no better than the trivial predictor's"
+        return spike() and f"ended no better than the trivial predictor's, after {spike()}"
 
-    def _is_useless(self, name: str, last: Row) -> bool:
-        loss, accuracy, rows = f"{name}_loss", f"{name}_accuracy", self._data.held_out[name]
-        if (trivial := self._yardsticks.trivial().get(loss)) is None:
-            trivial = self._yardsticks.untrained_loss(rows)
-        if last[loss] < trivial - _MARGIN * abs(trivial):
-            return False
-        if accuracy not in last or self._data.classes is None:
+    def _is_at_chance(self, figures: Figures, rows: np.ndarray) -> bool:
+        """A model that is overconfident can have a high loss and still classify well."""
+        if "accuracy" not in figures or self._data.classes is None:
             return True
-        # A model that is overconfident can have a high loss and still classify well.
         labels = self._data.encoded.y[rows]
-        counts = np.bincount(labels[labels >= 0])
-        chance = counts.max() / counts.sum()  # What the luckiest constant answer scores here.
-        return bool(last[accuracy] <= chance + _MARGIN * (1 - chance))
+        counts = np.bincount(labels[labels >= 0], minlength=1)
+        chance = counts.max() / max(counts.sum(), 1)  # What the luckiest constant answer scores.
+        return bool(figures["accuracy"] <= chance + _MARGIN * (1 - chance))
+
+    def _spike(self, history: Sequence[Row], peak: Peak | None) -> str | None:
+        """Describes the highest loss of the run, if that was well above the untrained model's."""
+        losses = [row.get("validation_loss", math.nan) for row in history]
+        highest = max(filter(math.isfinite, losses), default=0)
+        judged = [] if self._validation is None or self._clients_vote else [self._validation]
+        if judged and (rise := self._rise(highest, _SPIKE, iter(judged))):
+            return f"validation_loss {rise}"
+        if peak is None:
+            return None
+        rise = self._rise(peak.loss, _SPIKE, self._rows_of_peak(peak))
+        return rise and f"the clients' loss {rise}"
+
+    def _rows_of_peak(self, peak: Peak) -> Iterator[np.ndarray]:
+        yield self._sample  # It is cheaper to try, and easy rows must cause no false alarm.
+        yield self._yardsticks.rows_in_round(peak.round)

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from federated_opt.aggregators import DP, Sampling
-from federated_opt.core.errors import InputError, log
+from federated_opt.aggregators import DP, routes
+from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.core.round_part import Weights, count_bytes
 from federated_opt.learning import role_warnings
 from federated_opt.learning.round import faults
 from federated_opt.learning.round.client_optimizer import ClientOptimizer, zeros_of
 from federated_opt.learning.round.definition import Round, sides
 from federated_opt.learning.round.state import ClientState, Measured
-from federated_opt.simulation import builders, engines, memory_limits, personal
+from federated_opt.simulation import builders, engines, memory_limits, personal, spent_privacy
 from federated_opt.simulation.builders import Method
 from federated_opt.simulation.divergence import Watch, Yardsticks
 from federated_opt.simulation.engines.engine import Cohort, Engine, PendingRound, RoundResult
@@ -26,8 +26,8 @@ from federated_opt.simulation.engines.ray_engine import RayEngine, Workers
 from federated_opt.simulation.experiment import metric_names, settings
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
-from federated_opt.simulation.round import descriptions, noise_check
-from federated_opt.simulation.round.progress import Best, ClientStore, Progress, Row
+from federated_opt.simulation.round import descriptions, drops, noise_check
+from federated_opt.simulation.round.progress import Best, ClientStore, Peak, Progress, Row
 from federated_opt.simulation.scoring.evaluator import ScoredWeights
 from federated_opt.simulation.tasks import model_call, models
 
@@ -39,11 +39,13 @@ def prepare(experiment: settings.Experiment, given: Given) -> tuple[settings.Exp
     """Checks all that can be checked without data, and builds what the experiment names."""
     engines.check(experiment)
     models.check(experiment.model)
-    if experiment.keep_weights == "best" and not experiment.data.validation_fraction:
-        raise InputError(
-            'keep_weights = "best" chooses by validation data; set `data.validation_fraction`, '
-            "for example to 0.1."
-        )
+    if experiment.keep_weights == "best":
+        if not given.has_validation(experiment.data):
+            raise InputError(
+                'keep_weights = "best" chooses by validation data; set `data.validation_fraction`, '
+                "for example to 0.1."
+            )
+        _best_by(experiment)
     return builders.build(experiment, given)
 
 
@@ -83,9 +85,22 @@ class Trainer:
         self._host, self._test_while_training = resources.host, test_while_training
         self.inputs = resources.inputs(self.experiment, self.data, self.tasks)
 
-        untrained = self.tasks.initial_weights(experiment.seed)
+        self._best_by = _best_by(experiment) if experiment.keep_weights == "best" else None
+        if self._best_by is not None:
+            name = self._best_by.name.removeprefix("validation_")
+            check_names("metric in `best_by`", [name], self.evaluator.names)
+        self._ledger: spent_privacy.Ledger | None = None
+        if isinstance(method.aggregator, DP):
+            self._ledger = spent_privacy.Ledger(method.aggregator, self.experiment, self.data)
+            method = method._replace(aggregator=self._ledger.aggregator)
+            if reason := self._ledger.reason:
+                self._warn_once(f"No epsilon will hold for this run, since {reason}.")
+        seed, model = experiment.seed, experiment.model
+        untrained = self.tasks.initial_weights(seed)
+        if method.aggregator.is_private and model.weights and model.origin != "unchecked":
+            seed = spent_privacy.fresh_seed(experiment, self.tasks.fingerprint(seed))
         with faults.explained():
-            self._round = self._define_round(method, untrained)
+            self._round = self._define_round(method, untrained, seed)
             self._start = self._round.start(self.tasks.task, untrained)
         self._check_roles()
         self.sharing = self._round.client.sharing
@@ -104,15 +119,15 @@ class Trainer:
         self._state_bytes = capacity * count_bytes(self._start.client)
         store = ClientStore.empty(self._start.client, capacity)
         self.progress = Progress(self._start.server, store, rows=[])
-        self._draws = resources.draws(self.experiment, self._training_data)
-        yardsticks = Yardsticks(self._untrained_loss, lambda: self.evaluator.baseline, self._draws)
-        self._watch = Watch(self.experiment, self._training_data, yardsticks)
+        seeded = dataclasses.replace(self.experiment, seed=seed)
+        self._draws = resources.draws(seeded, self._training_data)
+        self._is_robust = routes.protects(method.aggregator)
+        yardsticks = Yardsticks(self.evaluator, self._untrained_loss, self._rows_in_round)
+        self._watch = Watch(self.experiment, self.data, yardsticks, self._is_robust)
 
     @property
     def finished(self) -> bool:
-        return (
-            self.progress.rounds >= self.experiment.rounds or self.progress.divergence is not None
-        )
+        return self._is_over(self.progress)
 
     def engine(self) -> Engine:
         """Traces the round on the first call, so a fault in its maths shows here."""
@@ -127,15 +142,14 @@ class Trainer:
 
     def resume(self, progress: Progress) -> None:
         """Goes on from stored progress. With more rounds, a run that ended badly may recover."""
-        if progress.divergence and progress.rounds < self.experiment.rounds:
-            *earlier, last = progress.history
-            are_finite = all(np.isfinite(weight).all() for weight in progress.server.weights)
-            if not (
-                self._watch.in_training(earlier, last, are_finite)
-                or self._watch.in_evaluation(earlier, last)
-            ):
-                progress = progress._replace(divergence=None)
         self.progress = progress
+        if progress.divergence and progress.rounds < self.experiment.rounds:
+            are_finite = all(np.isfinite(weight).all() for weight in progress.server.weights)
+            weights = personal.weights_of(self._last(), self.sharing)
+            self.progress = progress._replace(
+                divergence=self._breakdown(progress.history, are_finite)
+                or self._watch.blow_up(weights, self._evaluate(weights, "validation"))
+            )
 
     def spread(self, workers: Workers) -> None:
         """Has these workers train the clients from now on."""
@@ -143,8 +157,8 @@ class Trainer:
 
     def first_loss(self) -> float:
         """Returns the untrained loss on a few training rows, which tells two set-ups apart."""
-        rows = self.data.to_evaluate(self.data.client_rows)
-        return self._untrained_loss(rows[:: 1 + len(rows) // _SAMPLE]) if len(rows) else math.nan
+        rows = self.data.client_rows
+        return self._untrained_loss(rows[:: 1 + len(rows) // _SAMPLE])
 
     def step(self) -> Row:
         """Runs one round, evaluates if it is due, and returns the round's row."""
@@ -187,28 +201,30 @@ class Trainer:
 
         rows = before.rows
         del rows[before.rounds :]  # An interrupted round may have left its row.
-        divergence = self._watch.in_training(rows, row, are_finite)
-        is_last = row["round"] == self.experiment.rounds or divergence is not None
-        best, store = before.best, before.clients.with_states(clients, client_states)
-        if is_last or row["round"] % self.experiment.eval_every == 0:
-            weights = self._round.server.evaluation_weights(self.tasks.task, server)
-            now = Best(row["round"], weights, before.clients.private_after(clients, client_states))
-            with_test = is_last or self._test_while_training
-            row.update(self._evaluate(personal.weights_of(now, self.sharing), with_test))
-            divergence = divergence or self._watch.in_evaluation(rows, row)
-            if self.experiment.keep_weights == "best" and self._improves(row):
-                best = now
         rows.append(row)
-        self.progress = Progress(server, store, rows, row["round"], divergence, best)
+        loss = _median_loss(measured) if self._is_robust else row["train_loss"]
+        is_peak = math.isfinite(loss) and (before.peak is None or loss > before.peak.loss)
+        after = Progress(
+            server,
+            before.clients.with_states(clients, client_states),
+            rows,
+            row["round"],
+            self._breakdown(rows, are_finite),
+            before.best,
+            Peak(loss, row["round"]) if is_peak else before.peak,
+            drops.after_round(before.drops, clients, measured.reported),
+        )
+        is_alarming = measured.reported.any() and self._watch.is_suspicious(loss)
+        if is_alarming or self._is_scheduled(after) or self._is_over(after):
+            weights = self._round.server.evaluation_weights(self.tasks.task, server)
+            private = before.clients.private_after(clients, client_states)
+            after = self._judged(after, Best(row["round"], weights, private))
+        self.progress = after
         return row
 
     def kept(self) -> Best:
         """Returns the weights to hand back, with their round: the best ones, or the last."""
-        progress = self.progress
-        if progress.best is not None:
-            return progress.best
-        weights = self._round.server.evaluation_weights(self.tasks.task, progress.server)
-        return Best(progress.rounds, weights, progress.clients.private_after([], ClientState()))
+        return self._to_keep(self.progress, self._last())
 
     def weights(self) -> list[np.ndarray]:
         """Returns those weights as the model's `set_weights` takes them."""
@@ -219,7 +235,7 @@ class Trainer:
         kept = self.kept()
         row = self.progress.rows[kept.round - 1]
         if not all(f"{name}_loss" in row for name in self.data.held_out):
-            row = self._evaluate(personal.weights_of(kept, self.sharing), with_test=True)
+            row = self._evaluate(personal.weights_of(kept, self.sharing), *self.data.held_out)
         return {**metric_names.of_set("validation", row), **metric_names.of_set("test", row)}
 
     def fine_tuned(self) -> tuple[ScoredWeights, dict[str, float]] | None:
@@ -232,47 +248,92 @@ class Trainer:
         final = personal.weights_of(self.kept(), self.sharing)
         tuned = self._fine_tuning.of(final, self.data, self.inputs.tensors)
         with model_call.failing_on_data():
-            figures = self._evaluate(tuned, with_test=True)
-        for name in self.data.held_out:
-            if reason := self._watch.over_limit(name, figures):
+            figures = self._evaluate(tuned, "validation")
+            if reason := self._watch.blow_up(tuned, figures):
                 self.progress = self.progress._replace(divergence=f"after [fine_tune], {reason}")
-        return tuned, figures
+            return tuned, {**figures, **self._evaluate(tuned, "test")}
 
     def privacy(self, rounds: int) -> dict[str, Any] | None:
-        """Returns what this many rounds spend, under an aggregator that accounts for that."""
-        aggregator = self._round.server.aggregator
-        return aggregator.privacy(self._sampling(rounds)) if isinstance(aggregator, DP) else None
+        """Returns what the weights cost after this many rounds, if the aggregator accounts."""
+        return None if self._ledger is None else self._ledger.after(rounds)
 
     def noise_warning(self) -> str | None:
         """Describes any noise in the user's own maths that the seed does not decide."""
         return noise_check.warning(self._round, self.tasks.task, self._start)
 
-    def _define_round(self, method: Method, untrained: Weights) -> Round:
+    def _judged(self, progress: Progress, now: Best) -> Progress:
+        """Scores the weights of the latest round, fills in its row, and gives any verdict."""
+        weights, row = personal.weights_of(now, self.sharing), progress.rows[-1]
+        figures = self._evaluate(weights, "validation")
+        reason = progress.divergence or self._watch.blow_up(weights, figures)
+        progress = progress._replace(divergence=reason)
+        is_over, is_scheduled = self._is_over(progress), self._is_scheduled(progress)
+        if not is_over and not is_scheduled:
+            return progress
+        row.update(figures)
+        # A round that is scored only because it is the last must not outlast a longer run's best.
+        if is_scheduled and self._improves(progress):
+            progress = progress._replace(best=now)
+        if is_over and reason is None:
+            progress = progress._replace(divergence=self._ending(progress, now))
+        if is_over or self._test_while_training:
+            row.update(self._evaluate(weights, "test"))
+        return progress
+
+    def _breakdown(self, rows: list[Row], are_finite: bool) -> str | None:
+        """Returns why training cannot go on, if it cannot."""
+        sizes = self.experiment.clients_per_round, self._training_data.num_clients
+        if not are_finite:
+            return "the weights are not finite"
+        if drops.has_lost_everyone(rows, *sizes, self.experiment.rounds):
+            return "every client's update is NaN or infinite"
+        return None
+
+    def _ending(self, progress: Progress, last: Best) -> str | None:
+        """Returns why a run that has reached its last round is no success, if it is none."""
+        if lost := drops.lost_clients(progress.drops, progress.rows):
+            reason = drops.describe([self.data.client_names[client] for client in lost])
+            # Holding out against a few wild clients is what an aggregator that stacks is for.
+            if not self._round.server.aggregator.stacks or 2 * len(lost) >= self.data.num_clients:
+                return reason
+            self._warn_once(f"The aggregator has done without some clients: {reason}.")
+        kept = self._to_keep(progress, last)
+        weights, row = personal.weights_of(kept, self.sharing), progress.rows[kept.round - 1]
+        return self._watch.ending(weights, row, progress.rows, progress.peak)
+
+    def _is_scheduled(self, progress: Progress) -> bool:
+        return progress.rounds % self.experiment.eval_every == 0
+
+    def _is_over(self, progress: Progress) -> bool:
+        return progress.rounds >= self.experiment.rounds or progress.divergence is not None
+
+    def _last(self) -> Best:
+        progress = self.progress
+        weights = self._round.server.evaluation_weights(self.tasks.task, progress.server)
+        return Best(progress.rounds, weights, progress.clients.private_after([], ClientState()))
+
+    def _to_keep(self, progress: Progress, last: Best) -> Best:
+        return last if progress.best is None or self._improves(progress) else progress.best
+
+    def _rows_in_round(self, number: int) -> np.ndarray:
+        cohort = self._draws(number - 1).assignments
+        return np.concatenate([job.order[job.span[1] : job.span[2]] for job in cohort])
+
+    def _define_round(self, method: Method, untrained: Weights, seed: int) -> Round:
         client = self.experiment.client
         optimizer = ClientOptimizer(
             method.client, client.schedule_by == "round", client.keep_state, zeros_of(method.client)
         )
         aggregator = method.aggregator
         aggregator.check_cohort(self.experiment.clients_per_round)
-        if isinstance(aggregator, DP):
-            aggregator = aggregator.calibrated(self._sampling(self.experiment.rounds))
-            if aggregator.delta * self.data.num_clients >= 1:
-                log.warning(
-                    "`aggregator.delta` is not below 1 over the number of clients, so even "
-                    "publishing a random client's data would meet it. Lower it."
-                )
         parts = optimizer, method.server, method.algorithm, aggregator, zeros_of(method.server)
         return Round(
             *sides(self.tasks.task, *parts, untrained, self.experiment.clients_per_round),
-            self.experiment.seed,
+            seed,
             client.batch_size,
             np.diff(self._training_data.offsets),
             self.experiment.clients_per_round,
         )
-
-    def _sampling(self, rounds: int) -> Sampling:
-        size, kind = self.experiment.clients_per_round, self.experiment.cohort.sampling
-        return Sampling(self.data.num_clients, size, rounds, kind or "fixed")
 
     def _set_up_fine_tuning(self, method: Method) -> personal.FineTuning:
         if not self.data.held_out:
@@ -302,31 +363,46 @@ class Trainer:
             *role_warnings.for_fine_tuning(clients.optimizer, self.experiment.fine_tune.steps),
             *role_warnings.for_server(self._round.server.optimizer, self.experiment.rounds),
         ):
-            # A sweep's trials share the host, so it warns once.
-            self._host.figures.get(warning, functools.partial(log.warning, warning))
+            self._warn_once(warning)
+
+    def _warn_once(self, warning: str) -> None:
+        """A sweep's trials share the host, and so its record of warnings."""
+        self._host.figures.get(warning, functools.partial(log.warning, warning))
 
     def _check_noise(self) -> None:
         if warning := self.noise_warning():
             log.warning(warning)
 
-    def _evaluate(self, weights: ScoredWeights, with_test: bool) -> dict[str, float]:
+    def _evaluate(self, weights: ScoredWeights, *sets: str) -> dict[str, float]:
+        """Returns the figures on those of these held-out sets that the run has."""
         return {
             f"{name}_{metric}": value
             for name, rows in self.data.held_out.items()
-            if name != "test" or with_test
+            if name in sets
             for metric, value in self.evaluator.evaluate(weights, rows).items()
         }
 
-    def _improves(self, row: Row) -> bool:
-        """Compares with the best round so far, by the first of `model.metrics` or else the loss."""
-        asked = self.experiment.model.metrics or []
-        column = "validation_" + metric_names.headline(asked, others=())
-        if not math.isfinite(value := row.get(column, math.nan)):
+    def _improves(self, progress: Progress) -> bool:
+        """Returns whether the best weights are to be kept, and are those of the latest round."""
+        if (metric := self._best_by) is None:
             return False
-        if (best := self.progress.best) is None:
+        if not math.isfinite(value := progress.history[-1].get(metric.name, math.nan)):
+            return False
+        if progress.best is None:
             return True
-        earlier = self.progress.rows[best.round - 1][column]
-        return value > earlier if metric_names.higher_is_better(column) else value < earlier
+        return (
+            metric.sign * value < metric.sign * progress.rows[progress.best.round - 1][metric.name]
+        )
+
+
+def _best_by(experiment: settings.Experiment) -> metric_names.Metric:
+    return metric_names.for_best_weights(experiment.model.metrics or [], experiment.best_by)
+
+
+def _median_loss(measured: Measured) -> float:
+    """Returns the loss of a typical client of those that reported."""
+    losses = np.sort(measured.loss[measured.reported > 0])
+    return float(losses[(len(losses) - 1) // 2]) if len(losses) else math.nan
 
 
 def _mean_loss(measured: Measured) -> float:

@@ -10,6 +10,7 @@ python_package(
         "//federated_opt/aggregators",
         "//federated_opt/algorithms",
         "//federated_opt/core",
+        "//federated_opt/migrations",
         "//federated_opt/simulation",
         "//federated_opt/simulation/data",
         "//federated_opt/simulation/experiment",

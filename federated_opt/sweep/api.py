@@ -14,6 +14,7 @@ import pandas as pd
 from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm
 from federated_opt.core.errors import InputError, check_names, log
+from federated_opt.migrations import older_settings
 from federated_opt.simulation import cluster, own_code
 from federated_opt.simulation.data import splitting
 from federated_opt.simulation.data.examples import FederatedData
@@ -22,7 +23,7 @@ from federated_opt.simulation.experiment.metric_names import Metric
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.scoring.evaluator import Evaluator
-from federated_opt.simulation.storage import files, first_reader
+from federated_opt.simulation.storage import files
 from federated_opt.sweep.execution import pipeline as pipelines
 from federated_opt.sweep.execution.search import Search
 from federated_opt.sweep.execution.simulated import Simulation
@@ -123,7 +124,7 @@ def run(
     with user_code.frozen(), user_code.exit_is_failure(), Resources(given) as resources:
         tables = _with_pipeline(given.load_experiment(experiment, overrides, engine), pipeline)
         if out is not None and Path(out, sweep_folder.RECORD).exists():
-            first_reader.keep(tables, lambda: sweep_folder.read_record(Path(out)))
+            older_settings.carry_over(tables, sweep_folder.read_record(Path(out))["experiment"])
         plan = plans.make(tables, given)
         replaced = {
             "data.source": data,

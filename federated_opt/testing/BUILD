@@ -8,6 +8,7 @@ python_package(
         "//federated_opt/algorithms",
         "//federated_opt/core",
         "//federated_opt/simulation",
+        "//federated_opt/simulation/engines",
         "//federated_opt/simulation/experiment",
     ],
 )

@@ -74,7 +74,7 @@ def test_scaffold_and_feddyn_reach_the_optimum_that_fedavg_drifts_from():
 
 def test_scaffolds_variates_are_gradients_and_a_dropped_client_changes_none():
     clients = regression_clients(SIZES)
-    clients[0][0][0, 0] = np.nan
+    clients[0][0][0, 0] = 1e30
     tables = {"data": {"test_fraction": 0}, "client": {"batch_size": 9}}
     experiment = settings.Experiment.parse({**tables, "algorithm": {"name": "scaffold"}})
     trainer = Trainer(experiment, Resources(Given(clients, problems.linear_model)))

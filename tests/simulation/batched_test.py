@@ -92,7 +92,7 @@ def test_rounding_noise_is_the_clients_own():
 
 def test_client_with_nan_is_dropped_and_spoils_no_other():
     clients = regression_clients([3, 6, 9])
-    clients[1][0][0, 0] = np.nan
+    clients[1][0][:] = clients[1][1][:] = 1e30
     blocks, _ = assert_blocks_equal_threads({}, clients)
     assert [row["dropped_clients"] for row in blocks.history] == [1] * 4
 

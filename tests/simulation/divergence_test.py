@@ -3,17 +3,127 @@
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 
 import federated_opt as fo
 from tests.helpers import assert_identical
+from tests.simulation import problems
 from tests.simulation.problems import regression_clients, run
 
 
-def test_one_round_of_only_bad_clients_is_no_divergence():
-    clients = regression_clients([4] * 6)
-    clients[0][0][0, 0] = np.inf
-    result = run(clients, {"rounds": 20, "clients_per_round": 1})
-    assert result.status == "completed" and sum(row["dropped_clients"] for row in result.history)
+class Glitch(fo.Algorithm):
+    """The clients with five rows send NaN in the rounds from `first` to `last`."""
+
+    first: int = fo.hparam(1)
+    last: int = fo.hparam(1000)
+
+    def upload(self, client, update):
+        is_hit = (client.examples == 5) & (client.round >= self.first) & (client.round <= self.last)
+        return {"update": fo.each(lambda d: tf.where(is_hit, np.nan, d), update)}
+
+
+class Flip(fo.Algorithm):
+    """The clients with five rows climb their loss, and fast."""
+
+    def gradient(self, client, step):
+        return fo.each(lambda g: tf.where(client.examples == 5, -50 * g, g), step.gradient)
+
+
+def learnable(sizes):
+    return [(x, x @ np.float32([1, -2, 0.5])) for x, _ in regression_clients(sizes)]
+
+
+NAMED = dict(zip(["north", "south", "west"], learnable([5, 8, 8]), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "status"),
+    [(1, 12, "diverged"), (10, 12, "diverged"), (12, 12, "completed"), (3, 5, "completed")],
+)
+def test_client_that_is_lost_is_named_but_a_glitch_is_no_failure(first, last, status):
+    result = run(NAMED, {"rounds": 12}, algorithm=Glitch(first=first, last=last))
+    assert (result.status, result.rounds) == (status, 12)
+    assert status == "completed" or result.reason.endswith("client north")
+
+
+def test_drops_are_remembered_through_a_resume(tmp_path):
+    run(NAMED, {"rounds": 5}, algorithm=Glitch(first=5), out=tmp_path)
+    assert "north" in run(NAMED, {"rounds": 6}, algorithm=Glitch(first=5), out=tmp_path).reason
+
+
+def test_clients_that_are_each_dropped_once_add_up_in_a_large_population():
+    result = run(learnable([5, 8] * 2000), {"rounds": 4}, algorithm=Glitch())
+    assert result.status == "diverged" and "clients:" in result.reason
+
+
+def test_trial_that_loses_a_client_cannot_win():
+    tables = {"rounds": 6, "sweep": {"space": {"algorithm.first": [1, 100]}}}
+    arguments = {"data": NAMED, "validation_data": learnable([9])[0], "algorithm": Glitch()}
+    arguments["model"] = problems.linear_model
+    result = fo.sweep.run({**tables, "data": {"test_fraction": 0}}, **arguments)
+    assert [trial["status"] for trial in result.trials] == ["diverged", "completed"]
+    assert result.trials[0]["dropped_clients"] == 6 and "north" in result.trials[0]["reason"]
+
+
+@pytest.mark.parametrize("epochs", [2, 20])
+def test_median_that_holds_is_completed_whatever_the_wild_clients_do(epochs):
+    clients, keys = learnable([5, 5, *[8] * 8]), {"rounds": 10, "client.epochs": epochs}
+    result = run(clients, {**keys, "aggregator.name": "median"}, algorithm=Flip())
+    assert result.status == "completed"
+    assert np.abs(result.weights[0][:, 0] - [1, -2, 0.5]).max() < 0.2
+    assert run(clients, keys, algorithm=Flip()).status == "diverged"
+
+
+def test_wild_rows_in_the_validation_set_do_not_outvote_the_median():
+    clients = learnable([10] * 9)
+    clients[0] = clients[0][0] * 1e4, clients[0][1] * 0
+    keys = {"rounds": 10, "data.validation_fraction": 0.2, "aggregator.name": "median"}
+    assert run(clients, keys, zero_model).status == "completed"
+    assert run(clients, {**keys, "server.learning_rate": 100}, zero_model).status == "diverged"
+
+
+def zero_model():
+    dense = problems.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    return tf.keras.Sequential([tf.keras.Input((3,)), dense])
+
+
+@pytest.mark.parametrize("held_out", [{}, {"data.validation_fraction": 0.2}])
+def test_model_that_ends_far_worse_than_the_mean_is_not_completed(held_out):
+    clients = [(x, y / 1000) for x, y in learnable([10] * 4)]
+    result = run(clients, {"rounds": 2, "client.learning_rate": 1e-3, **held_out})
+    assert result.status == "diverged" and "far above the trivial" in result.reason
+
+
+@pytest.mark.parametrize("keys", [{}, {"fine_tune.steps": 2}], ids=["plain", "fine_tuned"])
+def test_no_change_to_the_test_rows_changes_training_or_a_ranking(keys):
+    train, rng = learnable([10] * 4), np.random.default_rng(0)
+    tables = {"rounds": 6, "eval_every": 2, "data": {"validation_fraction": 0.2}}
+    sweep = {**tables, "sweep": {"space": {"client.learning_rate": [1e-3, 0.1]}}}
+
+    def outcome(test):
+        arguments = {"data": (train, test), "model": zero_model, "overrides": keys}
+        alone, swept = fo.simulation.run(tables, **arguments), fo.sweep.run(sweep, **arguments)
+        trials = [(trial["status"], trial["score"]) for trial in swept.trials]
+        return alone.status, alone.rounds, alone.weights[0].tolist(), trials
+
+    expected = outcome(learnable([4] * 4))
+    for scale in (1e3, 1e30):
+        changed = learnable(rng.integers(2, 9, 4))
+        changed[rng.integers(4)][0][0] *= scale
+        assert outcome(changed) == expected
+
+
+def test_best_weights_do_not_depend_on_where_a_run_was_stopped(tmp_path):
+    class Spoiling(fo.Algorithm):
+        def pseudo_gradient(self, server, mean):
+            return fo.each(lambda d: tf.where(server.round > 3, -d / 10, d), mean["update"])
+
+    def run_for(rounds, out=None):
+        keys = {"keep_weights": "best", "eval_every": 4, "data.validation_fraction": 0.3}
+        return run(learnable([20]), {**keys, "rounds": rounds}, algorithm=Spoiling(), out=out)
+
+    assert run_for(3, tmp_path).weights_round == 3
+    assert run_for(8, tmp_path).weights_round == run_for(8).weights_round == 4
 
 
 @pytest.mark.parametrize(
@@ -44,7 +154,7 @@ def test_short_run_that_ends_at_chance_has_diverged_but_may_be_continued(tmp_pat
         return fo.simulation.run({"rounds": rounds, "server": {"learning_rate": 30}}, out=out)
 
     result = run_for(9, tmp_path)
-    assert result.status == "diverged" and "no better than the trivial" in result.reason
+    assert result.status == "diverged" and "the trivial predictor" in result.reason
     assert run_for(9, tmp_path).status == "diverged"
     longer = run_for(10, tmp_path)
     assert longer.rounds == 10

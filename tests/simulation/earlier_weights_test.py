@@ -134,8 +134,8 @@ def test_runs_are_compared_by_their_clients_rows():
     by_site = keys_of(OLD, client="site")
     assert keys_of(OLD[::-1], client="site").has_same_clients(by_site)
     dealt = keys_of(OLD, drop=["site"])
-    assert dealt.shares_rows(by_site) and not dealt.has_same_clients(by_site)
-    assert not keys_of(NEW, client="site").shares_rows(by_site)
+    assert dealt.shares_most_rows(by_site) and not dealt.has_same_clients(by_site)
+    assert not keys_of(NEW, client="site").shares_most_rows(by_site)
 
 
 @pytest.mark.parametrize("name", ["data.json", "rows.npz"])

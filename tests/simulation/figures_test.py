@@ -9,7 +9,7 @@ from sklearn import dummy, metrics
 from sklearn.utils import class_weight
 
 import federated_opt as fo
-from federated_opt.simulation.experiment import metric_names, verdicts
+from federated_opt.simulation.experiment import verdicts
 from tests.helpers import assert_close, assert_identical, read_csv, read_weights
 from tests.simulation.keras_models import CASES, TOKEN_TAGS, keras, layers, sparse, stack
 
@@ -187,12 +187,15 @@ def test_direction_of_a_compiled_metric_is_that_of_its_class_or_function(tmp_pat
 
 
 def test_best_weights_need_the_direction_of_the_first_metric(monkeypatch):
-    asked = [f"{__name__}:log_loss", "auc"]
+    best = {"keep_weights": "best", "eval_every": 1, "data.validation_fraction": 0.2}
+    y, best["model.metrics"] = NOISY.argmax(1), [f"{__name__}:log_loss", "auc"]
     with pytest.raises(fo.InputError, match=r"`log_loss\.higher_is_better = True`"):
-        metric_names.for_best_weights(asked)
-    monkeypatch.setattr(log_loss, "higher_is_better", False, raising=False)
-    metric = metric_names.for_best_weights(asked)
-    assert (metric.name, metric.higher_is_better) == ("validation_log_loss", False)
+        run(y, best)
+    for is_rising, choose in ((True, max), (False, min)):
+        monkeypatch.setattr(log_loss, "higher_is_better", is_rising, raising=False)
+        result, _ = run(y, best)
+        row = choose(result.history, key=lambda row: row["validation_log_loss"])
+        assert result.weights_round == row["round"]
 
 
 def test_balanced_class_weights_are_scikit_learns_and_find_a_rare_class():

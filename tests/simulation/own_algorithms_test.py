@@ -92,7 +92,7 @@ def test_second_gradient_has_the_same_dropout_and_leaves_batch_norm_alone():
 @both_engines
 def test_stacking_aggregator_sees_only_the_clients_that_reported(engine):
     clients = regression_clients([2, 4, 6, 8])
-    clients[1][0][0, 0] = np.nan
+    clients[1][0][0, 0] = 1e30
     trained = [local_sgd(START, clients[i], 0.05, 2) for i in (0, 2, 3)]
     result = run(clients, {"threads": 2}, aggregator=Median(), engine=engine)
     assert_close(result.weights[0][:, 0], np.median(trained, 0))

@@ -139,3 +139,43 @@ def test_one_client_in_a_million_is_calibrated_and_never_free():
     # The accountant also tries orders between the whole ones.
     assert 1.99 < spent["epsilon"] <= 2 <= epsilon(spent["noise_multiplier"]) < 2.5
     assert DP(noise_multiplier=10.0, delta=1e-7).privacy(sampling)["epsilon"] > 0
+
+
+WARM = {"rounds": 4, "clients_per_round": 3, "client.learning_rate": 0, **NOISY}
+
+
+def test_runs_on_the_same_clients_compose_and_draw_afresh(tmp_path):
+    runs, start = [], {}
+    for name in "abc":
+        runs.append(run(CLIENTS, {**WARM, **start}, wide_model, out=tmp_path / name))
+        start = {"model.weights": str(tmp_path / name)}
+    for count, result in enumerate(runs, 1):
+        whole = DP(noise_multiplier=1.0).privacy(Sampling(6, 3, 4 * count))
+        assert result.privacy["epsilon"] == pytest.approx(whole["epsilon"], rel=1e-9)
+    noise = np.diff([0 * runs[0].weights[0], *(result.weights[0] for result in runs)], axis=0)
+    assert np.abs(np.corrcoef(noise.reshape(3, -1)) - np.eye(3)).max() < 0.05
+    assert len({tuple(row["clients"] for row in result.history) for result in runs}) == 3
+
+
+def test_epsilon_needs_a_start_that_is_private_or_public(tmp_path):
+    def privacy(weights, clients=CLIENTS, out=None, **keys):
+        return run(clients, {**WARM, "model": {"weights": str(weights), **keys}}, out=out).privacy
+
+    plain, others = tmp_path / "plain", regression_clients([5] * 6, seed=1)
+    run(CLIENTS, out=plain)
+    for spent in (
+        privacy(plain, out=tmp_path / "second"),
+        privacy(plain, origin="public"),
+        privacy(tmp_path / "second"),
+        privacy(plain, others),
+    ):
+        assert spent["epsilon"] is None and "`model.weights`" in spent["reason"]
+    assert privacy(plain, others, origin="public") == run(others, WARM).privacy
+
+
+def test_runs_with_other_kinds_of_cohort_or_other_clients_do_not_compose(tmp_path):
+    run(CLIENTS, WARM, out=tmp_path)
+    warm = {**WARM, "model.weights": str(tmp_path)}
+    assert "cohort.sampling" in run(CLIENTS, {**warm, "cohort.sampling": "fixed"}).privacy["reason"]
+    merged = [tuple(map(np.concatenate, zip(*CLIENTS[:2], strict=True))), *CLIENTS[2:]]
+    assert "split these rows otherwise" in run(merged, warm).privacy["reason"]

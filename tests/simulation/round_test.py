@@ -135,9 +135,9 @@ def test_batch_norm_is_averaged_and_frozen_weights_stay(engine):
 @both_engines
 def test_non_finite_client_is_dropped_and_counted(engine):
     clients = regression_clients([4, 4])
-    clients[0][0][1, 1] = np.nan
+    clients[0][0][1, 1] = 1e30
     result = run(clients, engine=engine)
-    assert (result.status, result.history[0]["dropped_clients"]) == ("completed", 1)
+    assert (result.status, result.history[0]["dropped_clients"]) == ("diverged", 1)
     assert_close(result.weights[0][:, 0], local_sgd(START, clients[1], 0.05, 2))
 
 

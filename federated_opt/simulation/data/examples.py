@@ -145,10 +145,6 @@ class FederatedData:
         """Returns the split for training on all clients' examples together."""
         return dataclasses.replace(self, offsets=self.offsets[[0, -1]])
 
-    def to_evaluate(self, rows: np.ndarray) -> np.ndarray:
-        """Returns the rows as they are."""
-        return rows
-
     def held_out_by_client(self, name: str) -> dict[int, np.ndarray]:
         """Returns the row numbers of a held-out set, for each owner that has any."""
         if name not in self.held_out:

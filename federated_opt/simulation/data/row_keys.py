@@ -45,9 +45,9 @@ class RowKeys(NamedTuple):
         are_copies = np.isin(hashes, self.trained) & ~np.isin(hashes + np.uint64(1), known)
         return np.isin(keys_of(hashes), self.trained) | are_copies
 
-    def shares_rows(self, earlier: "RowKeys") -> bool:
-        """Returns whether this run trains on any row that the earlier weights were trained on."""
-        return bool(np.isin(self.own, earlier.trained).any())
+    def shares_most_rows(self, earlier: "RowKeys") -> bool:
+        """Returns whether the earlier weights were trained on most of this run's training rows."""
+        return bool(np.isin(self.own, earlier.trained).mean() > 0.5)
 
     def has_same_clients(self, other: "RowKeys") -> bool:
         """Returns whether two runs had the same clients with the same rows, in any order."""

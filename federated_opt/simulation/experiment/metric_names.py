@@ -121,13 +121,17 @@ def headline(asked: Sequence[str], others: Collection[str]) -> str:
     return [*map(column_of, asked), *usual, "loss"][0]
 
 
-def for_best_weights(asked: Sequence[str]) -> Metric:
-    """Returns the column by which the best weights are chosen: the first metric's, or the loss."""
+def for_best_weights(asked: Sequence[str], best_by: str | None) -> Metric:
+    """Returns the column that chooses the best weights: by default the first metric's, or loss."""
+    if best_by is not None:
+        if not (found := re.fullmatch(r"(highest|lowest) +(\S+)", best_by.strip())):
+            raise InputError(f'`best_by` must be like "highest auc" or "lowest loss": {best_by!r}.')
+        return Metric(f"validation_{found[2]}", found[1] == "highest")
     metric = Metric.of_entry([*asked, "loss"][0])
     if metric.higher_is_better is None:
         raise InputError(
             'keep_weights = "best" goes by the first of `model.metrics`. '
-            f"{question(metric.name)} Or list another metric first."
+            f'{question(metric.name)} Or set best_by = "highest {metric.name}", or "lowest ...".'
         )
     return dataclasses.replace(metric, name=f"validation_{metric.name}")
 

@@ -282,6 +282,7 @@ class Experiment(Table):
     checkpoint_every: int | None = option(None, _COUNT)
     tensorboard: bool = False
     keep_weights: str = option("last", choices=("last", "best"))
+    best_by: str | None = None
     data: Data = dataclasses.field(default_factory=Data)
     model: Model = dataclasses.field(default_factory=Model)
     client: Client = dataclasses.field(default_factory=Client)
@@ -291,6 +292,10 @@ class Experiment(Table):
     aggregator: Aggregator = dataclasses.field(default_factory=Aggregator)
     fine_tune: FineTune = dataclasses.field(default_factory=FineTune)
     params: dict | None = None  # For a sweep's pipeline.
+
+    def __post_init__(self) -> None:
+        if self.best_by is not None and self.keep_weights != "best":
+            raise InputError('`best_by` needs keep_weights = "best"; set that, or remove it.')
 
     def to_dict(self) -> dict[str, Any]:
         """Leaves out the defaults of the keys and tables that folders of format 1 lack."""

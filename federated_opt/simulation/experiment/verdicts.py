@@ -71,15 +71,18 @@ def without_direction(directions: metric_names.Directions) -> str | None:
 
 def about_privacy(privacy: Mapping[str, Any]) -> str:
     """Says what a run under `dp` has spent, and what that figure does not cover."""
-    epsilon = (
-        math.inf if privacy["epsilon"] is None else privacy["epsilon"]
-    )  # JSON has no infinity.
+    if "reason" in privacy:
+        return f"Privacy: no epsilon holds for this run, since {privacy['reason']}."
+    # JSON has no infinity.
+    epsilon = math.inf if privacy["epsilon"] is None else privacy["epsilon"]
+    earlier = " and those of the runs that it started from" if "earlier" in privacy else ""
     change = "added or removed" if privacy["sampling"] == "poisson" else "replaced"
     return (
         f"Privacy: epsilon {epsilon:.4g} at delta {privacy['delta']:g}, for one whole client being "
         f"{change} ({privacy['sampling']} cohorts, noise multiplier "
-        f"{privacy['noise_multiplier']:g}). It covers the noised updates only. This simulates the "
-        "cost of privacy: the noise is seeded, and the metrics, the scaling of the data and any "
+        f"{privacy['noise_multiplier']:g}). It covers the noised updates{earlier} only. This "
+        "simulates the cost of privacy: the noise is seeded, and the metrics, the scaling of the "
+        "data and any "
         "tuning are not private."
     )
 

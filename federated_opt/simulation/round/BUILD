@@ -11,6 +11,7 @@ python_package(
         "//federated_opt/testing:__pkg__",
     ],
     deps = [
+        "//federated_opt/aggregators",
         "//federated_opt/algorithms",
         "//federated_opt/core",
         "//federated_opt/learning/round",

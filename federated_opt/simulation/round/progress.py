@@ -1,7 +1,7 @@
 """What the rounds of a run have produced so far."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from federated_opt.learning.round.graphs import packer
 from federated_opt.learning.round.state import ClientState, ServerState
+from federated_opt.simulation.round.drops import Drops
 
 Row: TypeAlias = dict[str, Any]
 
@@ -91,6 +92,13 @@ class Best(NamedTuple):
     private: Private = Private()
 
 
+class Peak(NamedTuple):
+    """The highest training loss of a typical client so far, with its round."""
+
+    loss: float
+    round: int
+
+
 class Progress(NamedTuple):
     """Everything that a checkpoint holds. It is replaced whole after each round.
 
@@ -98,7 +106,8 @@ class Progress(NamedTuple):
         rows: A row of metrics per round. After an interruption it may hold one row too many.
         rounds: The number of rounds done.
         divergence: Why the run counts as diverged, if it does.
-        best: Under `keep_weights = "best"`, the best round so far.
+        best: Under `keep_weights = "best"`, the best of the rounds that `eval_every` names.
+        drops: The record of each client that has been dropped.
     """
 
     server: ServerState
@@ -107,6 +116,8 @@ class Progress(NamedTuple):
     rounds: int = 0
     divergence: str | None = None
     best: Best | None = None
+    peak: Peak | None = None
+    drops: Mapping[int, Drops] = {}
 
     @property
     def history(self) -> list[Row]:

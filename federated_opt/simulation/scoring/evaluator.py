@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from federated_opt.core.cache import Cache
 from federated_opt.core.errors import log
 from federated_opt.core.round_part import Nest
 from federated_opt.learning.round.graphs import FlatFunction
@@ -28,6 +29,7 @@ Figures = dict[str, float]
 # One model's weights, or a function from a client to its own.
 ScoredWeights = Sequence[tf.Tensor] | Callable[[int], Sequence[tf.Tensor]]
 _BATCH_SIZE = 256
+_ROW_SETS_KEPT = 64
 _MOST_ROWS_FOR_MASKS = 10_000
 
 
@@ -62,6 +64,7 @@ class Evaluator:
         self._inputs = Inputs.of(feeding.scoring_rows(data.encoded, task.plan), x)
         self._units = tf.constant([data.encoded.target_mean, data.encoded.target_scale], tf.float32)
         self._latest: _Evaluation | None = None
+        self._trivial_figures = Cache(_ROW_SETS_KEPT)
         self._batch_size = _BATCH_SIZE
         if not graphs.are_rows_independent:
             # A loss may depend on the batch, so a client that trains in one is scored in one.
@@ -108,20 +111,26 @@ class Evaluator:
     @functools.cached_property
     def baseline(self) -> Figures:
         """The trivial predictor's figures on each held-out set."""
-        data, task = self._data, self._task
-        rows = data.to_evaluate(data.client_rows)
-        if not data.held_out or not len(rows):
+        return {
+            column: value
+            for name, rows in self._data.held_out.items()
+            for column, value in prefixed(name, self.trivial(rows)).items()
+        }
+
+    def trivial(self, rows: np.ndarray) -> Figures:
+        """Returns the trivial predictor's figures on some rows, as far as they can be known."""
+        if not (constants := self._trivial_outputs):
             return {}
-        constants = self._trivial_outputs(rows)
-        result: Figures = {}
-        for name, rows in data.held_out.items() if constants else ():
+
+        def score() -> Figures:
             figures = self._figures(
                 rows, *self._scores([self._graphs.with_constants], rows, constants)
             )
-            if task.plan.source is LossSource.MODEL:
+            if self._task.plan.source is LossSource.MODEL:
                 del figures["loss"]  # It may read the model itself, and not only its outputs.
-            result.update(prefixed(name, figures))
-        return result
+            return figures
+
+        return self._trivial_figures.get(rows.tobytes(), score)
 
     def _check_asked_metrics(self) -> None:
         data, metrics, readout = self._data, self._graphs.metrics, self._task.plan.readout
@@ -150,7 +159,8 @@ class Evaluator:
 
     @functools.cached_property
     def _owner_by_row(self) -> np.ndarray:
-        owners = np.full(len(self._data.encoded.y), NO_OWNER)
+        owners, sizes = np.full(len(self._data.encoded.y), NO_OWNER), np.diff(self._data.offsets)
+        owners[self._data.client_rows] = np.repeat(np.arange(len(sizes)), sizes)
         for name, rows in self._data.held_out.items():
             owners[rows] = self._data.owners[name]
         return owners
@@ -158,7 +168,7 @@ class Evaluator:
     def _scores_by_owner(
         self, weights_of: Callable[[int], Sequence[tf.Tensor]], rows: np.ndarray
     ) -> tuple[BatchScores, Nest]:
-        """Scores each held-out row with the weights of its owner."""
+        """Scores each row with the weights of its owner."""
         owners = self._owner_by_row[rows]
         order = np.argsort(owners, kind="stable")
         clients, starts = np.unique(owners[order], return_index=True)
@@ -257,8 +267,9 @@ class Evaluator:
             is_counted &= readout.per_label(weights[rows] > 0).numpy().reshape(labels.shape)
         return labels, is_counted
 
-    def _trivial_outputs(self, train_rows: np.ndarray) -> list[tf.Tensor]:
-        task, mask = self._task, ()
+    @functools.cached_property
+    def _trivial_outputs(self) -> list[tf.Tensor]:
+        task, train_rows, mask = self._task, self._data.client_rows, ()
         if task.plan.readout is None:
             y = nests.take(self._inputs.arrays.y, train_rows)
             return trivial.from_targets(task, self._chosen, y)

@@ -12,6 +12,7 @@ python_package(
     deps = [
         "//federated_opt/core",
         "//federated_opt/learning/round",
+        "//federated_opt/migrations",
         "//federated_opt/simulation/data",
         "//federated_opt/simulation/experiment",
         "//federated_opt/simulation/round",

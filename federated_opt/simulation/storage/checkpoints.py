@@ -14,7 +14,8 @@ from federated_opt.core import structures
 from federated_opt.core.errors import InputError
 from federated_opt.learning.round.state import ByPart, ClientState, ServerState
 from federated_opt.migrations import older_checkpoints
-from federated_opt.simulation.round.progress import Best, Private, Progress
+from federated_opt.simulation.round.drops import Drops
+from federated_opt.simulation.round.progress import Best, Peak, Private, Progress
 from federated_opt.simulation.storage import files
 
 FORMAT_VERSION = 3
@@ -44,6 +45,8 @@ def save(path: Path, progress: Progress, identity: Mapping[str, Any]) -> None:
         **identity,
         "history": progress.history,
         "divergence": progress.divergence,
+        "peak": progress.peak,
+        "drops": list(progress.drops.items()),
         "clients_with_state": clients,
         "best_round": progress.best and progress.best.round,
         "best_clients": progress.best and progress.best.private.clients,
@@ -98,7 +101,9 @@ def restore(checkpoint: Checkpoint, fresh: Progress) -> Progress:
     if best is not None:
         private = best.private._replace(arrays=tuple(map(np.asarray, stored["best_private"])))
         best = Best(best.round, stored["best"], private)
-    return Progress(server, store, rows, len(rows), record["divergence"], best)
+    peak = record["peak"] and Peak(*record["peak"])
+    drops = {client: Drops(*own) for client, own in record["drops"]}
+    return Progress(server, store, rows, len(rows), record["divergence"], best, peak, drops)
 
 
 def _stored(server: ServerState, clients: ClientState, best: Best | None) -> dict[str, Any]:

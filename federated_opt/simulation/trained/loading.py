@@ -9,7 +9,7 @@ from typing import Any
 from federated_opt.core.errors import InputError, check_names, listing, log
 from federated_opt.simulation.experiment import experiment_file, names, settings, user_code
 from federated_opt.simulation.storage import checkpoints, code_copies, files, run_folder
-from federated_opt.simulation.tasks import models, private_weights, weights_file
+from federated_opt.simulation.tasks import global_seeds, models, private_weights, weights_file
 from federated_opt.simulation.tasks.model_call import ModelCall
 from federated_opt.simulation.tasks.private_weights import PrivateWeights
 from federated_opt.simulation.trained import model_record, older_folders
@@ -22,6 +22,7 @@ _KEYS_FOR_NEW_INPUT = (
 )
 
 
+@global_seeds.kept()
 def load(
     folder: str | os.PathLike[str],
     *,

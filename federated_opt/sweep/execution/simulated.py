@@ -71,8 +71,8 @@ class Simulation:
         outcome.baselines.append(baseline)
         outcome.rows.append(trainer.data.held_out_hashes["validation"])
         outcome.privacy = trainer.privacy(experiment.rounds)
-        if trainer.progress.best is not None:
-            outcome.kept_rounds.append(trainer.progress.best.round)
+        if experiment.keep_weights == "best":
+            outcome.kept_rounds.append(trainer.kept().round)
 
     def _value_in(self, row: Row) -> float:
         if self.metric not in row:

@@ -10,6 +10,7 @@ python_package(
     ],
     deps = [
         "//federated_opt/core",
+        "//federated_opt/migrations",
         "//federated_opt/simulation/data",
         "//federated_opt/simulation/experiment",
         "//federated_opt/simulation/storage",

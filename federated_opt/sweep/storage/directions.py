@@ -1,21 +1,16 @@
 """The direction in which a sweep folder ranks its trials. It holds for as long as the folder."""
 
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from federated_opt.migrations import older_settings
 from federated_opt.simulation.experiment import metric_names
 from federated_opt.simulation.experiment.metric_names import Metric
 from federated_opt.simulation.storage import files
 from federated_opt.sweep.results import outcomes
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.storage import journal, sweep_folder
-
-# Folders without a record of the direction maximized the names that end like this.
-_GUESSED_TO_RISE = re.compile(
-    r"(.*_)?(accuracy|acc|auc|f1|f1_score|fbeta_score|precision|recall|r2|r2_score|io_u|iou)(_\d+)?"
-)
 
 
 def to_record(metric: Metric | None) -> dict[str, Any]:
@@ -35,7 +30,7 @@ def from_record(record: Mapping[str, Any], finished: Iterable[Outcome]) -> Metri
     if "higher_is_better" in record:
         return Metric(name, record["higher_is_better"], is_guessed=record["direction_is_guessed"])
     known = metric_names.higher_is_better(name, metric_names.as_recorded(experiment, {}))
-    guess = Metric(name, bool(_GUESSED_TO_RISE.fullmatch(name.lower())), is_guessed=True)
+    guess = Metric(name, bool(older_settings.guessed_to_rise(name)), is_guessed=True)
     metric = guess if known is None else Metric(name, known)
     return metric.towards(experiment["sweep"].get("direction"))
 

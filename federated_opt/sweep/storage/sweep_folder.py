@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from federated_opt.core.errors import InputError
+from federated_opt.migrations import older_settings
 from federated_opt.simulation.experiment import experiment_file
 from federated_opt.simulation.storage import code_copies, files
 from federated_opt.sweep.planning import dimensions
@@ -17,7 +18,7 @@ from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
 from federated_opt.sweep.storage import journal, repeats
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD = "sweep.json"
 _OUTPUTS = (
     journal.TRIALS,
@@ -43,7 +44,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     if not {"format_version", "experiment", "metric", "spaces"} <= record.keys():
         raise InputError(f"{folder / RECORD} is damaged. Restore it from a copy.")
     files.check_format(folder / RECORD, record["format_version"], FORMAT_VERSION)
-    return record
+    return older_settings.upgraded(record)
 
 
 def trial_rows(finished: Sequence[Outcome], keys: Sequence[str]) -> list[dict[str, Any]]:

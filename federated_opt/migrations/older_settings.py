@@ -1,0 +1,44 @@
+"""Spells out what earlier releases did unasked, so that their folders continue as they began."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+# Before format 3, a metric's direction was guessed from the ending of its name.
+_RISING = "accuracy|acc|auc|f1|f1_score|fbeta_score|precision|recall|r2|r2_score|io_u|iou"
+_FALLING = "loss|rmse|mae|mse|mape|msle|error|crossentropy|hinge|poisson|divergence|logcosh"
+
+
+def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the record of a run or a sweep, with those keys in its experiment."""
+    experiment, version = dict(record["experiment"]), record["format_version"]
+    data, model = experiment.get("data", {}), experiment.get("model", {})
+    if version < 2 and data.get("source") == "csv":
+        experiment["data"] = {**data, "reader": 1}
+    if version < 3 and "weights" in model:
+        experiment["model"] = {**model, "origin": "unchecked"}
+    metrics = model.get("metrics") or ["loss"]
+    if version < 3 and experiment.get("keep_weights") == "best" and ":" in metrics[0]:
+        names = [entry.rpartition(":")[2] for entry in (*metrics, "loss")]
+        name = next(name for name in names if guessed_to_rise(name) is not None)
+        experiment["best_by"] = f"{'highest' if guessed_to_rise(name) else 'lowest'} {name}"
+    return {**record, "experiment": experiment}
+
+
+def carry_over(tables: dict[str, Any], recorded: Mapping[str, Any]) -> None:
+    """Sets those keys in an experiment that is to continue a folder with this upgraded one."""
+    data, model = tables.get("data", {}), tables.get("model", {})
+    if data.get("source") == "csv" and recorded.get("data", {}).get("reader") == 1:
+        data.setdefault("reader", 1)
+    if "weights" in model and recorded.get("model", {}).get("origin") == "unchecked":
+        model.setdefault("origin", "unchecked")
+    if tables.get("keep_weights") == "best" and "best_by" in recorded:
+        tables.setdefault("best_by", recorded["best_by"])
+
+
+def guessed_to_rise(name: str) -> bool | None:
+    """Returns the direction that those releases took a metric to have, if any."""
+    for endings, direction in ((_RISING, True), (_FALLING, False)):
+        if re.fullmatch(rf"(.*_)?({endings})(_\d+)?", name.lower()):
+            return direction
+    return None
