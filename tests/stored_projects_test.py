@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -108,3 +109,38 @@ def test_sweep_of_a_pipeline_extends(methods):
         on_trial=trained.append,
     )
     assert len(trained) == 1 and [trial["score"] for trial in result.trials] == [1, 1.5, 0.5]
+
+
+@pytest.fixture(params=sorted((ROOT / "tests/stored").glob("starts-*")), ids=lambda p: p.name)
+def starts(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "project")
+
+
+@pytest.mark.parametrize("name", ["second", "best", "factory"])
+def test_run_continues_as_its_release_would_have(starts, name):
+    for rounds in (3, 4):
+        result = fo.simulation.run(
+            starts / f"{name}.toml", overrides={"rounds": rounds}, out=starts / name
+        )
+    assert_close(result.weights[0], np.load(starts / "continued.npz")[name], 1e-5)
+    if name == "second":  # Before format 3, it drew the noise of the first run again.
+        assert (result.privacy["epsilon"] is None) == (format_of(starts / "first") < 3)
+
+
+def format_of(folder):
+    return json.loads((folder / "result.json").read_text())["format_version"]
+
+
+def test_sweep_from_earlier_weights_keeps_its_split(starts):
+    wider = {"sweep.space.client.learning_rate": [0.01, 0.1, 0.2]}
+    trials = fo.sweep.run(starts / "sweep.toml", overrides=wider, out=starts / "sweep").trials
+    expected = np.load(starts / "continued.npz")["sweep"]
+    assert_close(np.array([trial["score"] for trial in trials]), expected, 1e-5)
+
+
+def test_new_run_composes_with_a_stored_one(starts):
+    spent = fo.simulation.run(
+        starts / "first.toml", overrides={"model.weights": str(starts / "first")}
+    )
+    whole = fo.aggregators.DP(noise_multiplier=0.2).privacy(fo.aggregators.Sampling(4, 3, 4))
+    assert spent.privacy["epsilon"] == pytest.approx(whole["epsilon"])
