@@ -31,9 +31,10 @@ optimizer steps on. States start at zero. Means follow `aggregator.weighting`: b
 `uniform`.
 
 `metrics.csv` counts `bytes_up` and `bytes_down` in each round: the weights that training changes,
-the algorithm's own messages, and the aggregator's. BatchNorm's statistics bypass the aggregator,
-and are averaged. Aggregators that hold every update at once may hold 8 GiB of them, at 8
-bytes a value. With the others, memory does not grow with the cohort, apart from clients' states.
+the algorithm's own messages, and the aggregator's. `quantize` and `top_k` only simulate their
+saving: they count the bytes that their encoding would take, and move whole tensors. Where the
+server holds something of every client at once, as for a median, that may take 8 GiB, at 8 bytes a
+value. Otherwise memory does not grow with the cohort, apart from clients' states.
 
 [Personal models and baselines](personal-models.md) and [Privacy](privacy.md) have their own pages.
 [In stock TFF](stock-tff.md) runs the same classes on TFF's own models.
@@ -43,6 +44,26 @@ On the `tff` engine, `aggregator=` also takes any of TFF's aggregation factories
 function without arguments that returns one. Its state is checkpointed. `bytes_up` stays empty,
 noise of its own does not follow the seed, and no epsilon is reported. An unweighted factory counts
 a client that sent NaN as zeros. Secure sums are computed as plain ones, with their rounding.
+
+## What an aggregator protects
+
+Beside its update, a client may send further entries (FedNova, Mime Lite), the answer to a survey
+(Mime), and statistics that training changes (BatchNorm). Each of these gets the aggregator's
+protection, or the run is refused before it trains, on every engine and in `fo.learning`.
+
+- `mean`, `quantize` and `top_k` protect nothing, and all is averaged. So it is with TFF's
+  `MeanFactory`, `UnweightedMeanFactory` and `SumFactory`.
+- Under `median`, `trimmed_mean` and `clip`, all but the update is combined by its median in each
+  coordinate. With `clip`, that needs cohorts of 3.
+- Under `dp`, and a TFF factory that draws random numbers for privacy or for compression, all but
+  the update is refused. Nor does the server's step depend on how many clients reported.
+- Under any other weighted TFF factory, such as `robust_aggregator()` or `secure_aggregator()`, each
+  kind goes through that factory, with a state of its own. So it is clipped, zeroed or summed
+  securely as the update is. Under a secure sum, the clients are counted securely too.
+- Under any other unweighted one, all but the update is refused, since the factory may be a sum.
+
+SCAFFOLD, FedDyn, FedExP and q-FedAvg need the exact mean, and refuse an aggregator that protects.
+With BatchNorm, the way out is `GroupNormalization` or `LayerNormalization`.
 """
 
 
