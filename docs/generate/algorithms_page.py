@@ -53,14 +53,16 @@ protection, or the run is refused before it trains, on every engine and in `fo.l
 
 - `mean`, `quantize` and `top_k` protect nothing, and all is averaged. So it is with TFF's
   `MeanFactory`, `UnweightedMeanFactory` and `SumFactory`.
-- Under `median`, `trimmed_mean` and `clip`, all but the update is combined by its median in each
-  coordinate. With `clip`, that needs cohorts of 3.
+- Under `median` and `trimmed_mean`, all but the update is combined by its median in each
+  coordinate.
+- Under `clip`, and a TFF factory such as `robust_aggregator()`, it is too, since a norm that suits
+  the update would distort the rest. That needs cohorts of 3. If fewer clients report, zeros take
+  the places of the missing, so a lone client's statistics and messages count for nothing.
 - Under `dp`, and a TFF factory that draws random numbers for privacy or for compression, all but
   the update is refused. Nor does the server's step depend on how many clients reported.
-- Under any other weighted TFF factory, such as `robust_aggregator()` or `secure_aggregator()`, each
-  kind goes through that factory, with a state of its own. So it is clipped, zeroed or summed
-  securely as the update is. Under a secure sum, the clients are counted securely too.
-- Under any other unweighted one, all but the update is refused, since the factory may be a sum.
+- Under a mean of secure sums, such as `secure_aggregator(zeroing=False, clipping=False)`, each kind
+  is summed securely, within the sum's bounds, and so are the counts. Under any other secure
+  factory, all but the update is refused.
 
 SCAFFOLD, FedDyn, FedExP and q-FedAvg need the exact mean, and refuse an aggregator that protects.
 With BatchNorm, the way out is `GroupNormalization` or `LayerNormalization`.

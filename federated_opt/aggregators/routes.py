@@ -9,7 +9,7 @@ import tensorflow as tf
 from federated_opt.aggregators.base import Aggregator
 from federated_opt.core.round_part import Weights
 
-_FEWEST_FOR_A_MEDIAN = 3
+FEWEST_FOR_A_MEDIAN = 3
 
 
 class Route(enum.Enum):
@@ -18,6 +18,7 @@ class Route(enum.Enum):
     MEAN = "their weighted mean"
     STACK = "all of them, for `Aggregator.decode`"
     MEDIAN = "their median in each coordinate"
+    PADDED_MEDIAN = "the same, with zeros for those that are missing to three"
     PROCESS = "an aggregation process of TFF, of which each item has its own"
 
 
@@ -59,11 +60,22 @@ def routes_of(aggregator: Aggregator, update: Weights, cohort_size: int | None) 
         return Routes(for_update, Refusal(reason), adds_noise=True)
     if not protects(aggregator):
         return Routes(for_update, Route.MEAN)
-    if not aggregator.stacks and cohort_size is not None and cohort_size < _FEWEST_FOR_A_MEDIAN:
-        reason = (
-            f"{aggregator.name} guards the update only. The rest goes through a median, which "
-            f"guards nothing among {cohort_size}"
-        )
-        way_out = f"raise `clients_per_round` to {_FEWEST_FOR_A_MEDIAN}"
-        return Routes(for_update, Refusal(reason, way_out))
-    return Routes(for_update, Route.MEDIAN)
+    if aggregator.stacks:
+        return Routes(for_update, Route.MEDIAN)
+    return Routes(for_update, beside_clipping(aggregator, cohort_size))
+
+
+def beside_clipping(aggregator: Aggregator, cohort_size: int | None) -> Route | Refusal:
+    """Returns the route of the other items, if the aggregator bounds each update by itself.
+
+    Its bound is made for updates, and would distort an item of another size, such as a count of
+    steps. A median has no scale. But it must hold in a round to which few clients come, as a bound
+    does.
+    """
+    if cohort_size is None or cohort_size >= FEWEST_FOR_A_MEDIAN:
+        return Route.PADDED_MEDIAN
+    return Refusal(
+        f"{aggregator.name} guards the update only, and the rest goes through a median, for which "
+        f"a cohort of {cohort_size} is too small",
+        f"raise `clients_per_round` to {FEWEST_FOR_A_MEDIAN}",
+    )

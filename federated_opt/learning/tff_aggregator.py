@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.aggregators import Aggregator
-from federated_opt.aggregators.routes import Refusal, Route, Routes, routes_of
+from federated_opt.aggregators.routes import Refusal, Route, Routes, beside_clipping, routes_of
 from federated_opt.core import protocol
 from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Nest, Weights
@@ -72,7 +72,7 @@ def _routes(aggregator: TffAggregator, update: Weights, cohort_size: int | None)
     process = aggregator.process(specs)
     state = tff_processes.state_specs(process)
     adds_noise = tff_processes.draws_random_numbers(process)
-    others: Route | Refusal = Route.PROCESS
+    others: Route | Refusal
     if _is_plain(aggregator.factory):
         others = Route.MEAN
     elif adds_noise:
@@ -80,10 +80,15 @@ def _routes(aggregator: TffAggregator, update: Weights, cohort_size: int | None)
             "this TFF factory draws random numbers, as for privacy, and a guarantee that it gives "
             "for the update would not cover more"
         )
-    elif not aggregator.is_weighted:
+    elif not tff_processes.sums_securely(process):
+        others = beside_clipping(aggregator, cohort_size)
+    elif _is_secure_mean(aggregator.factory):
+        others = Route.PROCESS
+    else:
         others = Refusal(
-            "this TFF factory takes no weights, so it may add up what has to be averaged",
-            "use a weighted factory",
+            "this TFF factory sums securely, and is no mere mean. A median would need the clients' "
+            "values in the clear, and clipping that is made for updates would distort them",
+            "use `tff.learning.secure_aggregator(zeroing=False, clipping=False)`",
         )
     return Routes(Route.PROCESS, others, adds_noise, state)
 
@@ -121,6 +126,15 @@ def with_fingerprint(factory: Any) -> TffAggregator:
         return aggregator(fingerprint=tff_processes.fingerprint(aggregator.process(_ANY_MODEL)))
     except InputError:  # It was made for one model's specs, as `tree_aggregation` is.
         return aggregator(fingerprint=tff_processes.fingerprint_of_settings(factory))
+
+
+def _is_secure_mean(factory: Any) -> bool:
+    """Returns whether it is one of TFF's own means, over nothing but secure or plain sums."""
+    kinds = protocol.require_tff("A TFF aggregator").aggregators
+    sums = kinds.SumFactory, kinds.SecureSumFactory
+    return type(factory) in (kinds.MeanFactory, kinds.UnweightedMeanFactory) and all(
+        type(inner) in sums for inner in vars(factory).values() if is_factory(inner)
+    )
 
 
 def _is_plain(factory: Any) -> bool:

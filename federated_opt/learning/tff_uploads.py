@@ -10,7 +10,6 @@ import tensorflow_federated as tff
 
 from federated_opt.aggregators import Aggregator
 from federated_opt.aggregators.routes import Route
-from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Nest
 from federated_opt.learning import tff_processes
 from federated_opt.learning.round import hooks
@@ -88,12 +87,6 @@ class Carrier:
         own = upload.part(lambda whole: (whole.counts, whole.items[name]))
         values = own.map(_for_a_process)
         process = aggregator.process(values.specs)
-        if tff_processes.state_specs(process) != self._uploads.routes.process_state:
-            raise InputError(
-                f"Beside the update, clients send {name} ({self._uploads.sender}), which this TFF "
-                "factory cannot protect, since its state is made for one shape. Choose another "
-                "factory, or an algorithm and a model that send only the update."
-            )
         arguments = [_current_state(process, states.part(lambda by_item: by_item[name]))]
         arguments.append(values.typed_as(process.next.type_signature.parameter[1].member))
         if aggregator.is_weighted:

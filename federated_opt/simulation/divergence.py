@@ -53,7 +53,7 @@ class Watch:
         self._factor, self._data, self._yardsticks = experiment.divergence_factor, data, yardsticks
         self._validation = data.held_out.get("validation")
         is_users_own = self._validation is not None and not experiment.data.validation_fraction
-        self._clients_vote = is_robust and not is_users_own
+        self._is_robust, self._clients_vote = is_robust, is_robust and not is_users_own
         self._sample = data.client_rows[:: max(1, len(data.client_rows) // _SAMPLE)]
 
     def is_suspicious(self, clients_loss: float) -> bool:
@@ -94,16 +94,29 @@ class Watch:
         return f"the model's loss on the training rows {reason}"
 
     def _by_vote(self, test: _Test, weights: ScoredWeights) -> str | None:
-        count = self._data.num_clients
-        voters = np.linspace(0, count - 1, min(count, _VOTERS)).astype(int)
         reasons: list[str] = []
-        for asked, rows in enumerate(map(self._data.rows_of, voters), 1):
-            rows = rows[:: max(1, len(rows) // _SAMPLE)]
+        for asked, rows in enumerate(self._voters, 1):
             if reason := test(self._yardsticks.evaluator.evaluate(weights, rows), rows):
                 reasons.append(reason)
-            if asked - len(reasons) >= len(voters) / 2:
+            if asked - len(reasons) >= len(self._voters) / 2:
                 return None
         return f"the model fails most clients; on one's training rows, its loss {reasons[0]}"
+
+    @functools.cached_property
+    def _voters(self) -> list[np.ndarray]:
+        """Some training rows of each of some clients."""
+        count = self._data.num_clients
+        clients = np.linspace(0, count - 1, min(count, _VOTERS)).astype(int)
+        return [rows[:: max(1, len(rows) // _SAMPLE)] for rows in map(self._data.rows_of, clients)]
+
+    @functools.cached_property
+    def _typical_rows(self) -> np.ndarray | None:
+        """Where wild clients may spoil the labels' mean, the rows of the more usual half."""
+        if not self._is_robust or self._data.classes is not None:
+            return None
+        means = [np.nan_to_num(self._data.encoded.y[rows]).mean() for rows in self._voters]
+        nearest_first = np.argsort(np.abs(means - np.median(means)), kind="stable")
+        return np.concatenate([self._voters[i] for i in nearest_first[: len(means) // 2 + 1]])
 
     def _too_high(self, figures: Figures, rows: np.ndarray) -> str | None:
         if not math.isfinite(loss := figures["loss"]):
@@ -125,7 +138,8 @@ class Watch:
     ) -> str | None:
         """A step that kills a network's units leaves a finite loss, and accuracy at chance."""
         loss, untrained = figures["loss"], self._yardsticks.untrained_loss
-        if (trivial := self._yardsticks.evaluator.trivial(rows).get("loss")) is None:
+        trivial = self._yardsticks.evaluator.trivial(rows, self._typical_rows).get("loss")
+        if trivial is None:
             trivial = untrained(rows)
         if loss < trivial - _MARGIN * abs(trivial):
             return None

@@ -78,8 +78,6 @@ def _earlier_runs(model: settings.Model, data: FederatedData, kind: str) -> list
             "which may have been trained on these clients. If they never saw any of their data, "
             'set model.origin = "public"'
         )
-    if not own.has_same_clients(data.earlier):
-        raise _NoEpsilonError("whose run split these rows otherwise; use its `seed` and [data]")
     result = files.read_json(folder / "result.json", ["rounds"])
     if (spent := result.get("privacy")) is None:
         raise _NoEpsilonError("which were trained on these clients without privacy")
@@ -87,6 +85,8 @@ def _earlier_runs(model: settings.Model, data: FederatedData, kind: str) -> list
     was_checked = result.get("format_version", 1) >= 3 or "weights" not in recorded["model"]
     if "reason" in spent or not was_checked:
         raise _NoEpsilonError("whose own start no epsilon covers")
+    if not own.has_same_clients(data.earlier):
+        raise _NoEpsilonError("whose run had other clients, as from another `seed` or [data]")
     if spent["sampling"] != kind:
         raise _NoEpsilonError(
             f'whose run had cohort.sampling = "{spent["sampling"]}"; use the same'

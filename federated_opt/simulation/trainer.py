@@ -1,4 +1,4 @@
-"""One run in progress: it takes rounds, evaluates, and notices when training has blown up."""
+"""One run in progress: it sets the run up, takes its rounds, and hands them to the judge."""
 
 import dataclasses
 import functools
@@ -9,25 +9,32 @@ from typing import Any
 
 import numpy as np
 
-from federated_opt.aggregators import DP, routes
-from federated_opt.core.errors import InputError, check_names, log
+from federated_opt.aggregators import DP
+from federated_opt.core.errors import InputError, log
 from federated_opt.core.round_part import Weights, count_bytes
 from federated_opt.learning import role_warnings
 from federated_opt.learning.round import faults
 from federated_opt.learning.round.client_optimizer import ClientOptimizer, zeros_of
 from federated_opt.learning.round.definition import Round, sides
 from federated_opt.learning.round.state import ClientState, Measured
-from federated_opt.simulation import builders, engines, memory_limits, personal, spent_privacy
+from federated_opt.simulation import (
+    builders,
+    engines,
+    judge,
+    memory_limits,
+    personal,
+    spent_privacy,
+)
 from federated_opt.simulation.builders import Method
-from federated_opt.simulation.divergence import Watch, Yardsticks
+from federated_opt.simulation.divergence import Yardsticks
 from federated_opt.simulation.engines.engine import Cohort, Engine, PendingRound, RoundResult
 from federated_opt.simulation.engines.local_engine import LocalEngine
 from federated_opt.simulation.engines.ray_engine import RayEngine, Workers
 from federated_opt.simulation.experiment import metric_names, settings
 from federated_opt.simulation.given import Given
 from federated_opt.simulation.resources import Resources
-from federated_opt.simulation.round import descriptions, drops, noise_check
-from federated_opt.simulation.round.progress import Best, ClientStore, Peak, Progress, Row
+from federated_opt.simulation.round import descriptions, noise_check
+from federated_opt.simulation.round.progress import Best, ClientStore, Progress, Row
 from federated_opt.simulation.scoring.evaluator import ScoredWeights
 from federated_opt.simulation.tasks import model_call, models
 
@@ -39,13 +46,11 @@ def prepare(experiment: settings.Experiment, given: Given) -> tuple[settings.Exp
     """Checks all that can be checked without data, and builds what the experiment names."""
     engines.check(experiment)
     models.check(experiment.model)
-    if experiment.keep_weights == "best":
-        if not given.has_validation(experiment.data):
-            raise InputError(
-                'keep_weights = "best" chooses by validation data; set `data.validation_fraction`, '
-                "for example to 0.1."
-            )
-        _best_by(experiment)
+    if judge.metric_for_best(experiment) and not given.has_validation(experiment.data):
+        raise InputError(
+            'keep_weights = "best" chooses by validation data; set `data.validation_fraction`, '
+            "for example to 0.1."
+        )
     return builders.build(experiment, given)
 
 
@@ -82,13 +87,9 @@ class Trainer:
         self.tasks = resources.tasks(self.experiment, self.data)
         self.evaluator = resources.evaluator(self.experiment, self.data, self.tasks)
         self._cohorts_a_call = cohorts_a_call
-        self._host, self._test_while_training = resources.host, test_while_training
+        self._host = resources.host
         self.inputs = resources.inputs(self.experiment, self.data, self.tasks)
 
-        self._best_by = _best_by(experiment) if experiment.keep_weights == "best" else None
-        if self._best_by is not None:
-            name = self._best_by.name.removeprefix("validation_")
-            check_names("metric in `best_by`", [name], self.evaluator.names)
         self._ledger: spent_privacy.Ledger | None = None
         if isinstance(method.aggregator, DP):
             self._ledger = spent_privacy.Ledger(method.aggregator, self.experiment, self.data)
@@ -121,13 +122,19 @@ class Trainer:
         self.progress = Progress(self._start.server, store, rows=[])
         seeded = dataclasses.replace(self.experiment, seed=seed)
         self._draws = resources.draws(seeded, self._training_data)
-        self._is_robust = routes.protects(method.aggregator)
         yardsticks = Yardsticks(self.evaluator, self._untrained_loss, self._rows_in_round)
-        self._watch = Watch(self.experiment, self.data, yardsticks, self._is_robust)
+        self._judge = judge.Judge(
+            self.experiment,
+            self.data,
+            self._round,
+            yardsticks,
+            test_while_training,
+            self._warn_once,
+        )
 
     @property
     def finished(self) -> bool:
-        return self._is_over(self.progress)
+        return self._judge.is_over(self.progress)
 
     def engine(self) -> Engine:
         """Traces the round on the first call, so a fault in its maths shows here."""
@@ -144,12 +151,7 @@ class Trainer:
         """Goes on from stored progress. With more rounds, a run that ended badly may recover."""
         self.progress = progress
         if progress.divergence and progress.rounds < self.experiment.rounds:
-            are_finite = all(np.isfinite(weight).all() for weight in progress.server.weights)
-            weights = personal.weights_of(self._last(), self.sharing)
-            self.progress = progress._replace(
-                divergence=self._breakdown(progress.history, are_finite)
-                or self._watch.blow_up(weights, self._evaluate(weights, "validation"))
-            )
+            self.progress = self._judge.reconsidered(progress, self._last())
 
     def spread(self, workers: Workers) -> None:
         """Has these workers train the clients from now on."""
@@ -202,29 +204,19 @@ class Trainer:
         rows = before.rows
         del rows[before.rounds :]  # An interrupted round may have left its row.
         rows.append(row)
-        loss = _median_loss(measured) if self._is_robust else row["train_loss"]
-        is_peak = math.isfinite(loss) and (before.peak is None or loss > before.peak.loss)
-        after = Progress(
-            server,
-            before.clients.with_states(clients, client_states),
-            rows,
-            row["round"],
-            self._breakdown(rows, are_finite),
-            before.best,
-            Peak(loss, row["round"]) if is_peak else before.peak,
-            drops.after_round(before.drops, clients, measured.reported),
-        )
-        is_alarming = measured.reported.any() and self._watch.is_suspicious(loss)
-        if is_alarming or self._is_scheduled(after) or self._is_over(after):
+        store = before.clients.with_states(clients, client_states)
+        after = before._replace(server=server, clients=store, rounds=row["round"])
+
+        def latest() -> Best:
             weights = self._round.server.evaluation_weights(self.tasks.task, server)
-            private = before.clients.private_after(clients, client_states)
-            after = self._judged(after, Best(row["round"], weights, private))
-        self.progress = after
+            return Best(row["round"], weights, before.clients.private_after(clients, client_states))
+
+        self.progress = self._judge.after_round(after, clients, measured, are_finite, latest)
         return row
 
     def kept(self) -> Best:
         """Returns the weights to hand back, with their round: the best ones, or the last."""
-        return self._to_keep(self.progress, self._last())
+        return self._judge.to_keep(self.progress, self._last())
 
     def weights(self) -> list[np.ndarray]:
         """Returns those weights as the model's `set_weights` takes them."""
@@ -235,7 +227,7 @@ class Trainer:
         kept = self.kept()
         row = self.progress.rows[kept.round - 1]
         if not all(f"{name}_loss" in row for name in self.data.held_out):
-            row = self._evaluate(personal.weights_of(kept, self.sharing), *self.data.held_out)
+            row = self._judge.figures(personal.weights_of(kept, self.sharing), *self.data.held_out)
         return {**metric_names.of_set("validation", row), **metric_names.of_set("test", row)}
 
     def fine_tuned(self) -> tuple[ScoredWeights, dict[str, float]] | None:
@@ -248,10 +240,10 @@ class Trainer:
         final = personal.weights_of(self.kept(), self.sharing)
         tuned = self._fine_tuning.of(final, self.data, self.inputs.tensors)
         with model_call.failing_on_data():
-            figures = self._evaluate(tuned, "validation")
-            if reason := self._watch.blow_up(tuned, figures):
+            figures = self._judge.figures(tuned, "validation")
+            if reason := self._judge.watch.blow_up(tuned, figures):
                 self.progress = self.progress._replace(divergence=f"after [fine_tune], {reason}")
-            return tuned, {**figures, **self._evaluate(tuned, "test")}
+            return tuned, {**figures, **self._judge.figures(tuned, "test")}
 
     def privacy(self, rounds: int) -> dict[str, Any] | None:
         """Returns what the weights cost after this many rounds, if the aggregator accounts."""
@@ -261,59 +253,10 @@ class Trainer:
         """Describes any noise in the user's own maths that the seed does not decide."""
         return noise_check.warning(self._round, self.tasks.task, self._start)
 
-    def _judged(self, progress: Progress, now: Best) -> Progress:
-        """Scores the weights of the latest round, fills in its row, and gives any verdict."""
-        weights, row = personal.weights_of(now, self.sharing), progress.rows[-1]
-        figures = self._evaluate(weights, "validation")
-        reason = progress.divergence or self._watch.blow_up(weights, figures)
-        progress = progress._replace(divergence=reason)
-        is_over, is_scheduled = self._is_over(progress), self._is_scheduled(progress)
-        if not is_over and not is_scheduled:
-            return progress
-        row.update(figures)
-        # A round that is scored only because it is the last must not outlast a longer run's best.
-        if is_scheduled and self._improves(progress):
-            progress = progress._replace(best=now)
-        if is_over and reason is None:
-            progress = progress._replace(divergence=self._ending(progress, now))
-        if is_over or self._test_while_training:
-            row.update(self._evaluate(weights, "test"))
-        return progress
-
-    def _breakdown(self, rows: list[Row], are_finite: bool) -> str | None:
-        """Returns why training cannot go on, if it cannot."""
-        sizes = self.experiment.clients_per_round, self._training_data.num_clients
-        if not are_finite:
-            return "the weights are not finite"
-        if drops.has_lost_everyone(rows, *sizes, self.experiment.rounds):
-            return "every client's update is NaN or infinite"
-        return None
-
-    def _ending(self, progress: Progress, last: Best) -> str | None:
-        """Returns why a run that has reached its last round is no success, if it is none."""
-        if lost := drops.lost_clients(progress.drops, progress.rows):
-            reason = drops.describe([self.data.client_names[client] for client in lost])
-            # Holding out against a few wild clients is what an aggregator that stacks is for.
-            if not self._round.server.aggregator.stacks or 2 * len(lost) >= self.data.num_clients:
-                return reason
-            self._warn_once(f"The aggregator has done without some clients: {reason}.")
-        kept = self._to_keep(progress, last)
-        weights, row = personal.weights_of(kept, self.sharing), progress.rows[kept.round - 1]
-        return self._watch.ending(weights, row, progress.rows, progress.peak)
-
-    def _is_scheduled(self, progress: Progress) -> bool:
-        return progress.rounds % self.experiment.eval_every == 0
-
-    def _is_over(self, progress: Progress) -> bool:
-        return progress.rounds >= self.experiment.rounds or progress.divergence is not None
-
     def _last(self) -> Best:
         progress = self.progress
         weights = self._round.server.evaluation_weights(self.tasks.task, progress.server)
         return Best(progress.rounds, weights, progress.clients.private_after([], ClientState()))
-
-    def _to_keep(self, progress: Progress, last: Best) -> Best:
-        return last if progress.best is None or self._improves(progress) else progress.best
 
     def _rows_in_round(self, number: int) -> np.ndarray:
         cohort = self._draws(number - 1).assignments
@@ -372,37 +315,6 @@ class Trainer:
     def _check_noise(self) -> None:
         if warning := self.noise_warning():
             log.warning(warning)
-
-    def _evaluate(self, weights: ScoredWeights, *sets: str) -> dict[str, float]:
-        """Returns the figures on those of these held-out sets that the run has."""
-        return {
-            f"{name}_{metric}": value
-            for name, rows in self.data.held_out.items()
-            if name in sets
-            for metric, value in self.evaluator.evaluate(weights, rows).items()
-        }
-
-    def _improves(self, progress: Progress) -> bool:
-        """Returns whether the best weights are to be kept, and are those of the latest round."""
-        if (metric := self._best_by) is None:
-            return False
-        if not math.isfinite(value := progress.history[-1].get(metric.name, math.nan)):
-            return False
-        if progress.best is None:
-            return True
-        return (
-            metric.sign * value < metric.sign * progress.rows[progress.best.round - 1][metric.name]
-        )
-
-
-def _best_by(experiment: settings.Experiment) -> metric_names.Metric:
-    return metric_names.for_best_weights(experiment.model.metrics or [], experiment.best_by)
-
-
-def _median_loss(measured: Measured) -> float:
-    """Returns the loss of a typical client of those that reported."""
-    losses = np.sort(measured.loss[measured.reported > 0])
-    return float(losses[(len(losses) - 1) // 2]) if len(losses) else math.nan
 
 
 def _mean_loss(measured: Measured) -> float:

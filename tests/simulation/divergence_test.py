@@ -94,6 +94,33 @@ def test_model_that_ends_far_worse_than_the_mean_is_not_completed(held_out):
     assert result.status == "diverged" and "far above the trivial" in result.reason
 
 
+@pytest.mark.parametrize("validation", [None, 9])
+def test_wild_labels_do_not_lower_the_bar_for_a_median(validation):
+    clients = [(x, y / 1000) for x, y in learnable([10] * 10)]
+    clients[0] = clients[0][0], clients[0][1] + 1e4
+    keys = {"rounds": 2, "client.learning_rate": 1e-3, "aggregator.name": "median"}
+    result = run(clients[:9], keys, validation_data=validation and clients[validation])
+    assert result.status == "diverged" and "far above the trivial" in result.reason
+
+
+def test_client_that_overflows_the_loss_too_is_named():
+    north = NAMED["north"][0] * 1e30, NAMED["north"][1]
+    assert run({**NAMED, "north": north}, {"rounds": 3}).reason.endswith("client north")
+
+
+def test_best_weights_that_cannot_be_chosen_are_not_passed_off(caplog):
+    x = learnable([20])[0][0]
+    keys = {"rounds": 2, "keep_weights": "best", "model.metrics": ["auc"], "data.clients": 2}
+    fo.simulation.run(overrides=keys, data=(x, x[:, 0] > 0), validation_data=(x, x[:, 0] > 99))
+    assert "validation_auc was never defined" in caplog.text
+
+
+@pytest.mark.parametrize("missing", [None, np.nan])
+def test_missing_word_is_no_class(missing):
+    with pytest.raises(fo.InputError, match=r"'west': `y` has NaN or None at \[1\]"):
+        fo.simulation.run(data={"west": (np.ones((3, 2)), ["a", missing, "b"])})
+
+
 @pytest.mark.parametrize("keys", [{}, {"fine_tune.steps": 2}], ids=["plain", "fine_tuned"])
 def test_no_change_to_the_test_rows_changes_training_or_a_ranking(keys):
     train, rng = learnable([10] * 4), np.random.default_rng(0)

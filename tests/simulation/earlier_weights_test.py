@@ -145,3 +145,10 @@ def test_damaged_file_is_named(first, tmp_path, name, content):
     (folder / name).write_bytes(content)
     with pytest.raises(fo.InputError, match=name):
         sets(weights=folder)
+
+
+def test_table_after_arrays_cannot_be_compared(tmp_path):
+    table = TABLE[["dose", "label"]]
+    fo.simulation.run({"rounds": 1}, data=(table[["dose"]], table["label"]), out=tmp_path)
+    with pytest.raises(fo.InputError, match=r"only one is a table.*model\.origin"):
+        fo.simulation.run({"rounds": 1, "model": {"weights": str(tmp_path)}}, data=table)

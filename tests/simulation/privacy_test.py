@@ -168,6 +168,7 @@ def test_epsilon_needs_a_start_that_is_private_or_public(tmp_path):
         privacy(plain, origin="public"),
         privacy(tmp_path / "second"),
         privacy(plain, others),
+        privacy(plain, [*CLIENTS, *regression_clients([99], seed=2)], origin="public"),
     ):
         assert spent["epsilon"] is None and "`model.weights`" in spent["reason"]
     assert privacy(plain, others, origin="public") == run(others, WARM).privacy
@@ -178,4 +179,15 @@ def test_runs_with_other_kinds_of_cohort_or_other_clients_do_not_compose(tmp_pat
     warm = {**WARM, "model.weights": str(tmp_path)}
     assert "cohort.sampling" in run(CLIENTS, {**warm, "cohort.sampling": "fixed"}).privacy["reason"]
     merged = [tuple(map(np.concatenate, zip(*CLIENTS[:2], strict=True))), *CLIENTS[2:]]
-    assert "split these rows otherwise" in run(merged, warm).privacy["reason"]
+    assert "had other clients" in run(merged, warm).privacy["reason"]
+
+
+def test_sweep_claims_no_epsilon_that_a_fresh_seed_lacks(tmp_path):
+    tables = {**NOISY, "rounds": 2, "model": {"name": "linear"}}
+    tables["data"] = {"clients": 4, "validation_fraction": 0.2}
+    fo.simulation.run(tables, out=tmp_path / "first")
+    sweep = {"confirm_seeds": 1, "space": {"client.learning_rate": [0.1]}}
+    start = {"model.weights": str(tmp_path / "first")}
+    fo.sweep.run({**tables, "sweep": sweep}, overrides=start, out=tmp_path / "sweep")
+    page = fo.sweep.report(tmp_path / "sweep").read_text()
+    assert "no epsilon holds" in page and "Privacy: epsilon" not in page

@@ -108,15 +108,37 @@ def test_median_of_two_is_no_protection():
         run(HONEST[:2], {"aggregator.name": "clip"}, normalized_model)
 
 
+def test_clipping_holds_in_rounds_to_which_few_come(tmp_path):
+    keys = {**ROUND, "rounds": 12, "aggregator.name": "clip", "cohort.drop_rate": 0.4}
+    result = run([*HONEST[:2], (WILD[0], HONEST[0][1])], keys, normalized_model, out=tmp_path)
+    assert {1, 2} <= {3 - row["absent_clients"] for row in result.history}
+    assert np.abs(result.weights[2]).max() < 2
+
+
 @pytest.mark.tff
-@pytest.mark.parametrize("algorithm", ["mime", "mime_lite"])
-def test_tff_factory_protects_each_item(tff, algorithm, tmp_path):
-    factory = tff.learning.robust_aggregator()
-    run_with_outlier(algorithm, normalized_model, aggregator=factory, engine="tff", out=tmp_path)
-    stored = np.load(tmp_path / "checkpoint.npz")
+def test_tff_clipping_holds_back_every_item(tff, tmp_path):
+    factory = tff.aggregators.clipping_factory(1.0, tff.aggregators.MeanFactory())
+    run_with_outlier("mime", normalized_model, aggregator=factory, engine="tff", out=tmp_path)
     assert largest_at_server(tmp_path) < 10
+
+
+@pytest.mark.tff
+def test_tff_clipping_does_not_shorten_a_count_of_steps(tff):
+    keys = {"algorithm.name": "fednova", "client.epochs": 15, "client.learning_rate": 0.01}
+    factory = tff.aggregators.clipping_factory(1.0, tff.aggregators.MeanFactory())
+    clipped = run(HONEST[:3], keys, aggregator=factory, engine="tff")
+    assert_close(clipped.weights, run(HONEST[:3], keys).weights, 1e-5)
+
+
+@pytest.mark.tff
+def test_secure_mean_takes_every_item(tff, tmp_path):
+    factory = tff.aggregators.MeanFactory(tff.aggregators.SecureSumFactory(100.0))
+    keys = {**ROUND, "rounds": 2, "algorithm.name": "mime", "client.momentum": 0.5}
+    secure = run(HONEST[:3], keys, normalized_model, aggregator=factory, engine="tff", out=tmp_path)
+    assert_close(secure.weights, run(HONEST[:3], keys, normalized_model).weights, 1e-4)
+    stored = np.load(tmp_path / "checkpoint.npz")
     started = [name for name in stored if "has_started" in name and stored[name]]
-    assert len(started) == 3  # The update, the statistics, and the gradient.
+    assert len(started) == 3  # The update, the statistics, and the survey.
 
 
 @pytest.mark.tff
@@ -141,7 +163,7 @@ def test_only_plain_factories_leave_the_rest_unprotected(tff):
     secure = kinds.MeanFactory(kinds.SecureSumFactory(100.0))
     with pytest.raises(fo.InputError, match="control variates"):
         run(HONEST, keys, aggregator=secure, engine="tff")
-    with pytest.raises(fo.InputError, match=r"BatchNorm.*use a weighted factory"):
+    with pytest.raises(fo.InputError, match=r"BatchNorm.*clipping=False"):
         run(HONEST, ROUND, normalized_model, aggregator=kinds.SecureSumFactory(9.0), engine="tff")
 
 

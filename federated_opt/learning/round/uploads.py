@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from federated_opt.aggregators import Aggregator, robust
-from federated_opt.aggregators.routes import Refusal, Route, Routes, routes_of
+from federated_opt.aggregators.routes import FEWEST_FOR_A_MEDIAN, Refusal, Route, Routes, routes_of
 from federated_opt.algorithms.base import Algorithm, defines
 from federated_opt.core.errors import InputError, listing
 from federated_opt.core.round_part import Nest, Weights, count_bytes
@@ -107,7 +107,7 @@ class Uploads:
 
     def row(self, upload: Upload) -> Upload | tuple[()]:
         """Returns a client's row in its cohort's stack, which is empty if none is needed."""
-        row = self.on_routes(upload, Route.STACK, Route.MEDIAN)
+        row = self.on_routes(upload, Route.STACK, Route.MEDIAN, Route.PADDED_MEDIAN)
         return row if row.items else ()
 
     def combined(
@@ -123,8 +123,10 @@ class Uploads:
             rows = tf.nest.map_structure(lambda t: tf.boolean_mask(t, reported), item)
             if self._route(name) is Route.STACK:
                 items[name] = hooks.floats_as(tf.float64, rows)
-            else:
-                items[name] = tf.nest.map_structure(lambda t: robust.median(_as_float64(t)), rows)
+                continue
+            if self._route(name) is Route.PADDED_MEDIAN:
+                rows = tf.nest.map_structure(_padded, rows)
+            items[name] = tf.nest.map_structure(lambda t: robust.median(_as_float64(t)), rows)
         return items
 
     def process_specs(self) -> dict[str, ProcessState]:
@@ -151,6 +153,11 @@ def bytes_of(upload: Upload, message_bytes: tf.Tensor | float) -> tf.Tensor:
     """Returns an upload's size, given its message's. The two counts are too small to matter."""
     others = [item for name, item in upload.items.items() if name != UPDATE]
     return _as_float64(message_bytes) + count_bytes(others)
+
+
+def _padded(rows: tf.Tensor) -> tf.Tensor:
+    missing = tf.maximum(FEWEST_FOR_A_MEDIAN - tf.shape(rows)[0], 0)
+    return tf.concat([rows, tf.zeros([missing, *rows.shape[1:]], rows.dtype)], 0)
 
 
 def _as_float64(tensor: tf.Tensor | float) -> tf.Tensor:

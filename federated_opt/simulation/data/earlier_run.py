@@ -75,6 +75,16 @@ def report_unknown_rows(folder: Path, data: settings.Data) -> None:
     log.warning("%s. This data differs from its own, and is taken to share no rows with it.", start)
 
 
+def refuse_other_form(source: Examples, folder: Path) -> None:
+    """A table's rows cannot be recognized in arrays, nor the other way round."""
+    if (source.table_rows is not None) != ("features" in _summary(folder)["preprocessing"]):
+        raise InputError(
+            f"Of this data and that of the run in `model.weights`, {folder}, only one is a table, "
+            "so the rows that were trained on cannot be recognized. Give both in one form or, if "
+            'those weights never saw this data, set model.origin = "public".'
+        )
+
+
 def encoded_alike(source: Examples, folder: Path) -> Examples:
     """Returns a table with the encoding of the run in a folder."""
     summary = _summary(folder)

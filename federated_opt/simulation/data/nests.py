@@ -177,6 +177,8 @@ def _as_array(name: str, value: Any) -> Any:
         array = np.asarray(value)
     except ValueError:  # NumPy refuses rows of several lengths.
         return _from_rows(name, value)
+    if name.startswith("y") and array.dtype.kind in "OU" and array.ndim:
+        _refuse_missing_words(name, np.asarray(value, object))
     if array.dtype != object or not array.ndim or not array.size:
         return array
     if array.ndim == 1 and np.ndim(array[0]):
@@ -188,6 +190,17 @@ def _as_array(name: str, value: Any) -> Any:
         return array.astype(str if has_text else float)
     except (TypeError, ValueError) as error:
         raise InputError(f"`{name}` must hold numbers or text: {error}.") from error
+
+
+def _refuse_missing_words(name: str, cells: np.ndarray) -> None:
+    """As text, a missing label would become the class "nan" or "None"."""
+    import pandas as pd  # It is slow to import.
+
+    if len(places := np.argwhere(pd.isna(cells))) and any(isinstance(c, str) for c in cells.flat):
+        raise InputError(
+            f"`{name}` has NaN or None at {places[0].tolist()}, among words. Give that example a "
+            "label, or remove it."
+        )
 
 
 def _from_rows(name: str, rows: Any) -> Any:

@@ -46,8 +46,9 @@ class RowKeys(NamedTuple):
         return np.isin(keys_of(hashes), self.trained) | are_copies
 
     def shares_most_rows(self, earlier: "RowKeys") -> bool:
-        """Returns whether the earlier weights were trained on most of this run's training rows."""
-        return bool(np.isin(self.own, earlier.trained).mean() > 0.5)
+        """Returns whether most of the training rows of either are among the other's."""
+        shared = np.count_nonzero(np.isin(self.own, earlier.trained))
+        return 2 * shared > min(len(self.own), len(earlier.trained))
 
     def has_same_clients(self, other: "RowKeys") -> bool:
         """Returns whether two runs had the same clients with the same rows, in any order."""

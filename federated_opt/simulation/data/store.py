@@ -62,6 +62,8 @@ class DataStore:
                 earlier_run.encoded_alike(source, folder),
                 (sources.identity(data), folder),
             )
+            if origin is None:
+                earlier_run.refuse_other_form(source, folder)
             if key not in self.earlier:
                 self.earlier[key] = earlier_run.rows_of(folder, data, self._given)
             if (rows := self.earlier[key]) is None and origin is None:

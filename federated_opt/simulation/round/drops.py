@@ -53,8 +53,10 @@ def lost_clients(drops: Mapping[int, Drops], rows: Rows) -> list[int]:
     return []
 
 
-def describe(names: Sequence[str]) -> str:
-    """Returns the reason for which a run that lost these clients is no success."""
+def describe(names: Sequence[str]) -> str | None:
+    """Returns the reason for which a run that lost these clients, if any, is no success."""
+    if not names:
+        return None
     whose = "client" if len(names) == 1 else f"{len(names):,} clients:"
     return (
         f"updates were NaN or infinite in round after round, and were dropped, for {whose} "

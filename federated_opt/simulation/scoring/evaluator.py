@@ -64,7 +64,7 @@ class Evaluator:
         self._inputs = Inputs.of(feeding.scoring_rows(data.encoded, task.plan), x)
         self._units = tf.constant([data.encoded.target_mean, data.encoded.target_scale], tf.float32)
         self._latest: _Evaluation | None = None
-        self._trivial_figures = Cache(_ROW_SETS_KEPT)
+        self._trivial = Cache(_ROW_SETS_KEPT)  # The trivial predictor's outputs and figures.
         self._batch_size = _BATCH_SIZE
         if not graphs.are_rows_independent:
             # A loss may depend on the batch, so a client that trains in one is scored in one.
@@ -117,9 +117,16 @@ class Evaluator:
             for column, value in prefixed(name, self.trivial(rows)).items()
         }
 
-    def trivial(self, rows: np.ndarray) -> Figures:
-        """Returns the trivial predictor's figures on some rows, as far as they can be known."""
-        if not (constants := self._trivial_outputs):
+    def trivial(self, rows: np.ndarray, fitted_on: np.ndarray | None = None) -> Figures:
+        """Returns the trivial predictor's figures on some rows, as far as they can be known.
+
+        Args:
+            rows: The rows to score.
+            fitted_on: The rows whose mean or shares it gives. By default, all training rows.
+        """
+        key = None if fitted_on is None else fitted_on.tobytes()
+        train_rows = self._data.client_rows if fitted_on is None else fitted_on
+        if not (constants := self._trivial.get(key, lambda: self._trivial_outputs(train_rows))):
             return {}
 
         def score() -> Figures:
@@ -130,7 +137,7 @@ class Evaluator:
                 del figures["loss"]  # It may read the model itself, and not only its outputs.
             return figures
 
-        return self._trivial_figures.get(rows.tobytes(), score)
+        return self._trivial.get((key, rows.tobytes()), score)
 
     def _check_asked_metrics(self) -> None:
         data, metrics, readout = self._data, self._graphs.metrics, self._task.plan.readout
@@ -267,9 +274,8 @@ class Evaluator:
             is_counted &= readout.per_label(weights[rows] > 0).numpy().reshape(labels.shape)
         return labels, is_counted
 
-    @functools.cached_property
-    def _trivial_outputs(self) -> list[tf.Tensor]:
-        task, train_rows, mask = self._task, self._data.client_rows, ()
+    def _trivial_outputs(self, train_rows: np.ndarray) -> list[tf.Tensor]:
+        task, mask = self._task, ()
         if task.plan.readout is None:
             y = nests.take(self._inputs.arrays.y, train_rows)
             return trivial.from_targets(task, self._chosen, y)

@@ -70,7 +70,9 @@ class Simulation:
         outcome.tests.append(metric_names.of_set("test", figures))
         outcome.baselines.append(baseline)
         outcome.rows.append(trainer.data.held_out_hashes["validation"])
-        outcome.privacy = trainer.privacy(experiment.rounds)
+        # Another seed may deal out other clients, for which no epsilon holds.
+        if "reason" not in (outcome.privacy or {}):
+            outcome.privacy = trainer.privacy(experiment.rounds)
         if experiment.keep_weights == "best":
             outcome.kept_rounds.append(trainer.kept().round)
 

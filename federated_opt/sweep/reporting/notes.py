@@ -131,7 +131,9 @@ def _about_an_edge(
 def _about_privacy(ranking: Ranking) -> list[Note]:
     """Says what each private winner spent, or once what all of them did."""
     winners = list(ranking.winners.values())
-    texts = [verdicts.about_privacy(w.privacy) if w.privacy else "" for w in winners]
+    # The figures that are shown are those of the fresh seeds, if there are any.
+    spent = [ranking.repeats.get(w.name, w).privacy or w.privacy for w in winners]
+    texts = [verdicts.about_privacy(privacy) if privacy else "" for privacy in spent]
     if len(set(texts)) == 1 and texts[0]:
         return [Note(texts[0])]
     return [_about(ranking, w, text) for w, text in zip(winners, texts, strict=True) if text]
