@@ -60,7 +60,8 @@ def by_keras(name):
 def test_run_equals_keras(name, case, engine):
     initial, weights, train_losses, figures = by_keras(name)
     settings = {"rounds": ROUNDS, "data.clients": 1, "client.batch_size": TRAIN}
-    settings.update({"client.learning_rate": 0.1, **case.settings})
+    # A saturated model is far worse than the trivial predictor, in Keras as here.
+    settings.update({"client.learning_rate": 0.1, "divergence_factor": np.inf, **case.settings})
     result = fo.simulation.run(
         overrides=settings, engine=engine, data=halves(case.data), model=case.model
     )

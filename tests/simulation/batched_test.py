@@ -52,7 +52,8 @@ def assert_blocks_equal_threads(overrides, clients=CLIENTS, model=two_layers, **
         run(clients, {**PARTIAL, **overrides, "batched": batched}, model, **arguments)
         for batched in (True, False)
     )
-    assert threads.status == "completed"
+    assert threads.status == blocks.status and threads.rounds == len(threads.history) > 1
+    assert threads.status == "completed" or "were dropped" in threads.reason
     assert_close(blocks.weights, threads.weights, 2e-5)
     for ours, theirs in zip(blocks.history, threads.history, strict=True):
         ours["round_seconds"] = theirs["round_seconds"]
