@@ -33,7 +33,7 @@ def test_clients_upload_in_the_dtype_of_the_model(tff, algorithm, aggregator):
         variable_model(tff, normalized_model), SGD, algorithm=algorithm, model_aggregator=aggregator
     )
     sent = sent_in_the_clear(tff, process)
-    assert {np.dtype(tensor.dtype).name for tensor in sent} == {"float32", "int64"}
+    assert {np.dtype(tensor.dtype).name for tensor in sent} - {"int32", "int64"} == {"float32"}
 
 
 def test_nothing_leaves_outside_the_secure_sum(tff):

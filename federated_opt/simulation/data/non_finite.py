@@ -29,13 +29,13 @@ def describe(source: Examples, encoded: Encoded, row: int) -> str:
 
     clients = np.full(source.train_size, NO_OWNER) if source.clients is None else source.clients
     for set_name, owners in {"training": clients, **source.held_out}.items():
-        where = f"`{name}` has {value} at {[row, *place]} of the {set_name} set"
+        where = f"`{name}` has {value} at {[int(row), *place]} of the {set_name} set"
         if row < len(owners):
             break
         row -= len(owners)
     if owners[row] == NO_OWNER:
         return where
-    own = [np.count_nonzero(owners[:row] == owners[row]), *place]
+    own = [int(np.count_nonzero(owners[:row] == owners[row])), *place]
     return f"{where}, which is {own} of client {source.client_names[owners[row]]!r}"
 
 
