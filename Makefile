@@ -2,7 +2,7 @@
 PYTHON ?= python3.11
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
-CAN_ISOLATE := $(BIN)/python -I federated_opt/simulation/engines/launcher.py
+CAN_ISOLATE := $(BIN)/python -I federated_opt/engines/launcher.py
 export UV_PYTHON_DOWNLOADS := never
 
 .PHONY: setup run test lint docs benchmark pins

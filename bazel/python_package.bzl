@@ -1,7 +1,7 @@
 """The library of one Python package."""
 
 def python_package(name, visibility, deps = []):
-    """Declares the modules of this folder.
+    """Declares the modules of this folder and of those inside it.
 
     Args:
         name: The folder's name.
@@ -10,8 +10,8 @@ def python_package(name, visibility, deps = []):
     """
     native.py_library(
         name = name,
-        srcs = native.glob(["*.py"]),
-        data = native.glob(["*.jinja"], allow_empty = True) + ["BUILD"],
+        srcs = native.glob(["**/*.py"]),
+        data = native.glob(["**/*.jinja"], allow_empty = True) + ["BUILD"],
         visibility = visibility,
         deps = deps + ["//federated_opt:package"],
     )

@@ -14,7 +14,7 @@ py_library(
     name = "schedules",
     srcs = ["schedules.py"],
     visibility = [
-        "//federated_opt/simulation:__subpackages__",
+        "//federated_opt/experiment:__pkg__",
         "//federated_opt/toolkit:__pkg__",
     ],
     deps = ["//federated_opt/core"],

@@ -16,7 +16,7 @@ import federated_opt as fo
 from federated_opt.core import protocol
 from federated_opt.core.rule import RULES
 from federated_opt.core.wrapper import WRAPPERS
-from federated_opt.simulation.engines import isolation
+from federated_opt.engines import isolation
 from tests import helpers
 
 hypothesis.settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None)

@@ -16,7 +16,7 @@ from absl import flags
 from absl.testing import flagsaver
 
 import federated_opt as fo
-from federated_opt.simulation.experiment import experiment_file
+from federated_opt.experiment import experiment_file
 from federated_opt.sweep.planning import plan
 from tests.helpers import ROOT, read_csv
 

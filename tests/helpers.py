@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from federated_opt.simulation.engines import isolation
+from federated_opt.engines import isolation
 
 ROOT = Path(__file__).parent.parent
 FEDOPT = [sys.executable, "-m", "federated_opt"]

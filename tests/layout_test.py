@@ -13,7 +13,7 @@ import federated_opt as fo
 from tests.helpers import ROOT
 
 PACKAGE = ROOT / "federated_opt"
-BUILD_FILES = sorted(path for path in PACKAGE.rglob("BUILD") if path.parent != PACKAGE)
+BUILD_FILES = sorted(PACKAGE.glob("*/BUILD"))
 
 
 def imports_of(path):
@@ -27,10 +27,8 @@ def imports_of(path):
 def target_of(module):
     if module.startswith("federated_opt.schedules"):
         return "//federated_opt:schedules"
-    folder = Path(*module.split("."))
-    while not (ROOT / folder).is_dir():
-        folder = folder.parent
-    return f"//{folder}"
+    folder = Path(*module.split(".")[:2])
+    return f"//{folder}" if (ROOT / folder).is_dir() else "//federated_opt"
 
 
 def label_of(build_file):
@@ -43,26 +41,21 @@ def declared(build_file, attribute):
 
 
 def test_every_package_has_a_build_file():
-    packages = {path.parent for path in PACKAGE.rglob("__init__.py")}
-    assert packages - {PACKAGE} == {path.parent for path in BUILD_FILES}
+    packages = {path.parent for path in PACKAGE.glob("*/__init__.py")}
+    assert packages == {path.parent for path in BUILD_FILES}
 
 
 @pytest.mark.parametrize("build_file", BUILD_FILES, ids=label_of)
 def test_deps_are_what_the_code_imports(build_file):
-    modules = [name for path in build_file.parent.glob("*.py") for name in imports_of(path)]
+    modules = [name for path in build_file.parent.rglob("*.py") for name in imports_of(path)]
     targets = {target_of(name) for name in modules if name.startswith("federated_opt")}
     assert targets - {label_of(build_file), "//federated_opt"} == set(declared(build_file, "deps"))
 
 
 def test_visibility_allows_no_cycle():
-    def sees(pattern, label):
-        folder, reach = pattern.split(":")
-        return label == folder or (reach == "__subpackages__" and label.startswith(f"{folder}/"))
-
-    labels = [label_of(path) for path in BUILD_FILES]
     importers = {
-        label: {o for o in labels for p in declared(path, "visibility") if sees(p, o)} - {label}
-        for label, path in zip(labels, BUILD_FILES, strict=True)
+        label_of(path): {entry.removesuffix(":__pkg__") for entry in declared(path, "visibility")}
+        for path in BUILD_FILES
     }
     assert list(graphlib.TopologicalSorter(importers).static_order())[-1] == "//federated_opt/core"
 

@@ -1,6 +1,6 @@
 """Writes algorithms.md from the classes' declarations and docstrings."""
 
-from federated_opt.simulation import catalog
+from federated_opt.cli import catalog
 
 _INTRODUCTION = """\
 # Algorithms and aggregators

@@ -4,10 +4,11 @@ python_package(
     name = "algorithms",
     visibility = [
         "//federated_opt:__pkg__",
-        "//federated_opt/cli:__pkg__",
-        "//federated_opt/learning:__subpackages__",
-        "//federated_opt/simulation:__subpackages__",
-        "//federated_opt/sweep:__subpackages__",
+        "//federated_opt/experiment:__pkg__",
+        "//federated_opt/learning:__pkg__",
+        "//federated_opt/rounds:__pkg__",
+        "//federated_opt/simulation:__pkg__",
+        "//federated_opt/sweep:__pkg__",
         "//federated_opt/testing:__pkg__",
     ],
     deps = [

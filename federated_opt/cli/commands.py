@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from federated_opt.cli import default_folders
 from federated_opt.core.errors import InputError
+from federated_opt.experiment import experiment_file, metric_names, settings, verdicts
 from federated_opt.simulation import process
-from federated_opt.simulation.experiment import experiment_file, metric_names, settings, verdicts
 
 if TYPE_CHECKING:
     from federated_opt.simulation.api import RunResult
@@ -112,8 +112,8 @@ def optimizers(arguments: argparse.Namespace) -> int:
     """`fedopt optimizers`."""
     process.tune_for_command()
     from federated_opt.core.wrapper import WRAPPERS
+    from federated_opt.experiment import lookup
     from federated_opt.optimizers import catalog
-    from federated_opt.simulation import lookup
 
     rules = catalog.list_optimizers()
     rules.update({rule.name: catalog.describe(rule) for rule in lookup.algorithms_by_server_rule()})
@@ -134,7 +134,7 @@ def optimizers(arguments: argparse.Namespace) -> int:
 def algorithms(arguments: argparse.Namespace) -> int:
     """`fedopt algorithms`."""
     process.tune_for_command()
-    from federated_opt.simulation import catalog
+    from federated_opt.cli import catalog
 
     for table, methods in catalog.list_methods().items():
         print(f"For {table}.name:\n")

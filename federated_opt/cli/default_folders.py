@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from federated_opt.simulation.experiment import experiment_file
+from federated_opt.experiment import experiment_file
 from federated_opt.sweep.planning.dimensions import FREE_KEYS
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import federated_opt
 from federated_opt.cli import commands
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.experiment import user_code
+from federated_opt.experiment import user_code
 
 _EPILOG = "Exit status: 0 done, 1 failed or diverged, 2 bad input, 130 interrupted."
 

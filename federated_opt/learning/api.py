@@ -14,10 +14,10 @@ from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.learning import role_warnings, tff_aggregator
-from federated_opt.learning.round import faults
-from federated_opt.learning.round.client_optimizer import ClientOptimizer
-from federated_opt.learning.round.definition import Round, sides
 from federated_opt.optimizers.sgdm import build_sgdm
+from federated_opt.rounds import faults
+from federated_opt.rounds.client_optimizer import ClientOptimizer
+from federated_opt.rounds.definition import Round, sides
 
 if TYPE_CHECKING:
     from federated_opt.learning.computations import Computations

@@ -13,10 +13,10 @@ from federated_opt.core.round_part import Nest
 from federated_opt.learning import process_state, tff_graphs, tff_tasks
 from federated_opt.learning.dataset_batches import DatasetBatches
 from federated_opt.learning.federated_round import Ended, FederatedRound
-from federated_opt.learning.round.definition import Round
-from federated_opt.learning.round.graphs import specs_of
-from federated_opt.learning.round.state import ClientState
 from federated_opt.learning.tff_tasks import TffTask
+from federated_opt.rounds.definition import Round
+from federated_opt.rounds.graphs import specs_of
+from federated_opt.rounds.state import ClientState
 
 
 class Computations:

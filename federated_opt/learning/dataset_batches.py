@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
-from federated_opt.learning.round.batches import Place
-from federated_opt.learning.round.task import Batch
+from federated_opt.rounds.batches import Place
+from federated_opt.rounds.task import Batch
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,21 +7,21 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from federated_opt.core.round_part import Nest
-from federated_opt.learning.round.batches import Batches
-from federated_opt.learning.round.client_work import ClientWork
-from federated_opt.learning.round.definition import Start
-from federated_opt.learning.round.graphs import specs_of
-from federated_opt.learning.round.server_work import ServerWork
-from federated_opt.learning.round.state import (
+from federated_opt.learning.tff_graphs import Computation, Placed
+from federated_opt.learning.tff_uploads import Carrier, Received
+from federated_opt.rounds.batches import Batches
+from federated_opt.rounds.client import ClientWork
+from federated_opt.rounds.definition import Start
+from federated_opt.rounds.graphs import specs_of
+from federated_opt.rounds.server import ServerWork
+from federated_opt.rounds.state import (
     Broadcast,
     ClientResult,
     ClientState,
     ProcessState,
     ServerState,
 )
-from federated_opt.learning.round.task import Task
-from federated_opt.learning.tff_graphs import Computation, Placed
-from federated_opt.learning.tff_uploads import Carrier, Received
+from federated_opt.rounds.task import Task
 
 
 class AtServer(NamedTuple):

@@ -10,8 +10,8 @@ import tensorflow_federated as tff
 
 from federated_opt.core.round_part import Nest
 from federated_opt.learning.federated_round import AtServer
-from federated_opt.learning.round.definition import Round, Start
-from federated_opt.learning.round.state import ByPart, ServerState
+from federated_opt.rounds.definition import Round, Start
+from federated_opt.rounds.state import ByPart, ServerState
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from federated_opt.core.declarations import bind
 from federated_opt.core.layers import Split
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.rule_optimizer import RuleOptimizer
-from federated_opt.learning.round.client_optimizer import ClientOptimizer
+from federated_opt.rounds.client_optimizer import ClientOptimizer
 
 
 def for_clients(

@@ -15,7 +15,7 @@ from federated_opt.core import protocol
 from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Nest, Weights
 from federated_opt.learning import tff_processes
-from federated_opt.learning.round import hooks
+from federated_opt.rounds import hooks
 
 # TFF's compression leaves small tensors as they are, so one of these is large.
 _ANY_MODEL = tf.TensorSpec([3]), tf.TensorSpec([256, 256])

@@ -18,8 +18,8 @@ import tensorflow_federated as tff
 
 from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Nest
-from federated_opt.learning.round.graphs import FlatFunction, operation_types, specs_of
-from federated_opt.learning.round.state import zeros
+from federated_opt.rounds.graphs import FlatFunction, operation_types, specs_of
+from federated_opt.rounds.state import zeros
 
 
 @dataclasses.dataclass(frozen=True)

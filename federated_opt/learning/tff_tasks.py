@@ -9,9 +9,9 @@ import tensorflow_federated as tff
 
 from federated_opt.core.errors import InputError, log
 from federated_opt.core.round_part import Nest
-from federated_opt.learning.round import model_state
-from federated_opt.learning.round.task import Batch, Gradient
-from federated_opt.learning.round.variable_task import VariableTask, assign, read
+from federated_opt.rounds import model_state
+from federated_opt.rounds.task import Batch, Gradient
+from federated_opt.rounds.variable_task import VariableTask, assign, read
 
 
 class TffTask(VariableTask):

@@ -12,12 +12,12 @@ from federated_opt.aggregators import Aggregator
 from federated_opt.aggregators.routes import Route
 from federated_opt.core.round_part import Nest
 from federated_opt.learning import tff_processes
-from federated_opt.learning.round import hooks
-from federated_opt.learning.round.graphs import stacked_specs_of
-from federated_opt.learning.round.state import Counts, ProcessState, Upload, add_totals
-from federated_opt.learning.round.uploads import UPDATE, Uploads
 from federated_opt.learning.tff_aggregator import TffAggregator
 from federated_opt.learning.tff_graphs import Placed
+from federated_opt.rounds import hooks
+from federated_opt.rounds.graphs import stacked_specs_of
+from federated_opt.rounds.state import Counts, ProcessState, Upload, add_totals
+from federated_opt.rounds.uploads import UPDATE, Uploads
 
 _COUNT_BITS = 32
 

@@ -5,10 +5,8 @@ python_package(
     visibility = [
         "//federated_opt:__pkg__",
         "//federated_opt/cli:__pkg__",
+        "//federated_opt/experiment:__pkg__",
         "//federated_opt/learning:__pkg__",
-        "//federated_opt/simulation:__subpackages__",
-        "//federated_opt/sweep:__subpackages__",
-        "//federated_opt/testing:__pkg__",
     ],
     deps = [
         "//federated_opt/core",

@@ -15,18 +15,20 @@ from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm
 from federated_opt.core.errors import InputError, log
 from federated_opt.core.protocol import Optimizer
+from federated_opt.data import splitting
+from federated_opt.experiment import experiment_file, metric_names, own_code, settings, user_code
+from federated_opt.experiment.given import Given
 from federated_opt.migrations import older_settings
-from federated_opt.simulation import client_workers, cluster, own_code, personal, progress_bars
-from federated_opt.simulation.data import splitting
-from federated_opt.simulation.experiment import experiment_file, metric_names, settings, user_code
-from federated_opt.simulation.given import Given
+from federated_opt.simulation import progress_bars
+from federated_opt.simulation.personal import personal
+from federated_opt.simulation.progress import Row
+from federated_opt.simulation.remote import client_workers, cluster
 from federated_opt.simulation.resources import Resources
-from federated_opt.simulation.round.progress import Row
 from federated_opt.simulation.storage import checkpoints, code_copies, run_folder
-from federated_opt.simulation.tasks.private_weights import PrivateWeights
-from federated_opt.simulation.tasks.task_plan import LossSource
 from federated_opt.simulation.trained import model_record
 from federated_opt.simulation.trainer import Trainer
+from federated_opt.tasks.private_weights import PrivateWeights
+from federated_opt.tasks.task_plan import LossSource
 
 
 @dataclasses.dataclass(frozen=True)

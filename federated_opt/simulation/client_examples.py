@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from federated_opt.core.errors import log
-from federated_opt.simulation.data import nests, splitting
-from federated_opt.simulation.data.examples import NO_OWNER, Encoded
-from federated_opt.simulation.experiment import experiment_file, names, settings, user_code
-from federated_opt.simulation.given import Given
+from federated_opt.data import nests, splitting
+from federated_opt.data.examples import NO_OWNER, Encoded
+from federated_opt.experiment import experiment_file, names, settings, user_code
+from federated_opt.experiment.given import Given
 from federated_opt.simulation.resources import Resources
 
 _SETS = ("train", "validation", "test")

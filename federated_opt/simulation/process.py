@@ -92,7 +92,7 @@ def set_closed_tff_context() -> None:
     from federated_opt.core import protocol
 
     tff = protocol.require_tff("`set_closed_tff_context`")
-    from federated_opt.simulation.engines import isolation, tff_worker
+    from federated_opt.engines import isolation, tff_worker
 
     isolation.check()
     _default_worker.close()
@@ -109,7 +109,7 @@ def own_tff_worker() -> Iterator[None]:
         if protocol.HAS_TFF:
             import joblib
 
-            from federated_opt.simulation.engines import tff_worker
+            from federated_opt.engines import tff_worker
 
             context = stack.enter_context(tff_worker.execution_context(joblib.cpu_count()))
             protocol.require_tff("A pipeline").framework.set_default_context(context)

@@ -8,24 +8,18 @@ from collections.abc import Callable
 import joblib
 
 from federated_opt.core.cache import Cache
-from federated_opt.learning.round.task import Inputs
-from federated_opt.simulation.data.examples import FederatedData
-from federated_opt.simulation.data.store import DataStore
-from federated_opt.simulation.engines.engine import Host
-from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.given import Given
-from federated_opt.simulation.round import cohorts
+from federated_opt.data.examples import FederatedData
+from federated_opt.data.sources.store import DataStore
+from federated_opt.engines import cohorts
+from federated_opt.engines.base import Host
+from federated_opt.experiment import settings
+from federated_opt.experiment.given import Given
+from federated_opt.rounds.task import Inputs
 from federated_opt.simulation.scoring.batch_scores import ScoringGraphs
 from federated_opt.simulation.scoring.evaluator import Evaluator
-from federated_opt.simulation.tasks import (
-    data_checks,
-    feeding,
-    global_seeds,
-    implied_settings,
-    models,
-)
-from federated_opt.simulation.tasks.data_shape import DataShape
-from federated_opt.simulation.tasks.task_pool import TaskPool
+from federated_opt.tasks import data_checks, feeding, global_seeds, implied_settings, models
+from federated_opt.tasks.data_shape import DataShape
+from federated_opt.tasks.task_pool import TaskPool
 
 _MODELS_KEPT = 8
 

@@ -8,22 +8,22 @@ import tensorflow as tf
 
 from federated_opt.aggregators import Mean
 from federated_opt.algorithms import FedAvg
-from federated_opt.core import randomness
+from federated_opt.core import randomness, seeds
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.protocol import Optimizer
-from federated_opt.learning.round import hooks
-from federated_opt.learning.round.batches import ClientData
-from federated_opt.learning.round.client_optimizer import ClientOptimizer, zeros_of
-from federated_opt.learning.round.definition import Round, sides
-from federated_opt.learning.round.state import Broadcast, ClientState
-from federated_opt.simulation.data import arrays, labels, nests
-from federated_opt.simulation.data.examples import Encoded
-from federated_opt.simulation.experiment import names, seeds, settings
-from federated_opt.simulation.round import cohorts
-from federated_opt.simulation.tasks import feeding, global_seeds, implied_settings, keras_losses
-from federated_opt.simulation.tasks.data_shape import DataShape
-from federated_opt.simulation.tasks.keras_task import KerasTask
-from federated_opt.simulation.tasks.model_call import ModelCall
+from federated_opt.data import arrays, labels, nests
+from federated_opt.data.examples import Encoded
+from federated_opt.engines import cohorts
+from federated_opt.experiment import names, settings
+from federated_opt.rounds import hooks
+from federated_opt.rounds.batches import ClientData
+from federated_opt.rounds.client_optimizer import ClientOptimizer, zeros_of
+from federated_opt.rounds.definition import Round, sides
+from federated_opt.rounds.state import Broadcast, ClientState
+from federated_opt.tasks import feeding, global_seeds, implied_settings, keras_losses
+from federated_opt.tasks.data_shape import DataShape
+from federated_opt.tasks.keras_task import KerasTask
+from federated_opt.tasks.model_call import ModelCall
 
 
 @dataclasses.dataclass(frozen=True)

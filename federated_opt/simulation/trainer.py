@@ -9,34 +9,29 @@ from typing import Any
 
 import numpy as np
 
+from federated_opt import engines
 from federated_opt.aggregators import DP
 from federated_opt.core.errors import InputError, log
 from federated_opt.core.round_part import Weights, count_bytes
+from federated_opt.engines import memory_limits
+from federated_opt.engines.base import Cohort, Engine, PendingRound, RoundResult
+from federated_opt.engines.local import LocalEngine
+from federated_opt.engines.ray import RayEngine, Workers
+from federated_opt.experiment import builders, descriptions, metric_names, settings
+from federated_opt.experiment.builders import Method
+from federated_opt.experiment.given import Given
 from federated_opt.learning import role_warnings
-from federated_opt.learning.round import faults
-from federated_opt.learning.round.client_optimizer import ClientOptimizer, zeros_of
-from federated_opt.learning.round.definition import Round, sides
-from federated_opt.learning.round.state import ClientState, Measured
-from federated_opt.simulation import (
-    builders,
-    engines,
-    judge,
-    memory_limits,
-    personal,
-    spent_privacy,
-)
-from federated_opt.simulation.builders import Method
-from federated_opt.simulation.divergence import Yardsticks
-from federated_opt.simulation.engines.engine import Cohort, Engine, PendingRound, RoundResult
-from federated_opt.simulation.engines.local_engine import LocalEngine
-from federated_opt.simulation.engines.ray_engine import RayEngine, Workers
-from federated_opt.simulation.experiment import metric_names, settings
-from federated_opt.simulation.given import Given
+from federated_opt.rounds import faults, noise_check
+from federated_opt.rounds.client_optimizer import ClientOptimizer, zeros_of
+from federated_opt.rounds.definition import Round, sides
+from federated_opt.rounds.state import ClientState, Measured
+from federated_opt.simulation.judging import judge, spent_privacy
+from federated_opt.simulation.judging.divergence import Yardsticks
+from federated_opt.simulation.personal import personal
+from federated_opt.simulation.progress import Best, ClientStore, Progress, Row
 from federated_opt.simulation.resources import Resources
-from federated_opt.simulation.round import descriptions, noise_check
-from federated_opt.simulation.round.progress import Best, ClientStore, Progress, Row
 from federated_opt.simulation.scoring.evaluator import ScoredWeights
-from federated_opt.simulation.tasks import model_call, models
+from federated_opt.tasks import model_call, models
 
 _SAMPLE = 256
 _NO_CLIENTS = Measured(*np.zeros((len(Measured._fields), 0)))

@@ -14,13 +14,13 @@ import pandas as pd
 from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm
 from federated_opt.core.errors import InputError, check_names, log
+from federated_opt.data import splitting
+from federated_opt.data.examples import FederatedData
+from federated_opt.experiment import experiment_file, metric_names, names, own_code, user_code
+from federated_opt.experiment.given import Given
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.migrations import older_settings
-from federated_opt.simulation import cluster, own_code
-from federated_opt.simulation.data import splitting
-from federated_opt.simulation.data.examples import FederatedData
-from federated_opt.simulation.experiment import experiment_file, metric_names, names, user_code
-from federated_opt.simulation.experiment.metric_names import Metric
-from federated_opt.simulation.given import Given
+from federated_opt.simulation.remote import cluster
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.scoring.evaluator import Evaluator
 from federated_opt.simulation.storage import files

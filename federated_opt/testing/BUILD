@@ -7,8 +7,8 @@ python_package(
         "//federated_opt/aggregators",
         "//federated_opt/algorithms",
         "//federated_opt/core",
+        "//federated_opt/engines",
+        "//federated_opt/experiment",
         "//federated_opt/simulation",
-        "//federated_opt/simulation/engines",
-        "//federated_opt/simulation/experiment",
     ],
 )

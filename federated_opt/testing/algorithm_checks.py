@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from federated_opt import engines
 from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm
-from federated_opt.simulation import api, engines
-from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.given import Given
+from federated_opt.experiment import settings
+from federated_opt.experiment.given import Given
+from federated_opt.simulation import api
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.trainer import Trainer
 from federated_opt.testing import checklist

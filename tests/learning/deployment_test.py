@@ -7,7 +7,7 @@ import tensorflow as tf
 import federated_opt as fo
 from tests.helpers import assert_close
 from tests.learning.process_test import SGD, functional_model, kernel, train, variable_model
-from tests.simulation.uploads_test import normalized_model
+from tests.rounds.uploads_test import normalized_model
 
 pytestmark = pytest.mark.tff
 

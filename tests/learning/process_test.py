@@ -9,9 +9,9 @@ import pytest
 import tensorflow as tf
 
 import federated_opt as fo
+from tests import numpy_rounds, problems
 from tests.helpers import assert_close
-from tests.simulation import numpy_rounds, problems
-from tests.simulation.problems import cohorts_of, layers, regression_clients, run
+from tests.problems import cohorts_of, layers, regression_clients, run
 
 pytestmark = pytest.mark.tff
 

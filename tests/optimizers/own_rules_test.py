@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import federated_opt as fo
 from tests.helpers import ROOT, assert_close, descend, random_tensors
-from tests.simulation.problems import local_sgd, regression_clients, run
+from tests.problems import local_sgd, regression_clients, run
 
 
 def rule_with(step, name="mine", **attributes):

@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 import federated_opt as fo
+from tests import problems
 from tests.helpers import assert_identical
-from tests.simulation import problems
-from tests.simulation.problems import regression_clients, run
+from tests.problems import regression_clients, run
 
 
 class Glitch(fo.Algorithm):

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import federated_opt as fo
-from federated_opt.simulation.data.store import DataStore
-from federated_opt.simulation.experiment import settings
+from federated_opt.data.sources.store import DataStore
+from federated_opt.experiment import settings
 from tests.helpers import ROOT
 
 RNG = np.random.default_rng(0)

@@ -9,9 +9,9 @@ from sklearn import dummy, metrics
 from sklearn.utils import class_weight
 
 import federated_opt as fo
-from federated_opt.simulation.experiment import verdicts
+from federated_opt.experiment import verdicts
 from tests.helpers import assert_close, assert_identical, read_csv, read_weights
-from tests.simulation.keras_models import CASES, TOKEN_TAGS, keras, layers, sparse, stack
+from tests.tasks.keras_models import CASES, TOKEN_TAGS, keras, layers, sparse, stack
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(1500, 3)).astype("f")

@@ -7,9 +7,9 @@ import pytest
 import tensorflow as tf
 
 import federated_opt as fo
+from tests import numpy_rounds, problems
 from tests.helpers import assert_close, assert_identical, read_csv
-from tests.simulation import numpy_rounds, problems
-from tests.simulation.problems import both_engines, cohorts_of, layers, regression_clients, run
+from tests.problems import both_engines, cohorts_of, layers, regression_clients, run
 
 CLIENTS = regression_clients([6, 11, 14, 21])
 HELD_OUT = {"data.test_fraction": 0.3, "rounds": 3}

@@ -13,7 +13,7 @@ import federated_opt as fo
 from federated_opt import cli
 from federated_opt.simulation.storage import files
 from tests.helpers import ROOT, assert_close, snapshot
-from tests.simulation.keras_models import CASES, CLASS, X, keras, layers, stack
+from tests.tasks.keras_models import CASES, CLASS, X, keras, layers, stack
 
 rng = np.random.default_rng(0)
 TABLE = pd.DataFrame(

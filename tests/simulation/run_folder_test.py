@@ -10,8 +10,8 @@ import tensorflow as tf
 
 import federated_opt as fo
 from federated_opt.simulation.storage import run_folder
+from tests import problems
 from tests.helpers import ROOT, assert_close, assert_identical, read_csv, read_weights, snapshot
-from tests.simulation import problems
 
 TABLES = {
     "rounds": 4,

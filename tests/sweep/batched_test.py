@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import federated_opt as fo
-from federated_opt.simulation.engines import local_engine
+from federated_opt.engines import local
 from tests import helpers
 
 RATES = {"client.learning_rate": [0.01, 0.03, 0.1, 0.3], "server.learning_rate": [0.5, 1, 2, 1e30]}
@@ -22,10 +22,10 @@ GRID = {
 @pytest.fixture(scope="module")
 def batch(tmp_path_factory):
     """The sweep, and the most trials that shared a round."""
-    run_together, sizes = local_engine.run_together, []
+    run_together, sizes = local.run_together, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            local_engine, "run_together", lambda r: (sizes.append(len(r)), run_together(r))
+            local, "run_together", lambda r: (sizes.append(len(r)), run_together(r))
         )
         return fo.sweep.run(GRID, out=tmp_path_factory.mktemp("batch")), max(sizes)
 

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import federated_opt as fo
-from federated_opt.simulation.experiment import experiment_file
+from federated_opt.experiment import experiment_file
 from federated_opt.sweep.execution import trial_runner
 from federated_opt.sweep.planning import plan
 from federated_opt.sweep.reporting import notes

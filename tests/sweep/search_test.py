@@ -11,11 +11,10 @@ import tensorflow as tf
 import tomli_w
 
 import federated_opt as fo
-from federated_opt.simulation.experiment import experiment_file
+from federated_opt.experiment import experiment_file
 from federated_opt.sweep.planning import plan
-from tests import helpers
+from tests import helpers, problems
 from tests.helpers import ROOT, read_csv, snapshot
-from tests.simulation import problems
 from tests.sweep.grids import GRID, sweep
 
 RATES = {"low": 0.01, "high": 1.0, "log": True}

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
-from federated_opt.learning.round.graphs import FlatFunction, specs_of
-from federated_opt.learning.round.task import Batch, Rows
-from federated_opt.simulation.experiment import settings
+from federated_opt.experiment import settings
+from federated_opt.rounds.graphs import FlatFunction, specs_of
+from federated_opt.rounds.task import Batch, Rows
 from federated_opt.simulation.scoring.metrics import Metrics
-from federated_opt.simulation.tasks import feeding, model_call, objectives
-from federated_opt.simulation.tasks.keras_task import KerasTask
-from federated_opt.simulation.tasks.task_pool import TaskPool
+from federated_opt.tasks import feeding, model_call, objectives
+from federated_opt.tasks.keras_task import KerasTask
+from federated_opt.tasks.task_pool import TaskPool
 
 
 class BatchScores(NamedTuple):

@@ -13,17 +13,17 @@ import tensorflow as tf
 from federated_opt.core.cache import Cache
 from federated_opt.core.errors import log
 from federated_opt.core.round_part import Nest
-from federated_opt.learning.round.graphs import FlatFunction
-from federated_opt.learning.round.task import Inputs
-from federated_opt.simulation.data import limits, nests
-from federated_opt.simulation.data.examples import NO_OWNER, FederatedData
-from federated_opt.simulation.experiment import metric_names, settings
+from federated_opt.data import limits, nests
+from federated_opt.data.examples import NO_OWNER, FederatedData
+from federated_opt.experiment import metric_names, settings
+from federated_opt.rounds.graphs import FlatFunction
+from federated_opt.rounds.task import Inputs
 from federated_opt.simulation.scoring import trivial
 from federated_opt.simulation.scoring.batch_scores import BatchScores, ScoringGraphs
 from federated_opt.simulation.scoring.metrics import Predictions
-from federated_opt.simulation.tasks import feeding, model_call
-from federated_opt.simulation.tasks.readout import VALUES, Readout
-from federated_opt.simulation.tasks.task_plan import LossSource
+from federated_opt.tasks import feeding, model_call
+from federated_opt.tasks.readout import VALUES, Readout
+from federated_opt.tasks.task_plan import LossSource
 
 Figures = dict[str, float]
 # One model's weights, or a function from a client to its own.

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from federated_opt.core.errors import InputError, log
-from federated_opt.simulation.experiment import metric_names, settings
-from federated_opt.simulation.tasks import model_call
-from federated_opt.simulation.tasks.data_shape import DataShape
-from federated_opt.simulation.tasks.readout import MULTILABEL, VALUES
-from federated_opt.simulation.tasks.task_plan import TaskPlan
+from federated_opt.experiment import metric_names, settings
+from federated_opt.tasks import model_call
+from federated_opt.tasks.data_shape import DataShape
+from federated_opt.tasks.readout import MULTILABEL, VALUES
+from federated_opt.tasks.task_plan import TaskPlan
 
 _RANKING = ("auc", "pr_auc")
 # These metrics are means, or the root of one, so any number of clients is scored at once.

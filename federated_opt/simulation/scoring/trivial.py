@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
-from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.tasks import keras_losses, output_scale, task_plan
-from federated_opt.simulation.tasks.keras_task import KerasTask
-from federated_opt.simulation.tasks.readout import CLASSES, VALUES, Readout
+from federated_opt.experiment import settings
+from federated_opt.tasks import keras_losses, output_scale, task_plan
+from federated_opt.tasks.keras_task import KerasTask
+from federated_opt.tasks.readout import CLASSES, VALUES, Readout
 
 _SMALLEST = 1e-7  # Keeps the logit of a class that never occurs finite.
 

@@ -12,10 +12,10 @@ import tensorflow as tf
 
 from federated_opt.core import structures
 from federated_opt.core.errors import InputError
-from federated_opt.learning.round.state import ByPart, ClientState, ServerState
 from federated_opt.migrations import older_checkpoints
-from federated_opt.simulation.round.drops import Drops
-from federated_opt.simulation.round.progress import Best, Peak, Private, Progress
+from federated_opt.rounds.state import ByPart, ClientState, ServerState
+from federated_opt.simulation.judging.drops import Drops
+from federated_opt.simulation.progress import Best, Peak, Private, Progress
 from federated_opt.simulation.storage import files
 
 FORMAT_VERSION = 3

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from federated_opt.core.errors import log
-from federated_opt.simulation.experiment.code_record import CodeRecord
+from federated_opt.experiment.code_record import CodeRecord
 from federated_opt.simulation.storage import files
 
 FOLDER = "user_code"

@@ -13,13 +13,13 @@ import tensorflow as tf
 
 import federated_opt
 from federated_opt.core.errors import log
-from federated_opt.simulation.data import row_keys
-from federated_opt.simulation.data.examples import FederatedData
-from federated_opt.simulation.experiment import experiment_file, moves, names, settings
-from federated_opt.simulation.experiment.code_record import CodeRecord
-from federated_opt.simulation.round.progress import Progress, Row
+from federated_opt.data import row_keys
+from federated_opt.data.examples import FederatedData
+from federated_opt.experiment import experiment_file, moves, names, settings
+from federated_opt.experiment.code_record import CodeRecord
+from federated_opt.simulation.progress import Progress, Row
 from federated_opt.simulation.storage import checkpoints, code_copies, files
-from federated_opt.simulation.tasks import private_weights
+from federated_opt.tasks import private_weights
 
 CHECKPOINT = "checkpoint.npz"
 MODEL = "model.json"

@@ -7,14 +7,14 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from federated_opt.core.errors import InputError, check_names, listing, log
-from federated_opt.simulation.experiment import experiment_file, names, settings, user_code
+from federated_opt.experiment import experiment_file, names, settings, user_code
 from federated_opt.simulation.storage import checkpoints, code_copies, files, run_folder
-from federated_opt.simulation.tasks import global_seeds, models, private_weights, weights_file
-from federated_opt.simulation.tasks.model_call import ModelCall
-from federated_opt.simulation.tasks.private_weights import PrivateWeights
 from federated_opt.simulation.trained import model_record, older_folders
 from federated_opt.simulation.trained.model_record import ModelRecord
 from federated_opt.simulation.trained.trained_model import TrainedModel
+from federated_opt.tasks import global_seeds, models, private_weights, weights_file
+from federated_opt.tasks.model_call import ModelCall
+from federated_opt.tasks.private_weights import PrivateWeights
 
 _KEYS_FOR_NEW_INPUT = (
     *(f"data.{key}" for key in ("encoding", "decimal", "missing", "header", "sheet", "day_first")),

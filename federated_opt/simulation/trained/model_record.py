@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.simulation.data import nests
-from federated_opt.simulation.data.examples import FederatedData
-from federated_opt.simulation.data.nests import Nest, Padded
-from federated_opt.simulation.experiment import metric_names, names, settings
-from federated_opt.simulation.tasks import models
-from federated_opt.simulation.tasks.keras_task import KerasTask
-from federated_opt.simulation.tasks.model_call import ModelCall
-from federated_opt.simulation.tasks.readout import Readout
+from federated_opt.data import nests
+from federated_opt.data.examples import FederatedData
+from federated_opt.data.nests import Nest, Padded
+from federated_opt.experiment import metric_names, names, settings
+from federated_opt.tasks import models
+from federated_opt.tasks.keras_task import KerasTask
+from federated_opt.tasks.model_call import ModelCall
+from federated_opt.tasks.readout import Readout
 
 _SAMPLE = 8  # Rows on which a rebuilt model must agree.
 

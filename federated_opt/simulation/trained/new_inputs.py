@@ -11,20 +11,18 @@ import pandas as pd
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError, listing, log
-from federated_opt.simulation.data import (
-    array_files,
-    arrays,
+from federated_opt.data import arrays, nests
+from federated_opt.data.nests import Nest, Padded
+from federated_opt.data.sources import array_files, image_folders
+from federated_opt.data.tables import (
     cells,
     column_names,
-    image_folders,
-    nests,
     table_encoding,
     table_files,
     table_formats,
 )
-from federated_opt.simulation.data.nests import Nest, Padded
-from federated_opt.simulation.data.table_encoding import Feature
-from federated_opt.simulation.experiment import settings
+from federated_opt.data.tables.table_encoding import Feature
+from federated_opt.experiment import settings
 from federated_opt.simulation.trained.model_record import ModelRecord
 
 # What the loaders of these sources divide their pixels by.

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.tasks import models
-from federated_opt.simulation.tasks.model_call import ModelCall
-from federated_opt.simulation.tasks.readout import CLASSES, VALUES, Readout
+from federated_opt.experiment import settings
 from federated_opt.simulation.trained.model_record import ModelRecord
+from federated_opt.tasks import models
+from federated_opt.tasks.model_call import ModelCall
+from federated_opt.tasks.readout import CLASSES, VALUES, Readout
 
 
 def record(

@@ -11,15 +11,15 @@ import pandas as pd
 import tensorflow as tf
 
 from federated_opt.core.errors import log
-from federated_opt.simulation.data import examples, nests
-from federated_opt.simulation.data.nests import Nest, Padded
-from federated_opt.simulation.experiment import settings
-from federated_opt.simulation.tasks import compiled_metrics, model_call
-from federated_opt.simulation.tasks.model_call import ModelCall
-from federated_opt.simulation.tasks.readout import CLASSES, MULTILABEL, VALUES, Readout
+from federated_opt.data import examples, nests
+from federated_opt.data.nests import Nest, Padded
+from federated_opt.experiment import settings
 from federated_opt.simulation.trained import new_inputs
 from federated_opt.simulation.trained.model_record import ModelRecord
 from federated_opt.simulation.trained.new_inputs import InputReader
+from federated_opt.tasks import compiled_metrics, model_call
+from federated_opt.tasks.model_call import ModelCall
+from federated_opt.tasks.readout import CLASSES, MULTILABEL, VALUES, Readout
 
 _BATCH_SIZE = 256
 

@@ -4,8 +4,8 @@ import contextlib
 
 import tensorflow as tf
 
-from federated_opt.simulation.engines import local_engine
-from federated_opt.simulation.engines.engine import PendingRound
+from federated_opt.engines import local
+from federated_opt.engines.base import PendingRound
 from federated_opt.sweep.execution.trial_runner import (
     Answer,
     Observation,
@@ -29,7 +29,7 @@ def run(queue: TrialQueue, training: Training) -> None:
         while waiting:
             # A round that is left without a result runs by itself, and so only its own trial fails.
             with contextlib.suppress(tf.errors.InvalidArgumentError):
-                local_engine.run_together(list(waiting.values()))
+                local.run_together(list(waiting.values()))
             waiting = {
                 runner: pending
                 for runner in waiting

@@ -9,10 +9,9 @@ from typing import Any
 
 from federated_opt.core.errors import InputError, listing
 from federated_opt.core.protocol import Optimizer
-from federated_opt.simulation import builders
-from federated_opt.simulation.experiment import settings, user_code
-from federated_opt.simulation.experiment.metric_names import Metric
-from federated_opt.simulation.given import Given
+from federated_opt.experiment import builders, settings, user_code
+from federated_opt.experiment.given import Given
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.execution.trial_runner import SweepError
 from federated_opt.sweep.planning import pipelines
 from federated_opt.sweep.planning.dimensions import Sweep

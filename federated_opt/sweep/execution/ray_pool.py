@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from federated_opt.simulation import cluster, process
+from federated_opt.simulation import process
+from federated_opt.simulation.remote import cluster
 from federated_opt.sweep.results.outcomes import Outcome
 
 if TYPE_CHECKING:

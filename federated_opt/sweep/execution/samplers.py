@@ -7,7 +7,7 @@ import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from federated_opt.simulation.experiment.metric_names import Metric
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.planning.candidates import Candidate, Point
 from federated_opt.sweep.results import outcomes

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import optuna
 
-from federated_opt.simulation.experiment import seeds
-from federated_opt.simulation.experiment.metric_names import Metric
-from federated_opt.simulation.given import Given
+from federated_opt.core import seeds
+from federated_opt.experiment.given import Given
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.execution import samplers, stopping
 from federated_opt.sweep.execution.trial_runner import Observation
 from federated_opt.sweep.execution.turns import Share

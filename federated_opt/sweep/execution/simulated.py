@@ -7,10 +7,10 @@ import time
 from collections.abc import Generator
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.engines.engine import PendingRound
-from federated_opt.simulation.experiment import metric_names, settings
+from federated_opt.engines.base import PendingRound
+from federated_opt.experiment import metric_names, settings
+from federated_opt.simulation.progress import Row
 from federated_opt.simulation.resources import Resources
-from federated_opt.simulation.round.progress import Row
 from federated_opt.simulation.trainer import Trainer
 from federated_opt.sweep.results.outcomes import Outcome
 

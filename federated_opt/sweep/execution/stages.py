@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from federated_opt.simulation import cluster, progress_bars
+from federated_opt.simulation import progress_bars
+from federated_opt.simulation.remote import cluster
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.trainer import Trainer
 from federated_opt.sweep.execution import batched_pool, confirmation, local_pool, ray_pool

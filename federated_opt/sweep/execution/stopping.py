@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from federated_opt.simulation.experiment import experiment_file
-from federated_opt.simulation.experiment.metric_names import Metric
+from federated_opt.experiment import experiment_file
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.results.outcomes import Outcome
 
 Curve = Sequence[Sequence[float]]  # `[round, metric]` for each evaluation.

@@ -15,7 +15,7 @@ from scipy.spatial import distance
 from sklearn import exceptions, gaussian_process
 from sklearn.gaussian_process import kernels
 
-from federated_opt.simulation.experiment.metric_names import Metric
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.execution import stopping
 from federated_opt.sweep.planning.candidates import Candidate, Point
 from federated_opt.sweep.planning.dimensions import Choice, Dimension, Interval, as_param

@@ -6,11 +6,11 @@ from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.experiment import settings, user_code
+from federated_opt.experiment import settings, user_code
 from federated_opt.sweep.results.outcomes import Outcome
 
 if TYPE_CHECKING:
-    from federated_opt.simulation.engines.engine import PendingRound
+    from federated_opt.engines.base import PendingRound
 
 
 class SweepError(InputError):

@@ -14,9 +14,8 @@ from federated_opt.core.declarations import Declared, is_built_in, whole_number_
 from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.core.rule import RULES
 from federated_opt.core.wrapper import WRAPPERS
-from federated_opt.simulation import lookup
-from federated_opt.simulation.experiment import experiment_file, names, settings
-from federated_opt.simulation.given import Given
+from federated_opt.experiment import experiment_file, lookup, names, settings
+from federated_opt.experiment.given import Given
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.planning.dimensions import CANDIDATE, Dimension, Interval, as_param
 from federated_opt.sweep.planning.requests import Entries, Request

@@ -11,7 +11,7 @@ import numpy as np
 from federated_opt.core import validation
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.validation import between, option
-from federated_opt.simulation.experiment.settings import Table
+from federated_opt.experiment.settings import Table
 
 CANDIDATE = "candidate"  # The entry of a point that names its candidate.
 MAX_TRIALS = 10_000

@@ -5,8 +5,8 @@ from typing import Any
 
 from federated_opt.algorithms import FedAvg
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.builders import Method
-from federated_opt.simulation.experiment import experiment_file, settings
+from federated_opt.experiment import experiment_file, settings
+from federated_opt.experiment.builders import Method
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.planning.dimensions import Sweep
 

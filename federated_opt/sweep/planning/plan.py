@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from federated_opt.core.errors import InputError, log
+from federated_opt.experiment import experiment_file, metric_names, user_code
+from federated_opt.experiment.given import Given
+from federated_opt.experiment.settings import VALIDATION_FRACTION_IN_SWEEPS, Experiment
 from federated_opt.simulation import trainer
-from federated_opt.simulation.experiment import experiment_file, metric_names, user_code
-from federated_opt.simulation.experiment.settings import VALIDATION_FRACTION_IN_SWEEPS, Experiment
-from federated_opt.simulation.given import Given
 from federated_opt.sweep.planning import dimensions, pipelines, requests
 from federated_opt.sweep.planning.candidates import Candidate, Point, make_candidates
 from federated_opt.sweep.planning.dimensions import Interval, Sweep

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.experiment import names, settings
+from federated_opt.experiment import names, settings
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.planning.dimensions import Interval, Sweep
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from federated_opt.simulation.experiment import verdicts
-from federated_opt.simulation.experiment.metric_names import Metric
+from federated_opt.experiment import verdicts
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking

@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from federated_opt.simulation.experiment.metric_names import Metric
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.reporting.plot_style import (
     WIDTH,
     annotate,

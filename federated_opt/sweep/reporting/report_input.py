@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from federated_opt.core.errors import InputError, listing
-from federated_opt.simulation.experiment import experiment_file, metric_names, settings, verdicts
-from federated_opt.simulation.experiment.metric_names import Metric
+from federated_opt.experiment import experiment_file, metric_names, settings, verdicts
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.simulation.storage import code_copies, files
 from federated_opt.sweep.planning.dimensions import Sweep
 from federated_opt.sweep.reporting import notes

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from federated_opt.core import wrapper_order
-from federated_opt.simulation.experiment import experiment_file, names, settings
+from federated_opt.experiment import experiment_file, names, settings
 from federated_opt.sweep.results import labels
 from federated_opt.sweep.results.outcomes import Outcome
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from federated_opt.simulation.experiment.metric_names import Metric
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.results.outcomes import Outcome
 
 _CONFIDENCE = 0.95

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from federated_opt.simulation.experiment import names, settings
+from federated_opt.experiment import names, settings
 from federated_opt.sweep.planning.dimensions import CANDIDATE
 from federated_opt.sweep.results.outcomes import Outcome
 

@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from federated_opt.simulation.experiment import metric_names, names, settings, verdicts
-from federated_opt.simulation.experiment.metric_names import Metric
+from federated_opt.experiment import metric_names, names, settings, verdicts
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.planning.dimensions import CANDIDATE, show
 
 

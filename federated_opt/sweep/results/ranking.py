@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from federated_opt.core.errors import listing
-from federated_opt.simulation.experiment.metric_names import Metric
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.planning.dimensions import Sweep
 from federated_opt.sweep.results import gaps, labels, outcomes
 from federated_opt.sweep.results.gaps import Gap

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from federated_opt.experiment import metric_names
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.migrations import older_settings
-from federated_opt.simulation.experiment import metric_names
-from federated_opt.simulation.experiment.metric_names import Metric
 from federated_opt.simulation.storage import files
 from federated_opt.sweep.results import outcomes
 from federated_opt.sweep.results.outcomes import Outcome

@@ -9,7 +9,7 @@ import optuna
 from optuna.storages.journal import JournalFileBackend
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.experiment.metric_names import Metric
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.results.outcomes import Outcome
 
 FILE = "journal.log"

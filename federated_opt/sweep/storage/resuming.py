@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from federated_opt.core.errors import InputError
-from federated_opt.simulation.data import examples
-from federated_opt.simulation.experiment import experiment_file, moves, settings
-from federated_opt.simulation.experiment.code_record import CodeRecord
-from federated_opt.simulation.experiment.metric_names import Metric
+from federated_opt.data import examples
+from federated_opt.experiment import experiment_file, moves, settings
+from federated_opt.experiment.code_record import CodeRecord
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.simulation.storage import code_copies, files, run_folder
 from federated_opt.sweep.planning import dimensions, pipelines
 from federated_opt.sweep.planning.plan import Plan

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from federated_opt.core.errors import InputError
+from federated_opt.experiment import experiment_file
 from federated_opt.migrations import older_settings
-from federated_opt.simulation.experiment import experiment_file
 from federated_opt.simulation.storage import code_copies, files
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.results import labels, outcomes

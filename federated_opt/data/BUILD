@@ -1,0 +1,15 @@
+load("//:bazel/python_package.bzl", "python_package")
+
+python_package(
+    name = "data",
+    visibility = [
+        "//federated_opt/engines:__pkg__",
+        "//federated_opt/simulation:__pkg__",
+        "//federated_opt/sweep:__pkg__",
+        "//federated_opt/tasks:__pkg__",
+    ],
+    deps = [
+        "//federated_opt/core",
+        "//federated_opt/experiment",
+    ],
+)

@@ -1,0 +1,289 @@
+"""The two forms of a data set: before and after splitting."""
+
+import dataclasses
+import functools
+import hashlib
+import io
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from federated_opt.core.errors import InputError
+from federated_opt.data import nests, row_keys
+from federated_opt.data.nests import Nest
+from federated_opt.data.row_keys import RowKeys
+
+NO_OWNER = -1
+HELD_OUT = ("validation", "test")
+_CLIENTS_IN_SUMMARY = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoded:
+    """Model inputs and labels, with a record of how they came from the user's values.
+
+    Attributes:
+        x: The inputs.
+        y: Class indices with -1 for padding, or rows of regression targets.
+        preprocessing: How a table's columns were encoded.
+        targets: `y` as it was given, which a user's own loss expects. Empty for words and tables.
+        sample_weight: The user's weights, times zero where `targets` are padding.
+        is_feature_table: Whether `x` holds named features that a model may take side by side.
+        columns: The column names of `x` and of `y`, where they were DataFrames.
+        cells: A table's values before they were encoded, by column.
+    """
+
+    x: Nest
+    y: np.ndarray
+    preprocessing: dict[str, Any] = dataclasses.field(default_factory=dict)
+    targets: Nest = ()
+    sample_weight: Nest = ()
+    is_feature_table: bool = False
+    columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    cells: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, train_rows: np.ndarray) -> "Encoded":
+        """Serves as `Examples.encode` for data that needs no fitting."""
+        return self
+
+    @functools.cached_property
+    def is_finite(self) -> np.ndarray:
+        """Which rows hold neither NaN nor infinity."""
+        arrays = tf.nest.flatten([self.y, self.x, self.targets, self.sample_weight])
+        numbers = (array.reshape(len(array), -1) for array in arrays if array.dtype.kind != "S")
+        return np.all([np.isfinite(array).all(1) for array in numbers], axis=0)
+
+    @functools.cached_property
+    def row_hashes(self) -> np.ndarray:
+        """A hash of each row's features, as they were given."""
+        return row_keys.hashes_of(self.cells or self.x)
+
+    @property
+    def target_scale(self) -> float:
+        """What a standardized target is multiplied by, to return to its own units."""
+        return self.preprocessing.get("target", {}).get("scale", 1.0)
+
+    @property
+    def target_mean(self) -> float:
+        """What is then added to it."""
+        return self.preprocessing.get("target", {}).get("mean", 0.0)
+
+    def in_own_units(self, values: np.ndarray) -> np.ndarray:
+        """Undoes the standardizing of regression targets, in float64."""
+        return values.astype(np.float64) * self.target_scale + self.target_mean
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """What a source loads. Nothing here depends on a seed.
+
+    Attributes:
+        labels: As `Encoded.y`, but never standardized.
+        classes: The name of each class. `None` means regression.
+        encode: Returns every row as numbers, fitting only on the training rows it is given.
+        clients: The index in `client_names` of each training row's client, if the data names them.
+        held_out: The source's own validation and test sets, whose rows follow the training rows in
+            that order. Each is like `clients`, with `NO_OWNER` where a row's client is not known.
+        are_whole_numbers: Whether the labels could be classes or a quantity, and no key said which.
+        question: What to ask then, unless the model shows which. Without it, they are classes.
+        table_rows: For a table, each example's position among its rows.
+        own_keys: The keys of the split that the source has used itself, with their values.
+    """
+
+    labels: np.ndarray
+    classes: list[str] | None
+    encode: Callable[[np.ndarray], Encoded]
+    clients: np.ndarray | None = None
+    client_names: list[str] = dataclasses.field(default_factory=list)
+    held_out: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    are_whole_numbers: bool = False
+    question: str | None = None
+    table_rows: np.ndarray | None = None
+    own_keys: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def train_size(self) -> int:
+        """The number of rows before its own held-out sets. Only these may shape the model."""
+        return len(self.labels) - sum(map(len, self.held_out.values()))
+
+
+@dataclasses.dataclass(frozen=True)
+class FederatedData:
+    """Examples split for one seed. Every set is an array of row numbers into `encoded`.
+
+    Client `i` holds `client_rows[offsets[i]:offsets[i + 1]]`.
+
+    Attributes:
+        client_names: The clients that train, and then those that have held-out rows only.
+        owners: For each set in `held_out`, each row's index in `client_names`, or `NO_OWNER`.
+        train_size: As in `Examples`.
+        earlier: The rows of the run in `model.weights`, if they are known.
+    """
+
+    encoded: Encoded
+    classes: list[str] | None
+    client_rows: np.ndarray
+    offsets: np.ndarray
+    client_names: list[str]
+    held_out: dict[str, np.ndarray]
+    owners: dict[str, np.ndarray]
+    train_size: int
+    earlier: RowKeys | None = None
+
+    @property
+    def num_clients(self) -> int:
+        return len(self.offsets) - 1
+
+    def rows_of(self, client: int) -> np.ndarray:
+        """Returns the row numbers of one client's training examples."""
+        return self.client_rows[self.offsets[client] : self.offsets[client + 1]]
+
+    def as_one_client(self) -> "FederatedData":
+        """Returns the split for training on all clients' examples together."""
+        return dataclasses.replace(self, offsets=self.offsets[[0, -1]])
+
+    def held_out_by_client(self, name: str) -> dict[int, np.ndarray]:
+        """Returns the row numbers of a held-out set, for each owner that has any."""
+        if name not in self.held_out:
+            return {}
+        order = np.argsort(self.owners[name], kind="stable")
+        owners, starts = np.unique(self.owners[name][order], return_index=True)
+        return dict(
+            zip(owners.tolist(), np.split(self.held_out[name][order], starts[1:]), strict=True)
+        )
+
+    def row_keys(self) -> RowKeys:
+        """Returns what a later run needs, to hold out no row that these weights are trained on."""
+        keys = row_keys.keys_of(self.encoded.row_hashes)
+        validation, test = (keys[self.held_out.get(name, [])] for name in HELD_OUT)
+        own = keys[self.client_rows]
+        return RowKeys(own, validation, test, own, self.offsets).after(self.earlier)
+
+    def description(self) -> str:
+        """Returns one line about clients, examples and classes."""
+        sizes = np.diff(self.offsets)
+        shapes = ", ".join(str(array.shape[1:]) for array in nests.arrays_in(self.encoded.x))
+        task = f"{len(self.classes):,} classes" if self.classes else "regression"
+        parts = [
+            f"{self.num_clients:,} clients with {sizes.min():,} to {sizes.max():,} examples each "
+            f"(median {np.median(sizes):,.0f}, {sizes.sum():,} in all)",
+            *(f"{len(rows):,} {name} examples" for name, rows in self.held_out.items()),
+            task if len(nests.arrays_in(self.encoded.targets)) < 2 else "several targets",
+            f"inputs of shape {shapes}",
+        ]
+        return "; ".join(parts)
+
+    def summary(self) -> dict[str, Any]:
+        """Returns, as JSON values, what a report and a user of the weights need to know."""
+        labels, names = self.encoded.y, self.classes
+        if names is None:
+            labels, names = quantile_bins(labels, 5), [f"quintile {n}" for n in range(1, 6)]
+        shown = np.unique(np.linspace(0, self.num_clients - 1, _CLIENTS_IN_SUMMARY).astype(int))
+        per_client = [labels[self.rows_of(client)] for client in shown]
+        return {
+            "description": self.description(),
+            "client_sizes": np.diff(self.offsets).tolist()
+            if len(shown) == self.num_clients
+            else None,
+            "held_out_rows": self.held_out_hashes,
+            "classes": self.classes,
+            "preprocessing": self.encoded.preprocessing,
+            "label_distribution": {
+                "labels": names,
+                "clients": [self.client_names[client] for client in shown],
+                "counts": [
+                    np.bincount(y[y >= 0], minlength=len(names)).tolist() for y in per_client
+                ],
+            },
+        }
+
+    @functools.cached_property
+    def held_out_hashes(self) -> dict[str, str]:
+        """For each held-out set, a hash that is equal where runs are scored on the same rows."""
+        hashes = {}
+        for name, rows in self.held_out.items():
+            labels = self.encoded.y[rows]
+            if self.classes is None:  # Their order outlasts the scaling, which the seed changes.
+                labels = np.argsort(labels.reshape(len(rows), -1)[:, 0], kind="stable")
+            hashes[name] = digest([rows, labels], ())[:16]
+        return hashes
+
+    def fingerprint(self) -> str:
+        """Returns a hash of everything that training and evaluation read."""
+        encoded = self.encoded
+        # Stored hashes are of features side by side, in 32 bits, of one target as `y` alone, and of
+        # the numbers of finite held-out rows.
+        x = narrowed(joined_features(encoded.x)) if encoded.is_feature_table else encoded.x
+        if (
+            isinstance(x, np.ndarray)
+            and x.dtype.kind in "iu"
+            and x.dtype not in (np.uint8, np.int32)
+        ):
+            x = x.astype(np.float32)
+        targets = () if nests.is_single(encoded.targets) else encoded.targets
+        arrays = tf.nest.flatten([x, encoded.y, self.client_rows, self.offsets])
+        finite = (rows[encoded.is_finite[rows]] for rows in self.held_out.values())
+        arrays += [rows for rows in finite if len(rows)]
+        arrays += tf.nest.flatten([targets, encoded.sample_weight])
+        return digest(arrays, (self.classes, encoded.preprocessing))
+
+
+def joined_dtype(dtypes: list[np.dtype]) -> np.dtype:
+    """Returns the dtype of inputs side by side. Integers stay: they may be pixels or tokens."""
+    common = np.result_type(*dtypes)
+    return common if common.kind in "iu" else np.dtype(tf.keras.backend.floatx())
+
+
+def joined_features(x: Nest) -> np.ndarray:
+    """Returns several inputs side by side, as one matrix."""
+    columns = [array.reshape(len(array), -1) for array in nests.arrays_in(x)]
+    return np.concatenate(columns, axis=1).astype(joined_dtype([c.dtype for c in columns]))
+
+
+def narrowed(x: np.ndarray) -> np.ndarray:
+    """Returns integers as int32 where they fit, unless they are the uint8 of pixels."""
+    fits = x.dtype.kind in "iu" and x.min() >= -(2**31) and x.max() < 2**31
+    return x.astype(np.int32, copy=False) if fits and x.dtype != np.uint8 else x
+
+
+def digest(arrays: list[np.ndarray], details: object) -> str:
+    """Hashes arrays together with the `repr` of plain values."""
+    result = hashlib.sha256(repr((details, [array.shape for array in arrays])).encode())
+    for array in arrays:
+        result.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return result.hexdigest()
+
+
+def quantile_bins(targets: np.ndarray, bins: int) -> np.ndarray:
+    """Stands in for classes in regression: equally filled bins of the first target."""
+    return np.argsort(np.argsort(targets[:, 0], kind="stable")) * bins // len(targets)
+
+
+def existing_file(path: str | None, source: str, max_bytes: int, key: str = "data.path") -> Path:
+    """Returns the path in `key`, checked to be a file that is neither empty nor too large."""
+    if path is None:
+        raise InputError(f"The {source} source needs `{key}`.")
+    if not Path(path).is_file():
+        raise InputError(f"There is no file {path}; check `{key}`.")
+    size = Path(path).stat().st_size
+    if size == 0:
+        raise InputError(f"{path} is empty.")
+    if size > max_bytes:
+        raise InputError(
+            f"{path} is over the limit of {max_bytes / 2**20:,.0f} MiB for {source} files."
+        )
+    return Path(path)
+
+
+def decode(path: PurePath, content: bytes, encoding: str | None) -> str:
+    """Returns a text file's content, with any line ending turned into a newline."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8-sig").read()
+    except (UnicodeError, LookupError) as error:
+        raise InputError(
+            f"{path} is not {encoding or 'UTF-8'} text. Save it as UTF-8, or set data.encoding, "
+            'for example to "cp1252" or "utf-16".'
+        ) from error

@@ -1,0 +1,134 @@
+"""What the run in `model.weights` was trained on: its inputs, its classes and its rows."""
+
+import contextlib
+import dataclasses
+import json
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from federated_opt.core.errors import InputError, log
+from federated_opt.data import row_keys, splitting
+from federated_opt.data.examples import Examples
+from federated_opt.data.row_keys import RowKeys
+from federated_opt.data.sources import sources
+from federated_opt.experiment import experiment_file, settings
+
+_DAMAGED = "{} is missing or damaged. Restore it from a copy."
+_SHOW_THE_SPLIT = ("description", "held_out_rows", "label_distribution")
+
+
+def folder_of(weights: str | None) -> Path | None:
+    """Returns the run folder that `model.weights` names, by itself or by its weights."""
+    if weights is None:
+        return None
+    folder = Path(weights).parent if Path(weights).name == "weights.npz" else Path(weights)
+    return folder if any((folder / n).is_file() for n in ("data.json", "result.json")) else None
+
+
+def rows_of(
+    folder: Path, data: settings.Data, given: Any, later: tuple[Path, ...] = ()
+) -> RowKeys | None:
+    """Returns the rows of a run, or `None` if they cannot be found out.
+
+    Args:
+        folder: The run folder. If it lacks their keys, its split is drawn again.
+        data: The present settings, whose source may be what that run split.
+        given: What stands in for that source.
+        later: The runs that started from this one.
+    """
+    if (path := folder / row_keys.IN_RUN_FOLDER).exists():
+        try:
+            with np.load(path, allow_pickle=False) as file:
+                return RowKeys(**file)
+        except (zipfile.BadZipFile, EOFError, ValueError, TypeError) as error:
+            raise InputError(_DAMAGED.format(path)) from error
+    recorded, summary = _experiment(folder), _summary(folder)
+    keys = {key: getattr(recorded.data, key) for key in (*splitting.KEYS, "task")}
+    candidates = [(dataclasses.replace(data, **keys, validation_path=None), given)]
+    if ":" not in recorded.data.source:  # That would run the folder's code, or download.
+        candidates.append((recorded.data, None))
+    for its_data, its_given in candidates:
+        with contextlib.suppress(InputError):
+            source = encoded_alike(sources.load(its_data, its_given), folder)
+            split = splitting.split(source, splitting.resolve(its_data, source), recorded.seed)
+            found = split.summary()
+            if all(found[key] == summary[key] for key in _SHOW_THE_SPLIT if key in summary):
+                break
+    else:
+        return None
+    first = folder_of(recorded.model.weights)
+    if first is None or first in later:
+        return split.row_keys()
+    return split.row_keys().after(rows_of(first, data, given, (*later, folder)))
+
+
+def report_unknown_rows(folder: Path, data: settings.Data) -> None:
+    """Refuses a file that has changed since it was trained on, and warns of any other data."""
+    start = f"The run in `model.weights`, {folder}, does not record which rows were trained on"
+    if data.path is not None and data.path == _experiment(folder).data.path:
+        raise InputError(
+            f"{start}, and {data.path} has changed since. Train that run again or, to go on with "
+            'held-out rows that may have been trained on, set model.origin = "unchecked".'
+        )
+    log.warning("%s. This data differs from its own, and is taken to share no rows with it.", start)
+
+
+def refuse_other_form(source: Examples, folder: Path) -> None:
+    """A table's rows cannot be recognized in arrays, nor the other way round."""
+    if (source.table_rows is not None) != ("features" in _summary(folder)["preprocessing"]):
+        raise InputError(
+            f"Of this data and that of the run in `model.weights`, {folder}, only one is a table, "
+            "so the rows that were trained on cannot be recognized. Give both in one form or, if "
+            'those weights never saw this data, set model.origin = "public".'
+        )
+
+
+def encoded_alike(source: Examples, folder: Path) -> Examples:
+    """Returns a table with the encoding of the run in a folder."""
+    summary = _summary(folder)
+    classes, preprocessing = summary["classes"], summary["preprocessing"]
+    is_a_table = source.table_rows is not None
+    if is_a_table and classes and source.classes:
+        source = _numbered_alike(source, classes)
+    if source.classes and classes and source.classes != classes:
+        log.warning("The weights in %s were trained on other classes.", folder)
+    if is_a_table != ("features" in preprocessing):
+        log.warning("Of this data and that of %s, only one is a table that was encoded.", folder)
+    if not is_a_table or "features" not in preprocessing:
+        return source
+    encoder: Any = source.encode
+    return dataclasses.replace(source, encode=encoder.as_recorded(preprocessing, source.labels))
+
+
+def _summary(folder: Path) -> dict[str, Any]:
+    try:
+        summary = json.loads((folder / "data.json").read_bytes())
+        return {
+            **summary,
+            "classes": summary["classes"],
+            "preprocessing": dict(summary["preprocessing"]),
+        }
+    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(_DAMAGED.format(folder / "data.json")) from error
+
+
+def _experiment(folder: Path) -> settings.Experiment:
+    tables = experiment_file.load(folder / "experiment.toml")
+    return settings.Experiment.parse(
+        {k: tables[k] for k in ("seed", "data", "model") if k in tables}
+    )
+
+
+def _numbered_alike(source: Examples, classes: list[str]) -> Examples:
+    from federated_opt.data.tables import cells  # It imports pandas, which is slow.
+
+    index = {cells.category_key(name): number for number, name in enumerate(classes)}
+    numbers = [index.get(cells.category_key(name)) for name in source.classes or ()]
+    if None in numbers:
+        return source
+    return dataclasses.replace(
+        source, labels=np.array(numbers, np.int32)[source.labels], classes=classes
+    )

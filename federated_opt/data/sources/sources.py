@@ -1,0 +1,184 @@
+"""Chooses the loader for `data.source`, or for data given in Python."""
+
+import dataclasses
+import types
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from federated_opt.core.errors import InputError, unknown_name
+from federated_opt.data import arrays
+from federated_opt.data.examples import Examples
+from federated_opt.data.sources import (
+    array_files,
+    client_data,
+    image_folders,
+    images,
+    leaf,
+    synthetic,
+    text,
+)
+from federated_opt.experiment import settings, user_code
+
+
+def _tables() -> types.ModuleType:
+    from federated_opt.data.tables import tables  # pandas and scikit-learn are slow to import.
+
+    return tables
+
+
+_TABLE_KEYS = (
+    "task",
+    "label",
+    "client",
+    "drop",
+    "keep",
+    "day_first",
+    "merge_spellings",
+    "categorical",
+    "missing",
+    "threshold",
+    "decimal",
+    "standardize_label",
+)
+_PATHS = ("path", "test_path", "validation_path")
+_TABLE_FILE_KEYS = (*_PATHS, "encoding", "header", "sheet", "reader", *_TABLE_KEYS)
+# The keys that a loader may read. All others of `[data]` belong to the split.
+SOURCE_KEYS = (*_TABLE_FILE_KEYS, "sequence_length", "image_size", "beta")
+_BUILT_IN: dict[str, tuple[Callable[[settings.Data], Examples], Collection[str]]] = {
+    "digits": (images.load_digits, []),
+    "fashion_mnist": (images.load_fashion_mnist, ["path"]),
+    "shakespeare": (text.load_shakespeare, ["path", "encoding", "sequence_length"]),
+    "images": (image_folders.load, [*_PATHS, "image_size"]),
+    "leaf": (leaf.load, [*_PATHS, "task"]),
+    "synthetic": (synthetic.load, ["beta"]),
+}
+
+
+def identity(data: settings.Data) -> str:
+    """Returns a text that is equal for settings that load the same examples."""
+    own = synthetic.own_keys(data) if data.source == "synthetic" else {}
+    return repr([own, *(getattr(data, name) for name in ("source", *SOURCE_KEYS))])
+
+
+def load(data: settings.Data, given: Any = None, validation: Any = None) -> Examples:
+    """Loads the examples that `[data]` describes, or those given in their place."""
+    if given is not None:
+        return _from_python(given, validation, data)
+    if data.source in ("csv", "table"):
+        _refuse_others(data, _TABLE_FILE_KEYS)
+        return _tables().load(data, None, validation)
+    if data.source == "npz":
+        _refuse_others(data, ["path", "validation_path", "task"])
+        return _from_python(array_files.load_npz(data.path), validation, data)
+    is_tff = data.source.startswith("tff:")
+    if ":" in data.source and not is_tff:
+        function = user_code.load(data.source)
+        return _from_python(function(data.path) if data.path else function(), validation, data)
+    if not is_tff and data.source not in _BUILT_IN:
+        known = [*_BUILT_IN, "csv", "table", "npz", "tff:NAME", "module:function"]
+        raise InputError(unknown_name("`data.source`", data.source, known))
+    tff_keys = ["path", "sequence_length" if "shakespeare" in data.source else "label"]
+    loader, keys = _BUILT_IN.get(data.source, (client_data.load_tff, tff_keys))
+    _refuse_others(data, keys)
+    if validation is not None:
+        key = "validation_path" if "validation_path" in keys else "validation_fraction"
+        raise InputError(
+            f"`validation_data=` does not apply to the source {data.source!r}. Set `data.{key}` "
+            "in its place, or pass the training rows as `data=`."
+        )
+    return loader(data)
+
+
+def _refuse_others(data: settings.Data, keys: Collection[str]) -> None:
+    for key in SOURCE_KEYS:
+        if key not in keys and getattr(data, key) is not None:
+            raise InputError(
+                f"`data.{key}` does not apply to the source {data.source!r}; remove it, or set "
+                "`data.source`."
+            )
+
+
+def _from_python(value: Any, validation: Any, data: settings.Data) -> Examples:
+    if hasattr(value, "columns"):
+        _refuse_others(data, ["path", "validation_path", *_TABLE_KEYS])
+        return _tables().load(data, value, validation)
+    has_features = _holds_client_data(value)
+    reader = arrays.Reader()
+    sets = _read_sets(value, data, reader)
+    _refuse_others(data, ["path", "validation_path", "task", *["label", "drop"] * has_features])
+    if data.validation_path is not None:
+        validation = array_files.load_npz(data.validation_path, "data.validation_path")
+    if validation is not None:
+        whole = dataclasses.replace(data, test_fraction=0, validation_fraction=0)
+        try:
+            sets["validation"], *others = _read_sets(validation, whole, reader).values()
+        except InputError as error:
+            raise InputError(f"In the validation set: {error}") from error
+        if others:
+            raise InputError("The validation data holds a test set too; give one set alone.")
+    is_table = has_features and client_data.is_feature_table(sets["train"]["x"])
+    return arrays.from_sets(sets, data.task, columns=reader.columns, is_feature_table=is_table)
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2
+
+
+def _holds_client_data(value: Any) -> bool:
+    return client_data.is_client_data(value[0] if _is_pair(value) else value)
+
+
+def _read_sets(
+    value: Any, data: settings.Data, reader: arrays.Reader
+) -> dict[str, arrays.ExampleSet]:
+    """Returns a "train" set and maybe a "test" set, from any form but a table."""
+    is_pair = _is_pair(value)
+    if _holds_client_data(value):
+        train, test = value if is_pair else (value, None)
+        return client_data.read_sets(train, test, data)
+    if hasattr(value, "columns"):
+        raise InputError("The training rows are arrays, so give `(x, y)` in place of a DataFrame.")
+    if _are_whole_tables(value, data):
+        raise InputError(
+            "Several DataFrames are not read as one table. Join them with `pd.concat` and name "
+            "the clients' column in `data.client`, or give `(x, y)` for each."
+        )
+    by_client = [_by_client(side) for side in (value if is_pair else [value])]
+    if all(by_client):
+        return dict(zip(("train", "test"), map(reader.read_clients, by_client), strict=False))
+    if is_pair and all(isinstance(side, tuple) for side in value):
+        value = {**arrays.named_parts(value[0]), **arrays.named_parts(value[1], "_test")}
+    elif isinstance(value, tuple):
+        value = arrays.named_parts(value)
+    if not isinstance(value, Mapping):
+        raise InputError(
+            "The data must be a ClientData, a DataFrame, `(x, y)`, a dictionary of arrays, or "
+            f"`(x, y)` pairs by client; found {type(value).__name__}."
+        )
+    return reader.read_named(value)
+
+
+def _are_whole_tables(value: Any, data: settings.Data) -> bool:
+    parts = list(value.values()) if isinstance(value, Mapping) else value
+    if (
+        not isinstance(parts, list | tuple)
+        or not parts
+        or not all(hasattr(part, "columns") for part in parts)
+    ):
+        return False
+    if isinstance(value, Mapping):
+        return "x" not in map(arrays.usual_name, value)
+    return isinstance(value, list) or bool(data.label) or len(set(map(len, parts))) > 1
+
+
+def _by_client(value: Any) -> Mapping[Any, Any]:
+    """Returns each client's tuple, or nothing if the value has another form."""
+    clients = dict(enumerate(value)) if isinstance(value, list) else value
+    if not isinstance(clients, Mapping):
+        return {}
+    are_examples = (
+        isinstance(own, tuple) and not any(map(np.isscalar, own)) for own in clients.values()
+    )
+    return clients if all(are_examples) else {}

@@ -1,0 +1,82 @@
+"""Loads each source once, and splits it once for each seed."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from federated_opt.core.cache import Cache
+from federated_opt.core.errors import log
+from federated_opt.data import splitting
+from federated_opt.data.examples import Encoded, Examples, FederatedData
+from federated_opt.data.nests import Nest
+from federated_opt.data.row_keys import RowKeys
+from federated_opt.data.sources import earlier_run, sources
+from federated_opt.experiment import settings
+
+_SPLITS_KEPT = 8
+
+
+class DataStore:
+    """The data of one run or sweep.
+
+    Attributes:
+        loaded: The examples loaded so far, by the settings that loaded them.
+        earlier: The rows of the runs in `model.weights`, by those settings and the folder.
+    """
+
+    def __init__(self, given: Any = None, validation: Any = None) -> None:
+        """Takes data from Python that stands in for the source that an experiment names."""
+        self._given, self._validation = given, validation
+        self.loaded: dict[str, Examples] = {}
+        self.earlier: dict[tuple[str, Path], RowKeys | None] = {}
+        self._splits, self._tensors = Cache(_SPLITS_KEPT), Cache(_SPLITS_KEPT)
+
+    def examples(self, data: settings.Data) -> Examples:
+        """Loads the source."""
+        key = sources.identity(data)
+        if key not in self.loaded:
+            self.loaded[key] = sources.load(data, self._given, self._validation)
+        return self.loaded[key]
+
+    def resolve(self, data: settings.Data) -> settings.Data:
+        """Fills in the keys of the split that apply to the source, and clears the others."""
+        return splitting.resolve(data, self.examples(data))
+
+    def split(
+        self, data: settings.Data, seed: int, model: settings.Model | None = None
+    ) -> FederatedData:
+        """Splits the source for a seed, to suit any earlier run that `model.weights` names."""
+        source, resolved = self.examples(data), self.resolve(data)
+        weights, origin = (model.weights, model.origin) if model else (None, None)
+
+        def make() -> FederatedData:
+            if origin == "unchecked":
+                log.warning(
+                    'With model.origin = "unchecked", held-out rows may have been trained on, '
+                    "which would make their figures too good."
+                )
+            if (folder := earlier_run.folder_of(weights)) is None:
+                return splitting.split(source, resolved, seed)
+            fitted, key = (
+                earlier_run.encoded_alike(source, folder),
+                (sources.identity(data), folder),
+            )
+            if origin is None:
+                earlier_run.refuse_other_form(source, folder)
+            if key not in self.earlier:
+                self.earlier[key] = earlier_run.rows_of(folder, data, self._given)
+            if (rows := self.earlier[key]) is None and origin is None:
+                earlier_run.report_unknown_rows(folder, data)
+            split = splitting.split(fitted, resolved, seed, None if origin else rows)
+            return dataclasses.replace(split, earlier=rows)
+
+        return self._splits.get((repr(resolved), seed, weights, origin), make)
+
+    def input_tensors(self, encoded: Encoded) -> Nest:
+        """Returns `x` as tensors, which the splits of the same arrays share."""
+        # Keeping the arrays beside their tensors stops their id from being reused.
+        return self._tensors.get(
+            id(encoded), lambda: (encoded, tf.nest.map_structure(tf.constant, encoded.x))
+        )[1]

@@ -1,0 +1,1 @@
+"""Reads tables, and decides what each column is and how it is encoded."""

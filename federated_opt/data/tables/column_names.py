@@ -1,0 +1,88 @@
+"""Finds the columns that settings name, however either is spelt."""
+
+import collections
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from federated_opt.core.errors import InputError, listing, unknown_name
+from federated_opt.experiment import settings
+
+USUAL_LABELS = ("label", "target", "y", "class")
+
+
+def fold(name: str) -> str:
+    """Drops letter case and spacing."""
+    return re.sub(r"[\s_\-\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def numbered(names: Iterable[str]) -> list[str]:
+    """Calls a second `a` `a.1`, as pandas does."""
+    names = list(names)
+    taken, seen, result = set(names), collections.Counter[str](), []
+    for name in names:
+        unique = name
+        while name and seen[name] and unique in taken:
+            unique = f"{name}.{seen[name]}"
+            seen[name] += unique in taken
+        seen[name] += 1
+        taken.add(unique)
+        result.append(unique)
+    return result
+
+
+def find(key: str, name: object, columns: Sequence[str]) -> str:
+    """Returns the column that a setting names."""
+    matches = matching(str(name), columns)
+    if len(matches) > 1:
+        raise InputError(f"`{key}` = {name!r} fits the columns {matches}; spell it exactly.")
+    if not matches:
+        raise InputError(f"`{key}`: " + unknown_name("column", name, filter(None, columns)))
+    return matches[0]
+
+
+def listed(data: settings.Data, key: str, columns: Sequence[str]) -> list[str]:
+    """Returns the columns in a list such as `data.drop`."""
+    return [find(f"data.{key}", name, columns) for name in getattr(data, key) or ()]
+
+
+def matching(name: str, columns: Sequence[str]) -> list[str]:
+    """Returns the column of this name or else those that differ in letter case or spacing."""
+    return [name] if name in columns else [c for c in columns if fold(c) == fold(name)]
+
+
+def label_and_client(data: settings.Data, columns: Sequence[str]) -> tuple[str, str | None]:
+    """Returns the column to predict, and the one that names clients."""
+    usual = [name for name in columns if fold(name) in USUAL_LABELS]
+    if data.label is None and len(usual) != 1:
+        raise InputError(f"Set `data.label` to the column to predict: {listing(columns)}.")
+    label = usual[0] if data.label is None else find("data.label", data.label, columns)
+    client = None if data.client is None else find("data.client", data.client, columns)
+    if client == label:
+        raise InputError(f"`data.label` and `data.client` are both {label!r}; they must differ.")
+    return label, client
+
+
+def kept_as_text(data: settings.Data, columns: Sequence[str]) -> list[str]:
+    """Returns the columns whose cells stay text, even if they are all numbers."""
+    wanted = [data.client, *(data.categorical or ()), *labels_of(data)]
+    return [found for name in wanted if name is not None for found in matching(str(name), columns)]
+
+
+def labels_of(data: settings.Data) -> Sequence[str]:
+    """Returns the names that the label's column may have."""
+    return USUAL_LABELS if data.label is None else [data.label]
+
+
+def check_unrepeated(data: settings.Data, columns: Sequence[str]) -> None:
+    """Refuses a second column with the label's name, which would be a feature."""
+    for name in labels_of(data):
+        if sum(fold(column) == fold(name) for column in columns) > len(
+            matching(name, [*{*columns}])
+        ):
+            raise InputError(f"There are two columns named {name!r}, like the label; rename one.")
+
+
+def count_positions(columns: Sequence[str]) -> int:
+    """Returns the number of columns if they are known by position alone, and otherwise 0."""
+    return len(columns) if list(columns) == list(map(str, range(len(columns)))) else 0

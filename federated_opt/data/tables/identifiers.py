@@ -1,0 +1,61 @@
+"""Tells the columns that only name a row. On a table sorted by its label they would leak it."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from federated_opt.data import labels
+
+_FEWEST_ROWS = 20  # In fewer, a measurement can count up by chance.
+_DENSE = 0.8
+_NAMED_AS_ONE = re.compile(
+    r"(.* )?(id|ids|uid|uuid|identifier|key|mrn)|.+ (no|nr|nbr)|index|idx|row|row ?names?|unnamed 0"
+    r"|(.* )?(id|row|line|record|serial|code|case|account|customer|patient|sample|order|ticket)"
+    r" ?(id|number|num)"
+)
+_NAMED_AS_A_MEASUREMENT = ("year", "age")
+_LONG = 100_000
+
+
+def are_words_ids(codes: np.ndarray, names: list[str]) -> bool:
+    """Returns whether categories are too many, for their rows, to be anything but names."""
+    return len(names) > max(labels.FEW, np.count_nonzero(codes >= 0) / 2)
+
+
+def are_numbers_ids(name: str, values: np.ndarray, files: np.ndarray) -> bool:
+    """Returns whether whole numbers count the rows off, or are many and called an ID."""
+    is_known = ~np.isnan(values)
+    values, files = values[is_known], files[is_known]
+    if (values % 1).any():
+        return False
+    distinct = len(pd.unique(values))
+    if is_named_as_one(name):
+        return distinct > min(labels.FEW, len(values) / 2)
+    if _words(name).rpartition(" ")[2] in _NAMED_AS_A_MEASUREMENT:
+        return False
+    # Each file may count from 1 again.
+    by_file = pd.Series(values).groupby(files).agg(["min", "max", "size", "nunique"])
+    if len(values) < _FEWEST_ROWS or (by_file["nunique"] < by_file["size"]).any():
+        return False
+    spans = by_file["max"] - by_file["min"] + 1
+    counts_within_files = len(values) >= max(_DENSE * spans.sum(), _FEWEST_ROWS / 4 * len(by_file))
+    return counts_within_files or distinct == len(values) >= _DENSE * (np.ptp(values) + 1)
+
+
+def could_be_ids(values: np.ndarray) -> bool:
+    """Returns whether whole numbers are long and nearly all differ, as prices may be too."""
+    values = values[~np.isnan(values)]
+    if len(values) < _FEWEST_ROWS or (values % 1).any() or values.min() < 0:
+        return False
+    return bool(np.median(values) >= _LONG and len(pd.unique(values)) >= _DENSE * len(values))
+
+
+def is_named_as_one(name: str) -> bool:
+    """Returns whether a column is called like an ID."""
+    return bool(_NAMED_AS_ONE.fullmatch(_words(name)))
+
+
+def _words(name: str) -> str:
+    """Turns `PatientID` and `patient_id` into `patient id`."""
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()

@@ -1,0 +1,192 @@
+"""Opens one file of a table: text, Excel or Parquet, packed or not."""
+
+import bz2
+import gzip
+import importlib.util
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from federated_opt.core.errors import InputError, listing
+from federated_opt.data import examples, limits
+from federated_opt.data.tables import column_names
+from federated_opt.data.tables.csv_file import Table
+from federated_opt.experiment import settings
+
+MAX_BYTES = 2**30  # Of all the files together, once they are unpacked.
+_PACKINGS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh9": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_SIGNS_OF_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError)
+# What other files begin with, or else what their names end in.
+_OTHER_FORMATS = {
+    "an old Excel workbook": (b"\xd0\xcf\x11\xe0",),
+    "an OpenDocument sheet": (".ods",),
+    "an SQLite database": (b"SQLite format",),
+    "an HDF5 file": (b"\x89HDF",),
+    "an Arrow or Feather file": (b"ARROW1",),
+    'a NumPy file (see data.source = "npz")': (b"\x93NUMPY", ".npz"),
+    'JSON (see data.source = "leaf")': (".json", ".jsonl"),
+    "a pickle, which is never loaded": (".pkl", ".pickle", ".joblib", ".pt"),
+    "a file of R": (".rds", ".rda", ".rdata"),
+    "a file of SAS, SPSS, Stata or MATLAB": (".sas7bdat", ".xpt", ".sav", ".dta", ".mat"),
+    "an ARFF file": (".arff",),
+    "a PDF": (b"%PDF",),
+    "a web page or XML": (b"<!DOCTYPE", b"<!doctype", b"<html", b"<table", b"<?xml"),
+    'an image (see data.source = "images")': (b"\x89PNG", b"\xff\xd8\xff"),
+    "an archive other than zip": (b"7z\xbc\xaf", b"Rar!", b"(\xb5/\xfd", ".tar", ".tgz"),
+}
+_TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".parquet", ".pq", ".xlsx"}
+
+
+class Content(NamedTuple):
+    """An unpacked file."""
+
+    path: PurePath
+    data: bytes
+
+
+def is_table(path: PurePath) -> bool:
+    """Returns whether a file among others is named like a table."""
+    is_aside = path.name.lower().startswith((".", "~$", "readme", "license"))
+    return not is_aside and not _suffixes(path).isdisjoint(_TABLE_SUFFIXES | {".zip"})
+
+
+def unpack(path: Path, room: int) -> list[Content]:
+    """Returns a file or, for a zip archive, the tables in it. `room` is what the limit leaves."""
+    _check_size(path, size := path.stat().st_size, room)
+    if not size:
+        raise InputError(f"{path} is empty.")
+    with path.open("rb") as file:
+        start = file.read(16)
+    _refuse_other_formats(path, start)
+    try:
+        if start.startswith(b"PK\x03\x04"):
+            return _from_zip(path, room)
+        opener = next((o for magic, o in _PACKINGS.items() if start.startswith(magic)), None)
+        if opener is None:
+            return [Content(path, path.read_bytes())]
+        with opener(path) as file:
+            data = file.read(room + 1)
+    except _SIGNS_OF_DAMAGE as error:
+        raise InputError(f"{path} is damaged or cut short ({error}); get it again.") from error
+    _check_size(path, len(data), room)
+    return [Content(path, data)]
+
+
+def read(content: Content, data: settings.Data, from_text: Callable[[str], Table]) -> Table:
+    """Returns the table in a file. A sheet is read like the text that it would be saved as."""
+    path, raw = content
+    _refuse_other_formats(path, raw)
+    is_workbook = raw.startswith(b"PK\x03\x04")
+    text = (
+        None if is_workbook or raw.startswith(b"PAR1") else examples.decode(*content, data.encoding)
+    )
+    try:
+        if data.sheet is not None and not is_workbook:
+            raise InputError("it has no sheets; remove `data.sheet`.")
+        if is_workbook:
+            text = _from_workbook(raw, data.sheet)
+        return Table(as_table(_from_parquet(raw), data)) if text is None else from_text(text)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def as_table(frame: pd.DataFrame, data: settings.Data) -> pd.DataFrame:
+    """Returns a DataFrame with text for names, and its rows counted from 0."""
+    names = [" ".join(str(name).split()) for name in frame.columns]
+    column_names.check_unrepeated(data, names)
+    if frame.empty:
+        raise InputError("The table has no rows.")
+    frame = frame.set_axis(column_names.numbered(names), axis=1).reset_index(drop=True)
+    durations = frame.select_dtypes("timedelta")
+    return frame.assign(**{name: durations[name].dt.total_seconds() for name in durations})
+
+
+def _from_zip(path: Path, room: int) -> list[Content]:
+    with zipfile.ZipFile(path) as archive:
+        members = [m for m in archive.infolist() if not m.is_dir() and "__MACOSX" not in m.filename]
+        _check_size(path, sum(member.file_size for member in members), room)
+        if "xl/workbook.xml" in archive.namelist():
+            return [Content(path, path.read_bytes())]
+        tables = [m for m in members if len(members) == 1 or is_table(PurePath(m.filename))]
+        if not tables:
+            raise InputError(f"{path} holds no table, only: {listing(archive.namelist(), 5)}.")
+        return [Content(path / m.filename, archive.read(m)) for m in tables]
+
+
+def _from_workbook(raw: bytes, sheet: str | None) -> str:
+    _require("openpyxl", "Excel")
+    try:
+        with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+            _check_size("it", sum(member.file_size for member in archive.infolist()), MAX_BYTES)
+        sheets = pd.read_excel(
+            io.BytesIO(raw), None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+        )
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever its parsers raise.
+        raise InputError(f"it is no whole Excel workbook ({error}).") from error
+    filled = [name for name, frame in sheets.items() if not frame.empty]
+    if not filled:
+        raise InputError("its sheets are empty.")
+    if sheet is None and len(filled) > 1:
+        raise InputError(f"it has several sheets. Set `data.sheet` to one of: {listing(filled)}.")
+    chosen = filled[0] if sheet is None else column_names.find("data.sheet", sheet, filled)
+    return sheets[chosen].to_csv(header=False, index=False, lineterminator="\n")
+
+
+def _from_parquet(raw: bytes) -> pd.DataFrame:
+    _require("pyarrow", "Parquet")
+    from pyarrow import ArrowException, parquet
+
+    try:
+        file = parquet.ParquetFile(io.BytesIO(raw))
+        about = file.metadata
+        limits.check_bytes("its cells", 8 * about.num_rows * about.num_columns)
+        groups = map(about.row_group, range(about.num_row_groups))
+        _check_size("it", sum(group.total_byte_size for group in groups), MAX_BYTES)
+        frame = file.read().to_pandas()
+    except (ArrowException, OSError) as error:
+        raise InputError(f"it is no whole Parquet file ({error}).") from error
+    # pandas keeps columns as the index, under their names.
+    return frame.reset_index() if all(frame.index.names) else frame
+
+
+def _require(module: str, kind: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(
+            f'reading {kind} needs {module}: run `pip install ".[tables]"` in a clone of '
+            "federated-opt."
+        )
+
+
+def _refuse_other_formats(path: PurePath, start: bytes) -> None:
+    if re.match(rb"[+-]?[\d.]+( \d+:[-+.\de]+){2}", start):
+        raise InputError(f"{path} is in LIBSVM's format. A table must be CSV, Parquet or xlsx.")
+    for kind, signs in _OTHER_FORMATS.items():
+        for sign in signs:
+            if start.startswith(sign) if isinstance(sign, bytes) else sign in _suffixes(path):
+                raise InputError(f"{path} is {kind}. A table must be CSV, Parquet or xlsx.")
+
+
+def _suffixes(path: PurePath) -> set[str]:
+    """Returns the last suffix and, for a packed file, the one before it."""
+    suffixes = [suffix.lower() for suffix in path.suffixes]
+    return set(suffixes[-2:] if suffixes[-1:] in ([".gz"], [".bz2"], [".xz"]) else suffixes[-1:])
+
+
+def _check_size(what: object, size: int, room: int) -> None:
+    if size > room:
+        raise InputError(
+            f"{what} takes the table over the limit of {MAX_BYTES / 2**20:,.0f} MiB, unpacked."
+        )

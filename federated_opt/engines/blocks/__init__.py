@@ -1,0 +1,1 @@
+"""Trains clients side by side, in vectorized blocks."""

@@ -1,0 +1,191 @@
+"""Clients side by side: blocks of them, from one run or from many, as one vectorized graph.
+
+Every block has the same shapes, so a client's result does not depend on who shares its block.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from federated_opt.core.round_part import Nest
+from federated_opt.engines.blocks import lockstep
+from federated_opt.engines.client_side import ClientOutput, Request, Work
+from federated_opt.rounds.batches import ClientData, RowBatches
+from federated_opt.rounds.graphs import FlatFunction, stacked_specs_of
+from federated_opt.rounds.state import Broadcast, ClientState, zeros
+from federated_opt.rounds.task import Rows
+from federated_opt.tasks.stateless_task import StatelessTask
+from federated_opt.tasks.task_pool import TaskPool
+
+_Leaves: TypeAlias = list[np.ndarray]
+
+
+class _Member(NamedTuple):
+    """A client in a block, as the columns of a table.
+
+    Attributes:
+        request: The number of its request.
+        adds_to: The same, or -1 for a copy that only fills the last block.
+        offset: Where its rows begin in the order of all clients' rows.
+        epoch_size: With `begin` and `end`, its span.
+    """
+
+    request: Nest
+    adds_to: Nest
+    offset: Nest
+    seed: Nest
+    epoch_size: Nest
+    begin: Nest
+    end: Nest
+
+
+class BatchedPhase:
+    """A `Phase` for a small and plain model. Its requests must have the same examples."""
+
+    def __init__(
+        self,
+        tasks: TaskPool,
+        task: StatelessTask,
+        block_size: int,
+        work: Work,
+        broadcast: Broadcast,
+        state: ClientState,
+    ) -> None:
+        self._tasks, self._task, self._block_size, self._work = tasks, task, block_size, work
+        self._block = FlatFunction(
+            self._trace_block,
+            tasks.task.specs,
+            tf.TensorSpec([None], tf.int32),
+            stacked_specs_of(broadcast),
+            tf.TensorSpec([block_size, len(_Member._fields)], tf.int64),
+            stacked_specs_of(state, block_size),
+        )
+        if any(op.op_def.is_stateful for op in self._block.traced.graph.get_operations()):
+            raise ValueError("An operation has a state or a side effect.")
+        totals, *rows = tf.nest.map_structure(
+            lambda spec: tf.TensorSpec(spec.shape[1:], spec.dtype), self._block.result
+        )
+        self.result = ClientOutput(totals, *stacked_specs_of(rows))
+        self._count_of_totals = len(tf.nest.flatten(totals))
+
+    def __call__(self, requests: Sequence[Request]) -> list[ClientOutput]:
+        ends = np.cumsum([0, *(len(request.cohort.assignments) for request in requests)])
+        if not ends[-1]:
+            return [zeros(self.result)] * len(requests)
+        totals, rows = self._run_clients(requests)
+        return [
+            self._block.pack([*(t[i] for t in totals), *(r[ends[i] : ends[i + 1]] for r in rows)])
+            for i in range(len(requests))
+        ]
+
+    def _run_clients(self, requests: Sequence[Request]) -> tuple[_Leaves, _Leaves]:
+        """Returns the totals with a row for each request, and the rest with one for each client."""
+        table, order = _table_of(requests)
+        members = _Member(*table.T)
+        # A block takes as long as its longest client, so clients of like length share one.
+        longest_first = np.argsort(members.begin - members.end, kind="stable")
+        blocks = np.split(longest_first, range(self._block_size, len(table), self._block_size))
+        broadcasts = _by_leaf(np.array, [request.broadcast for request in requests])
+        states = _by_leaf(np.concatenate, [request.cohort.states for request in requests])
+        common = tf.nest.flatten(requests[0].cohort.inputs.tensors)
+        common += map(tf.constant, [order, *broadcasts])
+        rows_by_block: list[_Leaves] = [[] for _ in blocks]
+
+        def run_blocks(numbers: range) -> _Leaves:
+            totals: _Leaves = []
+            for number in numbers:
+                own, rows_by_block[number] = self._run_block(common, table, states, blocks[number])
+                totals = list(map(np.add, totals, own)) if totals else own
+            return totals
+
+        threads = min(self._tasks.threads, len(blocks))
+        shares = [range(first, len(blocks), threads) for first in range(threads)]
+        by_thread = self._tasks.run([functools.partial(run_blocks, share) for share in shares])
+        in_order = np.argsort(longest_first)
+        return (
+            [functools.reduce(np.add, parts) for parts in zip(*by_thread, strict=True)],
+            [np.concatenate(parts)[in_order] for parts in zip(*rows_by_block, strict=True)],
+        )
+
+    def _run_block(
+        self, common: list[tf.Tensor], table: np.ndarray, states: _Leaves, lines: np.ndarray
+    ) -> tuple[_Leaves, _Leaves]:
+        """Runs these lines of the table. Copies of the last one fill the block, and add nothing."""
+        filled = lines[np.minimum(np.arange(self._block_size), len(lines) - 1)]
+        members = table[filled]
+        _Member(*members.T).adds_to[len(lines) :] = -1
+        leaves = self._block.on_leaves([*common, members, *(array[filled] for array in states)])
+        arrays = [tensor.numpy() for tensor in leaves]
+        return arrays[: self._count_of_totals], arrays[self._count_of_totals :]
+
+    def _trace_block(
+        self,
+        examples: Rows,
+        order: tf.Tensor,
+        broadcasts: Broadcast,
+        table: tf.Tensor,
+        states: ClientState,
+    ) -> ClientOutput:
+        def for_one(arguments: Nest, loop: lockstep.Loop) -> ClientOutput:
+            member, broadcast, state = arguments
+            counts = member.epoch_size, member.begin, member.end, member.offset
+            epoch_size, begin, end, offset = (tf.cast(count, tf.int32) for count in counts)
+            data = ClientData(examples, order, (), member.seed)
+            size = broadcast.client_settings.batch_size
+            batches = _PaddedBatches(data, epoch_size, begin, end, size, offset, self._task, loop)
+            return self._work(self._task, broadcast, batches, state)
+
+        def by_request(rows: tf.Tensor) -> tf.Tensor:
+            requests = tf.size(broadcasts.settings.seed)
+            return tf.math.unsorted_segment_sum(rows, members.adds_to, requests)
+
+        members = _Member(*tf.unstack(table, axis=1))
+        received = tf.nest.map_structure(lambda rows: tf.gather(rows, members.request), broadcasts)
+        output = lockstep.vectorized(for_one, (members, received, states))
+        return output._replace(totals=tf.nest.map_structure(by_request, output.totals))
+
+
+@dataclasses.dataclass(frozen=True)
+class _PaddedBatches(RowBatches):
+    """Fills every batch up to the task's width, by repeating its first row."""
+
+    offset: tf.Tensor
+    task: StatelessTask
+    loop: lockstep.Loop
+
+    def _rows(self, position: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+        places = tf.range(self.task.width)
+        places = self.offset + position + places * tf.cast(places < size, tf.int32)
+        # A client that has finished reads on past its own rows, and its results are discarded.
+        return tf.gather(self.data.order, tf.minimum(places, tf.size(self.data.order) - 1))
+
+    def _while(self, condition: Nest, body: Nest, first: Nest) -> Nest:
+        def with_weights(weights: Nest, arguments: Nest) -> Nest:
+            self.task.hold(weights)
+            arguments = body(*arguments)
+            return self.task.held, arguments
+
+        weights, last = self.loop(
+            lambda _, arguments: condition(*arguments), with_weights, (self.task.held, first)
+        )
+        self.task.hold(weights)
+        return last
+
+
+def _table_of(requests: Sequence[Request]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a `_Member` for each client, and all their rows in the order of training."""
+    lines, orders, offset = [], [], 0
+    for number, request in enumerate(requests):
+        for job in request.cohort.assignments:
+            lines.append((number, number, offset, job.seed, *job.span))
+            orders.append(job.order)
+            offset += len(job.order)
+    return np.array(lines, np.int64), np.concatenate(orders)
+
+
+def _by_leaf(join: Callable[..., np.ndarray], structures: Sequence[Nest]) -> _Leaves:
+    return [join(leaves) for leaves in zip(*map(tf.nest.flatten, structures), strict=True)]

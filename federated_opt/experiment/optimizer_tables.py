@@ -1,0 +1,105 @@
+"""Builds the optimizer that `[client]` or `[server]` describes, and the table that records it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from federated_opt.core import registry, wrapper_order
+from federated_opt.core.errors import InputError, check_names, errors_in
+from federated_opt.core.layers import Split
+from federated_opt.core.protocol import Optimizer
+from federated_opt.core.rule import Rule, overrides_method
+from federated_opt.core.rule_optimizer import RuleOptimizer
+from federated_opt.core.wrapper import Wrapper
+from federated_opt.experiment import (
+    descriptions,
+    lookup,
+    names,
+    schedule_lengths,
+    settings,
+    user_code,
+)
+from federated_opt.experiment.given import Given
+
+Config = dict[str, Any]
+
+
+def build(experiment: settings.Experiment, role: str, given: Given) -> tuple[Optimizer, Config]:
+    """Returns the optimizer for a role, and its table with every keyword filled in."""
+    written: Mapping[str, Any] = {}
+    if (optimizer := getattr(given, role)) is None:
+        table = getattr(experiment, role)
+        written = table.config
+        rule = lookup.find(role, table.name, given)
+        for key in written.keys() - lookup.keywords(role, rule):
+            if key.startswith("otherwise_"):  # That is its name in the state.
+                raise InputError(f"Write `{key}` as `{role}.partition.{key.replace('_', '.', 1)}`.")
+        check_names(f"{role} keyword for {rule.name}", written, lookup.keywords(role, rule))
+        steps = schedule_lengths.steps_of(experiment, role)
+        with errors_in(role):
+            complete = schedule_lengths.filled_in(written, steps, role)
+            optimizer = _from_table(rule, complete, steps, role, given)
+        if role == "client":
+            _refuse_averages(optimizer)
+    config = descriptions.describe(optimizer)
+    if isinstance(optimizer, RuleOptimizer) and not names.mark_of(config["optimizer"]):
+        _record_names(config, optimizer, written, role)
+    return optimizer, config
+
+
+def _from_table(
+    rule: type[Rule],
+    table: Mapping[str, Any],
+    steps: int | None,
+    role: str,
+    given: Given,
+) -> RuleOptimizer:
+    defaults = {
+        name: declared.role_defaults[role]
+        for name, declared in rule.declarations().items()
+        if role in declared.role_defaults
+    }
+    if steps is not None and "cycle_length" in rule.declarations():
+        defaults["cycle_length"] = schedule_lengths.cycle_length(steps)
+
+    def build_other(other: Mapping[str, Any]) -> RuleOptimizer:
+        if "optimizer" not in other:
+            raise InputError("Name the second optimizer, as `partition.otherwise.optimizer`.")
+        other_rule = lookup.find(role, other["optimizer"], given)
+        return _from_table(other_rule, other, steps, role, given)
+
+    optimizer = registry.build_from(rule, {**defaults, **table}, lookup.find_wrapper, build_other)
+    if len(optimizer.rules) > 1:
+        for part in optimizer.rules:
+            if type(part) in lookup.algorithms_by_server_rule():
+                raise InputError(f"{part.name} is an algorithm, so it cannot be in a partition.")
+    return optimizer
+
+
+def _refuse_averages(client: RuleOptimizer) -> None:
+    for part in client.parts:
+        if isinstance(part, Wrapper) and overrides_method(part, Wrapper, "evaluation_weight"):
+            raise InputError(
+                f"Only the server's weights are evaluated; move {part.name} to [server]."
+            )
+
+
+def _record_names(
+    config: Config, optimizer: RuleOptimizer, written: Mapping[str, Any], role: str
+) -> None:
+    """Changes the names in `config` to ones that find the same classes in another program."""
+    if written:
+        config["optimizer"] = lookup.recorded_name(role, written["optimizer"], type(optimizer.rule))
+    else:
+        config["optimizer"] = lookup.marked(role, config["optimizer"], type(optimizer.rule))
+    references = {
+        lookup.find_wrapper(name): name
+        for name in written.get(wrapper_order.KEY, ())
+        if user_code.is_reference(name)
+    }
+    for place, wrapper in enumerate(optimizer.wrappers):
+        if order := config.get(wrapper_order.KEY):
+            marked = lookup.marked("wrapper", order[place], type(wrapper))
+            order[place] = references.get(type(wrapper), marked)
+        if isinstance(wrapper, Split):
+            other = written.get(wrapper.name, {}).get("otherwise", {})
+            _record_names(config[wrapper.name]["otherwise"], wrapper.otherwise, other, role)

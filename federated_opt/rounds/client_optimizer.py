@@ -1,0 +1,241 @@
+"""The client optimizer as the loop of local steps uses it.
+
+For a small model, a step's cost is largely the number of operations in it. Each tensor that a
+loop carries adds four, so the loop is given only the parts of the state that change.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from federated_opt.core import curves
+from federated_opt.core.errors import InputError
+from federated_opt.core.protocol import Optimizer
+from federated_opt.core.round_part import Nest, Weights, count_bytes
+from federated_opt.core.rule import Rule
+from federated_opt.core.rule_optimizer import RuleOptimizer
+from federated_opt.rounds.graphs import specs_of
+from federated_opt.rounds.state import Broadcast
+
+
+@dataclasses.dataclass(frozen=True)
+class Descent:
+    """An optimizer of any kind, from the state in which one client begins one round."""
+
+    optimizer: Optimizer
+    first_state: Nest
+
+    def first_carried(self) -> Nest:
+        """Returns what the loop carries of the first state."""
+        return self.first_state
+
+    def whole_state(self, carried: Nest) -> Nest:
+        """Returns the state of which the loop carries this part."""
+        return carried
+
+    def step(
+        self, carried: Nest, weights: Weights, gradient: Sequence[tf.Tensor | None]
+    ) -> tuple[Nest, Weights]:
+        """Takes one step."""
+        return self.optimizer.next(carried, weights, gradient)
+
+    def rate(self, steps_taken: tf.Tensor) -> tf.Tensor:
+        """Returns the float64 learning rate after this many of the round's steps."""
+        hparams = self.optimizer.get_hparams(self.first_state)
+        _require_rate(hparams)
+        return tf.cast(hparams["learning_rate"], tf.float64)
+
+    def mean_rate(self, steps: tf.Tensor) -> tf.Tensor:
+        """Returns the mean of `rate` over a round of this many steps."""
+        return self.rate(tf.zeros_like(steps))
+
+    def first_hparams(self) -> Mapping[str, tf.Tensor]:
+        """Returns the hyperparameters of the round's first step."""
+        return self.optimizer.get_hparams(self.first_state)
+
+
+@dataclasses.dataclass(frozen=True)
+class _RuleDescent(Descent):
+    """The same for an optimizer of this package, whose declarations say what changes.
+
+    Attributes:
+        clock: What schedules follow, or `None` for the optimizer's own steps.
+        zeros: Hyperparameters that are known to be zero.
+    """
+
+    optimizer: RuleOptimizer
+    clock: tf.Tensor | None
+    zeros: Sequence[str] = ()
+
+    def first_carried(self) -> Nest:
+        return self._changing_part(self.first_state)
+
+    def whole_state(self, carried: Nest) -> Nest:
+        return collections.OrderedDict(self.first_state, **carried)
+
+    def step(
+        self, carried: Nest, weights: Weights, gradient: Sequence[tf.Tensor | None]
+    ) -> tuple[Nest, Weights]:
+        state = self.optimizer.set_hparams(self.whole_state(carried), dict.fromkeys(self.zeros, 0))
+        clock = {} if self.clock is None else {"clock": self.clock}
+        state, weights = self.optimizer.next(state, weights, gradient, **clock)
+        return self._changing_part(state), weights
+
+    def rate(self, steps_taken: tf.Tensor) -> tf.Tensor:
+        _require_rate(self.first_state)
+        return self.optimizer.learning_rate_at(self.first_state, self._clock_after(steps_taken))
+
+    def mean_rate(self, steps: tf.Tensor) -> tf.Tensor:
+        if self.clock is not None or _has_constant_rate(self.optimizer):
+            return super().mean_rate(steps)
+        _, total = tf.while_loop(
+            lambda taken, _: taken < steps,
+            lambda taken, total: (taken + 1, total + self.rate(taken)),
+            (tf.zeros_like(steps), tf.zeros((), tf.float64)),
+        )
+        return total / tf.cast(steps, tf.float64)
+
+    def first_hparams(self) -> Mapping[str, tf.Tensor]:
+        return self.optimizer.hparams_at(self.first_state, self._clock_after(0))
+
+    def _clock_after(self, steps_taken: tf.Tensor | int) -> tf.Tensor:
+        if self.clock is not None:
+            return self.clock
+        steps = self.first_state["step"] + steps_taken
+        return steps // tf.cast(self.optimizer.steps_per_update(self.first_state), steps.dtype)
+
+    def _changing_part(self, state: Nest) -> Nest:
+        if type(self.optimizer) is not RuleOptimizer:
+            return dict(state)  # A subclass may change any of it.
+        constant = set(self.optimizer.get_hparams(state))
+        # A subclass of the rule may use a slot that its parent leaves idle.
+        idle_slots = vars(type(self.optimizer.rule)).get("_idle_slot_at_zero", {})
+        constant.update(idle_slots[name] for name in self.zeros if name in idle_slots)
+        return {name: value for name, value in state.items() if name not in constant}
+
+
+@dataclasses.dataclass(frozen=True)
+class _FrozenDescent(Descent):
+    """Takes every step from the first state of another descent."""
+
+    moving: Descent
+
+    def first_carried(self) -> Nest:
+        return ()
+
+    def whole_state(self, carried: Nest) -> Nest:
+        return self.first_state
+
+    def step(
+        self, carried: Nest, weights: Weights, gradient: Sequence[tf.Tensor | None]
+    ) -> tuple[Nest, Weights]:
+        return (), self.moving.step(self.moving.first_carried(), weights, gradient)[1]
+
+    def rate(self, steps_taken: tf.Tensor) -> tf.Tensor:
+        return self.moving.rate(tf.zeros_like(steps_taken))
+
+    def first_hparams(self) -> Mapping[str, tf.Tensor]:
+        return self.moving.first_hparams()
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientOptimizer:
+    """The client optimizer, with the settings that say how rounds affect it.
+
+    Attributes:
+        schedule_by_round: Whether its schedules count rounds instead of local steps.
+        keep_state: Whether each client keeps its state between its rounds.
+        zeros: Hyperparameters that are zero throughout, whose maths is then not traced.
+        is_held_by_server: Whether the server holds the state, and clients leave it as it is.
+    """
+
+    optimizer: Optimizer
+    schedule_by_round: bool = False
+    keep_state: bool = False
+    zeros: tuple[str, ...] = ()
+    is_held_by_server: bool = False
+
+    def new_state(self, weights: Weights, hparams: Nest) -> Nest:
+        """Returns the state of a client that has not trained."""
+        return self.with_hparams(self.optimizer.initialize(specs_of(weights)), hparams)
+
+    def with_hparams(self, state: Nest, hparams: Nest) -> Nest:
+        """Returns a state of tensors, with these hyperparameters."""
+        state = self.optimizer.set_hparams(state, hparams)
+        return tf.nest.map_structure(tf.convert_to_tensor, state)
+
+    def with_changes(self, kept_state: Nest, hparams: Nest, weights: Weights) -> Nest:
+        """Returns a state that a client kept, under hyperparameters that may have been set since.
+
+        One that the optimizer changes by itself keeps its value, unless it has been set.
+        """
+        if type(self.optimizer) is RuleOptimizer:
+            return self.with_hparams(kept_state, hparams)
+        kept, first = self.optimizer.get_hparams(kept_state), first_hparams(self.optimizer)
+        stepped = self.optimizer.get_hparams(self.optimizer.next(kept_state, weights, weights)[0])
+        chosen = type(hparams)(hparams)
+        for name in (name for name in kept if stepped[name] is not kept[name]):
+            chosen[name] = tf.where(hparams[name] == first[name], kept[name], hparams[name])
+        return self.with_hparams(kept_state, chosen)
+
+    def begin(self, broadcast: Broadcast, weights: Weights, kept_state: Nest) -> Descent:
+        """Starts a client's round from these trainable weights."""
+        rounds_done = broadcast.settings.rounds_done
+        if self.is_held_by_server:
+            state = broadcast.client_optimizer
+            return _FrozenDescent(self.optimizer, state, self._descent(state, rounds_done))
+        if not self.keep_state:
+            state = self.new_state(weights, broadcast.client_settings.optimizer_hparams)
+        elif isinstance(self.optimizer, RuleOptimizer):
+            state = self.optimizer.begin_round(kept_state, weights)
+        else:
+            state = kept_state
+        return self._descent(state, rounds_done)
+
+    def advance(
+        self, state: Nest, weights: Weights, gradient: Weights, rounds_done: tf.Tensor
+    ) -> Nest:
+        """Returns the state that the server holds, one step later."""
+        descent = self._descent(state, rounds_done)
+        return descent.whole_state(descent.step(descent.first_carried(), weights, gradient)[0])
+
+    def bytes_down(self, held_state: Nest) -> int:
+        """Returns the size of what changes in the state that the server holds."""
+        if not self.is_held_by_server:
+            return 0
+        return count_bytes(self._descent(held_state, 0).first_carried())
+
+    def _descent(self, state: Nest, rounds_done: tf.Tensor) -> Descent:
+        if not isinstance(self.optimizer, RuleOptimizer):
+            return Descent(self.optimizer, state)
+        clock = rounds_done if self.schedule_by_round else None
+        return _RuleDescent(self.optimizer, state, clock, self.zeros)
+
+
+def first_hparams(optimizer: Optimizer) -> Nest:
+    """Returns the hyperparameters that an optimizer starts with."""
+    return optimizer.get_hparams(optimizer.initialize(()))
+
+
+def zeros_of(optimizer: Optimizer, state: Nest = None) -> tuple[str, ...]:
+    """Returns which of momentum and the like are off, in a new state or in this one."""
+    if type(optimizer) is not RuleOptimizer:  # A subclass may turn them on as it goes.
+        return ()
+    values = first_hparams(optimizer) if state is None else state
+    return tuple(name for name in optimizer.skipped_at_zero if values[name] == 0)
+
+
+def _has_constant_rate(optimizer: RuleOptimizer) -> bool:
+    rule = optimizer.rule
+    is_plain = type(optimizer) is RuleOptimizer and type(rule).scheduled_rate is Rule.scheduled_rate
+    return is_plain and all(curve.factor is None for curve in curves.curves_of(rule).values())
+
+
+def _require_rate(hparams: Mapping[str, Nest]) -> None:
+    if "learning_rate" not in hparams:
+        raise InputError(
+            "The algorithm reads the client's rate, but the client optimizer shows no "
+            "`learning_rate` among its hyperparameters. Use one that does, such as sgdm."
+        )

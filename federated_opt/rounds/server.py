@@ -1,0 +1,222 @@
+"""The server's side of a round: decode, form the pseudo-gradient, step."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from federated_opt.aggregators import Aggregator
+from federated_opt.algorithms import Algorithm, Server
+from federated_opt.core import randomness
+from federated_opt.core.protocol import Optimizer
+from federated_opt.core.round_part import Nest, Weights, each
+from federated_opt.core.rule_optimizer import RuleOptimizer
+from federated_opt.rounds import hooks
+from federated_opt.rounds.client_optimizer import ClientOptimizer
+from federated_opt.rounds.sharing import Sharing
+from federated_opt.rounds.state import ByPart, Counts, RoundSettings, ServerState, Upload
+from federated_opt.rounds.task import Task, replaced
+from federated_opt.rounds.uploads import EXTRAS, STATISTICS, SURVEY, UPDATE, Uploads
+
+
+@dataclasses.dataclass(frozen=True)
+class ServerWork:
+    """What the server does.
+
+    Attributes:
+        client_optimizer: The clients' optimizer, whose state the server may hold.
+        zeros: As for `ClientOptimizer`.
+    """
+
+    optimizer: Optimizer
+    algorithm: Algorithm
+    aggregator: Aggregator
+    client_optimizer: ClientOptimizer
+    sharing: Sharing
+    uploads: Uploads
+    zeros: tuple[str, ...] = ()
+
+    def survey(
+        self, totals: Upload, stack: Upload | tuple[()], processed: Mapping[str, Nest] | None = None
+    ) -> Nest:
+        """Returns the cohort's answer to the survey. The arguments are as for `run`."""
+        items = {**self.uploads.combined(totals, stack), **(processed or {})}
+        return hooks.floats_as(tf.float64, items.get(SURVEY, ()))
+
+    def run(
+        self,
+        task: Task,
+        state: ServerState,
+        settings: RoundSettings,
+        totals: Upload,
+        stack: Upload | tuple[()],
+        processed: Mapping[str, Nest] | None = None,
+    ) -> tuple[ServerState, tf.Tensor]:
+        """Ends a round, and returns the new state with whether its weights are finite.
+
+        Without any client it changes nothing, unless noise has to hide that none came.
+
+        Args:
+            task: The model.
+            state: The state before the round.
+            settings: The round's numbers.
+            totals: The sum of the clients' `Uploads.summand`.
+            stack: Their `Uploads.row`, along a first axis.
+            processed: The items that processes of TFF have combined already.
+        """
+        from_tff = hooks.floats_as(tf.float64, dict(processed or {}))
+        does_step = totals.counts.clients > 0
+        if self.uploads.routes.adds_noise:
+            # A process may have divided by a weight of zero.
+            does_step = hooks.all_finite(from_tff) if from_tff else tf.constant(True)
+
+        def step() -> ServerState:
+            server = self._server(task, state, settings, totals.counts)
+            divisor = server.total_weight if totals.items else None
+            items = {**self.uploads.combined(totals, stack, divisor), **from_tff}
+            update, shared = items.get(UPDATE, ()), state.shared.aggregator
+            if UPDATE not in from_tff:
+                update, shared = self._decode(server, state, settings, update)
+            decoded = state._replace(shared=state.shared._replace(aggregator=shared))
+            return self._step(task, server, decoded, settings, {**items, UPDATE: update})
+
+        with randomness.seeded(settings.seed, hooks.Noise.SERVER, settings.rounds_done):
+            new_state = tf.cond(does_step, step, lambda: state)
+        floats = [new_state.weights[i] for i in (*task.trainable, *task.statistics)]
+        return new_state, hooks.all_finite(floats)
+
+    def evaluation_weights(self, task: Task, state: ServerState) -> tuple[tf.Tensor, ...]:
+        """Returns the weights to evaluate, which the optimizer or the algorithm may choose."""
+        chosen = trainable = tuple(state.weights[i] for i in task.trainable)
+        if isinstance(self.optimizer, RuleOptimizer):
+            chosen = self.optimizer.evaluation_weights(state.optimizer, trainable)
+        chosen = hooks.conform(
+            self.algorithm,
+            "the result of `evaluation_weights`",
+            self.algorithm.evaluation_weights(chosen, state.shared.algorithm),
+            chosen,
+        )
+        if any(new is not old for new, old in zip(chosen, trainable, strict=True)):
+            chosen = task.constrain(chosen)
+        return replaced(state.weights, dict(zip(task.trainable, chosen, strict=True)))
+
+    def _step(
+        self,
+        task: Task,
+        server: Server,
+        state: ServerState,
+        settings: RoundSettings,
+        items: Mapping[str, Nest],
+    ) -> ServerState:
+        trainable, sharing = tuple(state.weights[i] for i in task.trainable), self.sharing
+        update = sharing.spread(items[UPDATE], each(tf.zeros_like, server.weights))
+        mean = {"update": update, **items.get(EXTRAS, {})}
+        gradient, algorithm_shared = self._pseudo_gradient(server, state, settings, mean, trainable)
+        held = self._advance_client_optimizer(server, state, settings, mean, trainable)
+
+        optimizer_state = state.optimizer
+        if self.zeros:
+            optimizer_state = self.optimizer.set_hparams(
+                optimizer_state, dict.fromkeys(self.zeros, 0)
+            )
+        gradient = sharing.spread(sharing.shared_part(gradient), [None] * len(gradient))
+        optimizer_state, stepped = self.optimizer.next(optimizer_state, trainable, gradient)
+        is_one_client = not self.uploads.routes.adds_noise and server.clients == 1
+        stepped = _constrained(task, stepped, trainable, update, is_one_client)
+        stepped = sharing.spread(sharing.shared_part(stepped), trainable)
+        new = dict(zip(task.trainable, stepped, strict=True))
+        for position, change in zip(sharing.statistics, items.get(STATISTICS, ()), strict=True):
+            old = state.weights[position]
+            change = change if old.dtype.is_floating else tf.round(change)
+            new[position] = old - tf.cast(change, old.dtype)
+        shared = ByPart(algorithm_shared, state.shared.aggregator)
+        return ServerState(replaced(state.weights, new), optimizer_state, shared, held)
+
+    def _server(
+        self, task: Task, state: ServerState, settings: RoundSettings, came: Counts
+    ) -> Server:
+        def counts() -> Counts:
+            if not self.uploads.routes.adds_noise:
+                return came
+            # The noise does not hide how many clients came, so nothing may depend on that.
+            clients = settings.known("clients_per_round")
+            each_weight = 1 if self.uploads.is_uniform else settings.known("mean_examples")
+            return Counts(clients, clients * each_weight)
+
+        return Server(
+            weights=hooks.floats_as(tf.float64, tuple(state.weights[i] for i in task.trainable)),
+            shared=(),
+            survey=settings.survey,
+            round=tf.cast(settings.rounds_done + 1, tf.float64),
+            _counts=counts,
+            _population=lambda: settings.known("weight"),
+        )
+
+    def _decode(
+        self, server: Server, state: ServerState, settings: RoundSettings, messages: Nest
+    ) -> tuple[Weights, Nest]:
+        """Returns the aggregate update, and the aggregator's new state."""
+        aggregator = hooks.bound(self.aggregator, settings.hparams.aggregator, tf.float64)
+        server = dataclasses.replace(
+            server,
+            weights=self.sharing.shared_part(server.weights),
+            shared=hooks.floats_as(tf.float64, state.shared.aggregator),
+        )
+        update = aggregator.decode(server, messages)
+        return (
+            hooks.conform(aggregator, "the result of `decode`", update, server.weights),
+            hooks.conform(aggregator, "`server.shared`", server.shared, state.shared.aggregator),
+        )
+
+    def _pseudo_gradient(
+        self,
+        server: Server,
+        state: ServerState,
+        settings: RoundSettings,
+        mean: dict[str, Nest],
+        trainable: Weights,
+    ) -> tuple[Weights, Nest]:
+        """Returns the gradient in the dtypes of `trainable`, and the algorithm's new state."""
+        algorithm = hooks.bound(self.algorithm, settings.hparams.algorithm, tf.float64)
+        server.shared = hooks.floats_as(tf.float64, state.shared.algorithm)
+        gradient = algorithm.pseudo_gradient(server, mean)
+        return (
+            hooks.conform(algorithm, "the result of `pseudo_gradient`", gradient, trainable),
+            hooks.conform(algorithm, "`server.shared`", server.shared, state.shared.algorithm),
+        )
+
+    def _advance_client_optimizer(
+        self,
+        server: Server,
+        state: ServerState,
+        settings: RoundSettings,
+        mean: dict[str, Nest],
+        trainable: Weights,
+    ) -> Nest:
+        if not self.client_optimizer.is_held_by_server:
+            return ()
+        algorithm = hooks.bound(self.algorithm, settings.hparams.algorithm, tf.float64)
+        gradient = algorithm.client_optimizer_gradient(server, mean)
+        what = "the result of `client_optimizer_gradient`"
+        gradient = hooks.conform(algorithm, what, gradient, trainable)
+        return self.client_optimizer.advance(
+            state.client_optimizer, trainable, gradient, settings.rounds_done
+        )
+
+
+def _constrained(
+    task: Task, stepped: Weights, before: Weights, update: Weights, is_one_client: tf.Tensor | bool
+) -> Weights:
+    """Applies the model's constraints, unless the step has only taken over one client's weights.
+
+    That client has applied them, and some, such as `MinMaxNorm(rate=0.5)`, would act again.
+    """
+    result = []
+    for limited, new, old, change in zip(
+        task.constrain(stepped), stepped, before, update, strict=True
+    ):
+        if limited is not new:
+            is_the_clients = is_one_client & tf.reduce_all(new == old - tf.cast(change, old.dtype))
+            new = tf.where(is_the_clients, new, limited)
+        result.append(new)
+    return tuple(result)

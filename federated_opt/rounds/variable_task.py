@@ -1,0 +1,124 @@
+"""What the tasks share that hold a model's weights in variables."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from federated_opt.algorithms import ModelWeight
+from federated_opt.core import structures
+from federated_opt.core.errors import InputError
+from federated_opt.core.round_part import Nest, Weights
+from federated_opt.rounds import model_layers, model_state
+from federated_opt.rounds.graphs import specs_of
+from federated_opt.rounds.task import Batch, BatchResult, Gradient
+
+
+class VariableTask(abc.ABC):
+    """A `Task`, but for its model's passes. A subclass has to call `_inspect` once."""
+
+    def __init__(
+        self, variables: Sequence[Any], learnable: Sequence[Any], keras_models: Sequence[Any]
+    ) -> None:
+        """Takes all weights, those that train, and the Keras models or layers that own them."""
+        self.variables, self._keras_models = variables, keras_models
+        identities = {id(variable) for variable in learnable}
+        self.trainable: Sequence[int] = [i for i, v in enumerate(variables) if id(v) in identities]
+        if not self.trainable:
+            raise InputError("The model has no trainable weights.")
+        self._trainable_variables = [variables[i] for i in self.trainable]
+        self._non_trainable = [i for i, v in enumerate(variables) if id(v) not in identities]
+        self._random_states = [
+            s for model in keras_models for s in model_state.random_states(model)
+        ]
+        # A training pass changes these too, though they are no weights.
+        self._other_buffers = list(self._random_states)
+        self.statistics: Sequence[int] = ()
+        self.described: Sequence[ModelWeight] = ()
+        # Every loop and every extra evaluation shares one trace of the model.
+        self._traced_pass = tf.function(self.training_pass, autograph=False)
+
+    def read(self) -> tuple[tf.Tensor, ...]:
+        """Returns the current weights, in the model's order."""
+        return read(self.variables)
+
+    def load(self, all_weights: Sequence[tf.Tensor]) -> None:
+        """Sets all weights."""
+        assign(self.variables, all_weights)
+
+    def reseed(self, seed: tf.Tensor) -> None:
+        """Sets the states of the random layers."""
+        for index, state in enumerate(self._random_states):
+            key = tf.stack([seed, tf.constant(index, tf.int64)])
+            fresh = tf.random.stateless_uniform(state.shape, key, 0, 2**30, tf.int64)
+            state.assign(tf.cast(fresh, state.dtype))
+
+    def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> None:
+        for position in self._non_trainable:
+            self.variables[position].assign(all_weights[position])
+        self.reseed(seed)
+
+    def hold(self, weights: Weights) -> None:
+        assign(self._trainable_variables, weights)
+
+    def gradient(self, batch: Batch) -> BatchResult:
+        buffers = read(self._buffers)
+        loss_sum, gradient = self._traced_pass(batch)
+        return BatchResult(loss_sum, gradient, read(self._trainable_variables), buffers)
+
+    def gradient_at(self, weights: Weights, buffers: Nest, batch: Batch) -> Gradient:
+        current = read(self._buffers)
+        self.hold(weights)
+        assign(self._buffers, buffers)
+        result = self.gradient(batch)
+        assign(self._buffers, current)
+        return result.gradient
+
+    def constrain(self, weights: Weights) -> Weights:
+        return tuple(
+            variable.constraint(weight) if variable.constraint else weight
+            for variable, weight in zip(self._trainable_variables, weights, strict=True)
+        )
+
+    def trained(self) -> dict[int, tf.Tensor]:
+        positions = (*self.trainable, *self.statistics)
+        return {i: tf.convert_to_tensor(self.variables[i]) for i in positions}
+
+    def report(self) -> Nest:
+        return ()
+
+    @property
+    def _buffers(self) -> list[Any]:
+        return [*(self.variables[i] for i in self.statistics), *self._other_buffers]
+
+    @abc.abstractmethod
+    def training_pass(self, batch: Batch) -> tuple[tf.Tensor, Gradient]:
+        """Returns the batch's size times its loss in float64, and the gradient of that loss."""
+
+    def _inspect(self, traced_pass: Any) -> None:
+        """Reads from a traced training pass what it changes, and the order of the layers."""
+        changed = model_state.changed_by(traced_pass, self._keras_models, self.variables)
+        dtypes = [spec.dtype for spec in specs_of(self.variables)]
+        is_number = [dtype.is_floating or dtype in (tf.int32, tf.int64) for dtype in dtypes]
+        self.statistics = [i for i in self._non_trainable if i in changed and is_number[i]]
+        self.described = model_layers.describe(
+            self.variables, self.trainable, self._keras_models, traced_pass
+        )
+
+    def _dense(self, gradient: Sequence[Any]) -> Gradient:
+        if all(part is None for part in gradient):
+            raise InputError("The loss has no gradient for any of the model's weights.")
+        specs = specs_of(self._trainable_variables)  # Keras 3 gives a variable's dtype as text.
+        return tuple(structures.flatten_gradients(list(gradient), specs, specs))
+
+
+def read(variables: Sequence[Any]) -> tuple[tf.Tensor, ...]:
+    """Returns the variables' values."""
+    return tuple(tf.convert_to_tensor(variable) for variable in variables)
+
+
+def assign(variables: Sequence[Any], values: Sequence[tf.Tensor]) -> None:
+    """Sets the variables' values."""
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)

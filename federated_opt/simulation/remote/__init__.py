@@ -1,0 +1,1 @@
+"""Runs and sweeps on the workers of a Ray cluster."""

@@ -1,0 +1,15 @@
+load("//:bazel/python_package.bzl", "python_package")
+
+python_package(
+    name = "tasks",
+    visibility = [
+        "//federated_opt/engines:__pkg__",
+        "//federated_opt/simulation:__pkg__",
+    ],
+    deps = [
+        "//federated_opt/core",
+        "//federated_opt/data",
+        "//federated_opt/experiment",
+        "//federated_opt/rounds",
+    ],
+)

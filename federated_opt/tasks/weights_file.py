@@ -1,0 +1,44 @@
+"""Puts stored weights into a Keras model."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from federated_opt.core.errors import InputError
+from federated_opt.tasks import model_call
+
+IN_RUN_FOLDER = "weights.npz"
+
+
+def load_into(model: Any, source: Path) -> None:
+    """Loads a run folder, an NPZ file of arrays in the model's order, or a file of Keras's."""
+    path = source / IN_RUN_FOLDER if source.is_dir() else source
+    if not path.exists() and not Path(f"{path}.index").exists():
+        raise InputError(f"There is no {path}. Weights come from a finished run, or from a file.")
+    with model_call.explained(f"The weights in {path} cannot be loaded into the model"):
+        if path.suffix.lower() == ".npz":
+            return _load_npz(model, path)
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                # Keras would unpickle weights that the archive holds in NumPy's format.
+                if any(name.endswith(".npz") for name in archive.namelist()):
+                    raise ValueError("they may be pickled; save them with `model.save_weights`")
+        status = model.load_weights(str(path))
+        if status is not None:  # A TensorFlow checkpoint passes over what does not match.
+            status.expect_partial().assert_nontrivial_match()
+
+
+def _load_npz(model: Any, path: Path) -> None:
+    with np.load(path, allow_pickle=False) as file:
+        stored = [file[name] for name in file.files]
+    wanted = [np.asarray(weight) for weight in model.get_weights()]
+    if len(stored) != len(wanted):
+        raise ValueError(f"there are {len(stored)} arrays, and the model has {len(wanted)}")
+    for number, (array, like) in enumerate(zip(stored, wanted, strict=True)):
+        if array.shape != like.shape:
+            raise ValueError(f"array {number} has shape {array.shape}, not {like.shape}")
+    model.set_weights(
+        [array.astype(like.dtype) for array, like in zip(stored, wanted, strict=True)]
+    )

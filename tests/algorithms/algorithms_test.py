@@ -1,0 +1,206 @@
+"""The built-in algorithms against NumPy, on both engines."""
+
+import numpy as np
+import pytest
+
+import federated_opt as fo
+from federated_opt.experiment import settings
+from federated_opt.experiment.given import Given
+from federated_opt.simulation.resources import Resources
+from federated_opt.simulation.trainer import Trainer
+from tests import numpy_rounds, problems
+from tests.helpers import assert_close, assert_identical
+from tests.problems import both_engines, cohorts_of, regression_clients, run
+
+SIZES = np.array([3, 6, 9])
+SCAFFOLD, FEDNOVA = {"algorithm.name": "scaffold"}, {"algorithm.name": "fednova"}
+MIME = {"algorithm.name": "mime"}
+DECAY = {"schedule": "exponential", "value": 0.05, "decay_rate": 0.8}
+
+
+def scaffold_in_numpy(clients, cohorts, rate_at, momentum=0.0, uniform=False):
+    sizes = np.array([1 if uniform else len(y) for _, y in clients])
+    weight, c, c_i = np.ones(3), np.zeros(3), np.zeros((len(clients), 3))
+    for cohort in cohorts:
+        updates, changes = [], []
+        for i in cohort:
+            (x, y), local, buffer, distance = clients[i], weight, 0, 0
+            for step, first in enumerate(range(0, len(y), 2)):
+                gradient = problems.gradient(local, x[first : first + 2], y[first : first + 2])
+                buffer = momentum * buffer + gradient
+                local = local - rate_at(step) * (buffer + c - c_i[i])
+                distance += rate_at(step)
+            updates.append(weight - local)
+            changes.append(updates[-1] / distance - c)
+        c_i[cohort] += changes
+        c = c + sizes[cohort] @ np.array(changes) / sizes.sum()
+        weight = weight - np.average(updates, 0, sizes[cohort])
+    return weight
+
+
+@both_engines
+def test_scaffold_with_momentum_a_schedule_and_partial_cohorts(engine):
+    clients = regression_clients(SIZES)
+    overrides = {"rounds": 6, "clients_per_round": 2, "threads": 2, "client.momentum": 0.5}
+    result = run(clients, {**SCAFFOLD, **overrides, "client.learning_rate": DECAY}, engine=engine)
+    cohorts = cohorts_of(clients, overrides)
+    expected = scaffold_in_numpy(clients, cohorts, lambda step: 0.05 * 0.8**step, momentum=0.5)
+    assert_close(result.weights[0][:, 0], expected, 1e-5)
+
+
+def test_scaffold_with_uniform_weights():
+    clients, overrides = regression_clients(SIZES), {"rounds": 5, "clients_per_round": 2}
+    result = run(clients, {**SCAFFOLD, **overrides, "aggregator.weighting": "uniform"})
+    cohorts = cohorts_of(clients, overrides)
+    expected = scaffold_in_numpy(clients, cohorts, lambda _: 0.05, uniform=True)
+    assert_close(result.weights[0][:, 0], expected, 1e-5)
+
+
+def test_scaffolds_first_round_is_fedavg():
+    clients = regression_clients(SIZES)
+    assert_identical(run(clients, SCAFFOLD).weights, run(clients).weights)
+
+
+def test_scaffold_and_feddyn_reach_the_optimum_that_fedavg_drifts_from():
+    clients = regression_clients([8, 12, 16])
+    x, y = map(np.concatenate, zip(*clients, strict=True))
+    optimum = np.linalg.lstsq(x, y, rcond=None)[0]
+    overrides = {"rounds": 120, "client.batch_size": 16, "client.epochs": 10}
+    assert_close(run(clients, {**overrides, **SCAFFOLD}).weights[0][:, 0], optimum, 1e-4)
+    dynamic = {"algorithm.name": "feddyn", "algorithm.alpha": 1.0, "clients_per_round": 2}
+    assert_close(run(clients, {**overrides, **dynamic}).weights[0][:, 0], optimum, 1e-4)
+    assert np.abs(run(clients, overrides).weights[0][:, 0] - optimum).max() > 0.01
+
+
+def test_scaffolds_variates_are_gradients_and_a_dropped_client_changes_none():
+    clients = regression_clients(SIZES)
+    clients[0][0][0, 0] = 1e30
+    tables = {"data": {"test_fraction": 0}, "client": {"batch_size": 9}}
+    experiment = settings.Experiment.parse({**tables, "algorithm": {"name": "scaffold"}})
+    trainer = Trainer(experiment, Resources(Given(clients, problems.linear_model)))
+    for _ in range(3):
+        weight = trainer.weights()[0][:, 0]
+        trainer.step()
+        c_i = trainer.progress.clients.states_of([0, 1, 2]).memory.algorithm[0][..., 0]
+        gradients = [problems.gradient(weight, *client) for client in clients[1:]]
+        assert_close(c_i, np.array([np.zeros(3), *gradients]), 1e-5)
+        assert_close(trainer.progress.server.shared.algorithm[0][:, 0], SIZES @ c_i / 18, 1e-5)
+
+
+@both_engines
+def test_fedexp(engine):
+    x, start = np.eye(3, dtype="f"), np.ones(3)
+    clients = [(x, np.array([9, 1, 1], "f")), (x, np.array([-6, 2, 1], "f"))]
+    updates = np.array([start - problems.local_sgd(start, c, 0.05, 2) for c in clients])
+    mean = updates.mean(0)
+    rate = (updates**2).sum(1).mean() / (2 * (mean @ mean + 0.002))
+    assert rate > 2
+    for overrides in (
+        {"server.optimizer": "fedexp", "server.epsilon": 0.002},
+        {"algorithm.name": "FedExP", "algorithm.epsilon": 0.002},
+    ):
+        assert_close(run(clients, overrides, engine=engine).weights[0][:, 0], start - rate * mean)
+    alone = run(clients[:1], algorithm=fo.algorithms.FedExP())
+    assert_close(alone.weights[0][:, 0], start - updates[0])
+
+
+@both_engines
+@pytest.mark.parametrize(
+    ("name", "keywords", "client"),
+    [
+        ("fedsam", {"rho": 0.3}, {}),
+        ("fednova", {}, {"momentum": 0.5}),
+        ("fednova", {}, {"momentum": 1.0}),
+        ("fednova", {}, {"proximal.mu": 3.0}),
+        ("feddyn", {"alpha": 0.7}, {}),
+        ("delta_sgd", {"delta": 2.0, "damping": 3.0}, {}),
+        ("qfedavg", {"q": 1.5}, {}),
+        ("mime", {}, {"momentum": 0.5}),
+        ("mime_lite", {}, {"momentum": 0.5}),
+    ],
+)
+def test_algorithm_equals_numpy_on_unequal_clients_and_partial_cohorts(
+    name, keywords, client, engine
+):
+    clients, overrides = regression_clients([3, 6, 9, 14]), {"rounds": 5, "clients_per_round": 3}
+    tables = {
+        "algorithm": {"name": name, **keywords},
+        **{f"client.{k}": v for k, v in client.items()},
+    }
+    result = run(clients, {**overrides, **tables}, engine=engine)
+    arguments = {**keywords, **{key.rpartition(".")[2]: value for key, value in client.items()}}
+    expected = getattr(numpy_rounds, name)(clients, cohorts_of(clients, overrides), **arguments)
+    assert_close(result.weights[0][:, 0], expected, 1e-5)
+
+
+def test_mime_with_one_step_is_central_adam_whichever_batch_is_drawn(tmp_path):
+    clients = regression_clients(SIZES)
+    x, y = map(np.concatenate, zip(*clients, strict=True))
+    weight, first, second = np.ones(3), 0, 0
+    for step in range(1, 5):
+        gradient = problems.gradient(weight, x, y)
+        first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
+        weight -= 0.1 * first / (1 - 0.9**step) / np.sqrt(second / (1 - 0.999**step))
+    adam = {"optimizer": "adam", "learning_rate": 0.1, "steps": 1, "batch_size": 2}
+    overrides = {**MIME, "client": adam, "threads": 2}
+    run(clients, {**overrides, "rounds": 2}, out=tmp_path)
+    resumed = run(clients, {**overrides, "rounds": 4}, out=tmp_path)
+    assert_close(resumed.weights[0][:, 0], weight, 1e-5)
+    assert_identical(resumed.weights, run(clients, {**overrides, "rounds": 4}).weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "up", "down"),
+    [
+        ("fedavg", 12, 12),
+        ("scaffold", 24, 24),
+        ("feddyn", 12, 12),
+        ("fednova", 16, 12),
+        ("mime", 24, 28),
+    ],
+)
+def test_bytes_for_each_client_of_three_weights(name, up, down):
+    row = run(regression_clients(SIZES), {"algorithm.name": name, "clients_per_round": 2}).history[
+        0
+    ]
+    assert (row["bytes_up"], row["bytes_down"]) == (2 * up, 2 * down)
+
+
+# One for each kind of state: the server's and the clients', a survey's, and the optimizer's.
+@pytest.mark.parametrize("name", ["scaffold", "feddyn", "mime"])
+def test_built_in_algorithm_meets_the_contract(name):
+    fo.testing.check_algorithm(fo.Algorithm.registry.find(name)())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"algorithm.name": "scafold"}, "Did you mean 'scaffold'"),
+        ({"algorithm.epsilon": 0.1}, "epsilon"),
+        ({"algorithm.name": "fedexp", "algorithm.epsilon": -1}, r"In \[algorithm\]: `epsilon`"),
+        ({"aggregator.weighting": "unifrom"}, "Did you mean 'uniform'"),
+        ({**SCAFFOLD, "server.optimizer": "fedexp"}, "cannot be combined with scaffold"),
+        ({"server.optimizer": "FedProx"}, r"write client\.proximal\.mu = "),
+        ({"server.optimizer": "q-FedAvg"}, 'write algorithm.name = "qfedavg"'),
+        ({"algorithm.name": "FedAdam"}, 'write server.optimizer = "fed_adam"'),
+        ({"algorithm.name": "median"}, 'write aggregator.name = "median"'),
+        ({**FEDNOVA, "client.optimizer": "adam"}, "must be this package's sgdm"),
+        ({**FEDNOVA, "client.momentum": 0.5, "client.nesterov": True}, r"\[client\]: nesterov"),
+        ({**FEDNOVA, "client.momentum": 0.5, "client.keep_state": True}, "momentum cannot go with"),
+        ({**FEDNOVA, "client.learning_rate": DECAY}, "a schedule. Or set client.schedule_by"),
+        ({"algorithm.name": "feddyn", "server.learning_rate": 0.5}, "must be 1"),
+        ({"algorithm.name": "feddyn", "aggregator.weighting": "examples"}, 'weighting "uniform"'),
+        ({"algorithm.name": "feddyn", "aggregator.name": "top_k"}, "cannot use the aggregator"),
+        ({"algorithm.name": "qfedavg", "aggregator.name": "median"}, "cannot use the aggregator"),
+        ({"server.optimizer": "fedexp", "aggregator.name": "clip"}, "cannot use the aggregator"),
+        ({"algorithm.name": "delta_sgd", "client.momentum": 0.9}, r"\[client\]: momentum"),
+        ({"aggregator.name": "median", "aggregator.weighting": "examples"}, "one vote"),
+        ({**MIME, "client.keep_state": True}, "remove `client.keep_state`"),
+        ({**MIME, "client.proximal.mu": 0.1}, "cannot use proximal"),
+        ({**MIME, "client.optimizer": "schedule_free_adamw"}, "follows their own weights"),
+        ({**MIME, "client.learning_rate": DECAY}, "Set client.schedule_by"),
+    ],
+)
+def test_bad_settings_are_refused(overrides, message):
+    with pytest.raises(fo.InputError, match=message):
+        run(regression_clients([2]), overrides)

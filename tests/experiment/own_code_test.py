@@ -1,0 +1,244 @@
+"""A user's own files, in the loop of editing them and running again."""
+
+import argparse
+import datetime
+import json
+import pathlib
+import shutil
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from scipy import sparse
+
+import federated_opt as fo
+from federated_opt.experiment import user_code
+from federated_opt.experiment.definitions import Definition
+from tests.helpers import assert_close, assert_identical, snapshot
+
+FILES = {
+    "experiment.toml": """
+rounds = 2
+clients_per_round = 2
+threads = 1
+model.name = "net:build"
+server.optimizer = "rules:build"
+algorithm.name = "methods:Scaled"
+""",
+    "net.py": """
+import tensorflow as tf
+import knobs
+def build():
+    dense = tf.keras.layers.Dense(10, kernel_regularizer=tf.keras.regularizers.L2(knobs.DECAY))
+    return tf.keras.Sequential([tf.keras.Input((8, 8, 1)), tf.keras.layers.Flatten(), dense])
+""",
+    "knobs.py": "DECAY = 0.001\n",
+    "rules.py": """
+import federated_opt as fo
+class Mine(fo.Rule):
+    name = "Mine"
+    learning_rate: float = fo.hparam(1.0)
+    def update(self, weight, gradient, slots, c):
+        return weight - 1 * self.learning_rate * gradient
+build = fo.register(Mine)
+""",
+    "methods.py": """
+import federated_opt as fo
+class Scaled(fo.Algorithm):
+    factor: float = fo.hparam(1.0)
+    def pseudo_gradient(self, server, mean):
+        return fo.each(lambda d: 1 * self.factor * d, mean["update"])
+""",
+}
+EDITS = {
+    "net.py": ("knobs.DECAY", "9 * knobs.DECAY"),
+    "knobs.py": ("0.001", "0.009"),
+    "rules.py": ("1 * self", "2 * self"),
+    "methods.py": ("1 * self", "2 * self"),
+}
+SPACE = {"sweep.space": {"algorithm.factor": [0.5, 1.0]}}
+
+
+def edit(project, name):
+    path = project / name
+    path.write_text(path.read_text().replace(*EDITS[name]))
+
+
+def run(project, rounds=2, out="run"):
+    folder = out and project / out
+    return fo.simulation.run(project / "experiment.toml", overrides={"rounds": rounds}, out=folder)
+
+
+def sweep(project):
+    return fo.sweep.run(project / "experiment.toml", overrides=SPACE, out=project / "sweep")
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
+    for name, text in FILES.items():
+        (folder / name).write_text(text)
+    return folder, run(folder), sweep(folder)
+
+
+@pytest.fixture
+def project(original, tmp_path):
+    """A copy of a project with a finished run and sweep, so every test also moves it."""
+    return shutil.copytree(original[0], tmp_path / "moved here")
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_is_refused_by_name_and_the_copy_undoes_it(project, original, name):
+    edit(project, name)
+    for command, folder in ((run, "run"), (sweep, "sweep")):
+        before = snapshot(project / folder)
+        with pytest.raises(fo.InputError, match=f"{name} has changed"):
+            command(project)
+        assert snapshot(project / folder) == before
+        assert (project / folder / "user_code" / name).read_text() == FILES[name]
+    assert run(project, out=None).metrics != original[1].metrics
+    shutil.copy(project / "run/user_code" / name, project)
+    assert_identical(run(project).weights, original[1].weights)
+
+
+def test_a_moved_project_resumes(project, original):
+    assert_identical(run(project, rounds=3).weights, run(original[0], 3, out=None).weights)
+    resumed = sweep(project)
+    assert resumed.trials == original[2].trials
+    assert str(project) in resumed.best["model"]["name"]
+
+
+def test_editing_a_rule_and_running_again_in_one_process(project):
+    run(project, out=None)
+    edit(project, "rules.py")
+    twice_the_rate = {"server.optimizer": "sgdm", "server.learning_rate": 2}
+    expected = fo.simulation.run(project / "experiment.toml", overrides=twice_the_rate)
+    assert_close(run(project, out=None).weights, expected.weights)
+
+
+def test_repeating_a_folders_experiment_over_an_edit_gets_a_note(project, caplog):
+    (project / "sweep/user_code/knobs.py").write_text("DECAY = 0.5\n")
+    fo.simulation.run(project / "sweep/best.toml")
+    assert caplog.text.count("will not repeat") == 1 and "knobs.py has changed" in caplog.text
+    assert f"To use {project}/net.py instead" in caplog.text
+
+
+def test_a_function_from_python_is_recorded_with_the_values_that_it_uses(tmp_path):
+    def model_with(slope):
+        layers = tf.keras.layers
+        return lambda: tf.keras.Sequential(
+            [tf.keras.Input((8, 8, 1)), layers.Flatten(), layers.Dense(10), layers.LeakyReLU(slope)]
+        )
+
+    fo.simulation.run({"rounds": 1}, model=model_with(0.1), out=tmp_path)
+    with pytest.raises(fo.InputError, match=r"model in .*own_code_test.py has changed"):
+        fo.simulation.run({"rounds": 2}, model=model_with(0.9), out=tmp_path)
+    assert fo.simulation.run({"rounds": 2}, model=model_with(0.1), out=tmp_path).rounds == 2
+
+
+class Settings:
+    def __init__(self, **values):
+        vars(self).update(values)
+
+    def doubled(self):
+        return 2 * self.k
+
+
+def read_k(settings):
+    return settings.k
+
+
+@pytest.mark.parametrize(
+    ("container", "reader", "ignores_the_rest"),
+    [
+        (dict, lambda s: lambda mean: s["k"] * mean["update"], True),
+        (dict, lambda s: lambda key: s["rounds"] and s[key], False),
+        (Settings, lambda s: lambda: s.k, True),
+        (Settings, lambda s: lambda: s.doubled(), True),
+        (Settings, lambda s: s.doubled, True),
+        (Settings, lambda s: lambda: read_k(s), False),
+        (argparse.Namespace, lambda s: lambda: s.k, True),
+        (argparse.Namespace, lambda s: lambda: read_k(s), False),
+    ],
+)
+def test_a_setting_that_the_code_reads_is_part_of_it(container, reader, ignores_the_rest):
+    def digest(k, rounds):
+        return Definition(reader(container(k=k, rounds=rounds))).digest()
+
+    assert digest(1, 5) == digest(1, 5) != digest(2, 5)
+    assert (digest(1, 5) == digest(1, 9)) == ignores_the_rest
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: pd.DataFrame({"a": [1.0, n], "b": ["x", None]}),
+        lambda n: pd.DataFrame({f"a{n}": [1.0]}),
+        lambda n: pd.DataFrame({"a": [np.r_[np.zeros(900), n, np.zeros(900)]]}),
+        lambda n: pd.Series([1.0], index=[n]),
+        lambda n: {"train": sparse.csr_matrix([[0, n]])},
+        lambda n: sparse.csc_matrix(np.eye(3)[[n]]),
+        lambda n: pathlib.Path(f"data/{n}.csv"),
+        lambda n: range(n),
+        lambda n: datetime.date(2020, 1, n),
+        lambda n: pd.Timestamp(2020, 1, n),
+    ],
+)
+def test_data_that_the_code_refers_to_is_part_of_it(make):
+    def digest(data):
+        return Definition(lambda: print(data)).digest()
+
+    assert digest(make(1)) == digest(make(1)) != digest(make(2))
+
+
+def test_folder_that_has_no_record_of_a_frame_resumes_and_then_notices_an_edit(tmp_path):
+    def sweep(value):
+        frame = pd.DataFrame([[value]])
+
+        def train(trial):
+            yield {"loss": frame.to_numpy().sum()}
+
+        tables = {"rounds": 1, "sweep": {"trials": 1, "sampler": "random"}}
+        return fo.sweep.run(tables, pipeline=train, out=tmp_path)
+
+    sweep(1.0)
+    record = json.loads((tmp_path / "sweep.json").read_text())
+    record["code"] = {name: digest.partition("+")[0] for name, digest in record["code"].items()}
+    (tmp_path / "sweep.json").write_text(json.dumps(record))
+    assert sweep(1.0).trials[0]["score"] == 1
+    with pytest.raises(fo.InputError, match="code of the pipeline"):
+        sweep(2.0)
+
+
+def test_what_the_code_itself_changes_is_no_part_of_it():
+    calls, counts = [], {"model": 0}
+
+    def model():
+        calls.append(1)
+        counts["model"] += 1
+
+    before = Definition(model).digest()
+    model()
+    assert Definition(model).digest() == before
+
+
+@pytest.mark.parametrize("with_init", [True, False])
+@pytest.mark.parametrize("line", ["from .knobs import K", "from lab.knobs import K"])
+def test_a_file_imports_from_its_package_and_sees_edits_there(tmp_path, line, with_init):
+    (package := tmp_path / "lab").mkdir()
+    if with_init:
+        (package / "__init__.py").touch()
+    (package / "methods.py").write_text(f"{line}\ndef value(): return K\n")
+    for value in (1, 2):
+        (package / "knobs.py").write_text(f"K = {value}\n")
+        assert user_code.load(f"{package}/methods.py:value")() == value
+
+
+def test_exit_in_a_model_is_a_failure():
+    def model():
+        sys.exit()
+
+    with pytest.raises(RuntimeError, match=r"own_code_test.py, line \d+, called sys.exit\(\)"):
+        fo.simulation.run(model=model)

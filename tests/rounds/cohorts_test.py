@@ -1,0 +1,102 @@
+"""Local steps, stragglers, clients that drop out, and Poisson cohorts."""
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies
+
+import federated_opt as fo
+from federated_opt.data.sources.store import DataStore
+from federated_opt.engines import cohorts
+from federated_opt.experiment import settings
+from tests import numpy_rounds
+from tests.helpers import assert_close
+from tests.problems import both_engines, cohorts_of, gradient, regression_clients, run
+
+CLIENTS = regression_clients([3, 7, 10, 4])
+
+
+def draws(tables, clients=CLIENTS):
+    experiment = settings.Experiment.parse({**tables, "data": {"test_fraction": 0}})
+    data = DataStore(clients).split(experiment.data, experiment.seed)
+    return [cohorts.draw(data, experiment, index) for index in range(experiment.rounds)]
+
+
+@both_engines
+def test_steps_run_across_epochs_and_rounds_and_stragglers_stop_early(engine):
+    client = {"steps": 3, "batch_size": 2, "shuffle": False}
+    tables = {
+        "rounds": 8,
+        "clients_per_round": 4,
+        "cohort": {"straggler_rate": 0.5},
+        "client": client,
+    }
+    weight, counts = np.ones(3), set()
+    for index, (jobs, _) in enumerate(draws(tables)):
+        scaled, steps = [], []
+        for job, own in zip(jobs, CLIENTS, strict=True):
+            batches, local, (_, begin, end) = numpy_rounds.batches(own), weight, job.span
+            steps.append(0)
+            while begin < end:
+                x, y = batches[(3 * index + steps[-1]) % len(batches)]
+                local, begin = local - 0.05 * gradient(local, x, y), begin + len(y)
+                steps[-1] += 1
+            scaled.append((weight - local) / steps[-1])
+        sizes = [len(y) for _, y in CLIENTS]
+        weight = weight - np.average(steps, 0, sizes) * np.average(scaled, 0, sizes)
+        counts.update(steps)
+    assert counts == {1, 2, 3}
+    # FedNova shows that an algorithm is told the steps that were really taken.
+    result = run(CLIENTS, {**tables, "algorithm.name": "fednova"}, engine=engine)
+    assert_close(result.weights[0][:, 0], weight, 1e-5)
+
+
+@both_engines
+def test_poisson_cohorts_with_dropouts_and_empty_rounds(engine):
+    tables = {
+        "rounds": 14,
+        "clients_per_round": 2,
+        "cohort": {"sampling": "poisson", "drop_rate": 0.4},
+    }
+    reporting = cohorts_of(CLIENTS, tables)
+    assert {0, 1, 2} <= set(map(len, reporting))
+    expected = numpy_rounds.feddyn(CLIENTS, [cohort for cohort in reporting if cohort], alpha=0.5)
+    method = {"threads": 2, "algorithm": {"name": "feddyn", "alpha": 0.5}}
+    result = run(CLIENTS, {**tables, **method}, engine=engine)
+    assert result.status == "completed"
+    assert_close(result.weights[0][:, 0], expected, 1e-5)
+    for row, cohort in zip(result.history, reporting, strict=True):
+        assert row["clients"] - row["dropped_clients"] == len(cohort) == row["bytes_up"] / 12
+        assert row["bytes_down"] == 12 * row["clients"]
+
+
+def test_clients_take_part_drop_out_and_straggle_at_their_rates():
+    conditions = {"sampling": "poisson", "drop_rate": 0.25, "straggler_rate": 0.4}
+    tables = {
+        "rounds": 1000,
+        "clients_per_round": 8,
+        "cohort": conditions,
+        "client": {"batch_size": 1},
+    }
+    found = draws(tables, regression_clients([5] * 40))
+    sizes = [len(jobs) + absent for jobs, absent in found]
+    assert np.mean(sizes) == pytest.approx(8, abs=0.3)
+    assert np.var(sizes) == pytest.approx(40 * 0.2 * 0.8, rel=0.15)
+    assert sum(absent for _, absent in found) / sum(sizes) == pytest.approx(0.25, abs=0.02)
+    steps = np.array([job.span[2] for jobs, _ in found for job in jobs])
+    assert np.bincount(steps) / len(steps) == pytest.approx([0, 0.1, 0.1, 0.1, 0.1, 0.6], abs=0.02)
+
+
+@hypothesis.given(*[strategies.integers(1, 12)] * 3, strategies.booleans())
+def test_steps_of_whole_epochs_are_those_epochs(rows, batch_size, epochs, shuffle):
+    def work(**length):
+        client = settings.Client(batch_size=batch_size, shuffle=shuffle, **length)
+        order, span = cohorts.work(np.arange(rows), client, np.random.default_rng(0), round_index=3)
+        return order.tolist(), span
+
+    assert work(steps=epochs * -(-rows // batch_size)) == work(epochs=epochs)
+
+
+def test_steps_beside_epochs_are_refused():
+    with pytest.raises(fo.InputError, match="takes the place of"):
+        run(CLIENTS, {"client.steps": 3, "client.epochs": 2})
