@@ -167,7 +167,7 @@ def _print_figures(
                 text := verdicts.about_clients(result.clients, column, directions)
             ):
                 print(f"  {text}")
-    if warning := verdicts.against_baseline(result.metrics, result.baseline, directions):
+    if warning := verdicts.against_trivial(result.metrics, result.baseline, directions):
         print(f"Warning: {warning}")
     if note := verdicts.without_direction(directions):
         print(note)

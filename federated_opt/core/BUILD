@@ -11,6 +11,7 @@ python_package(
         "//federated_opt/engines:__pkg__",
         "//federated_opt/experiment:__pkg__",
         "//federated_opt/learning:__pkg__",
+        "//federated_opt/migrations:__pkg__",
         "//federated_opt/optimizers:__pkg__",
         "//federated_opt/rounds:__pkg__",
         "//federated_opt/simulation:__pkg__",

@@ -17,7 +17,7 @@ def beats(value: float, trivial: float, higher_is_better: bool | None) -> bool:
     return not is_equal and (value > trivial if higher_is_better else value < trivial)
 
 
-def against_baseline(
+def against_trivial(
     figures: Mapping[str, Any],
     baseline: Mapping[str, Any],
     directions: metric_names.Directions | None = None,

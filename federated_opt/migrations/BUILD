@@ -6,4 +6,5 @@ python_package(
         "//federated_opt/simulation:__pkg__",
         "//federated_opt/sweep:__pkg__",
     ],
+    deps = ["//federated_opt/core"],
 )

@@ -27,7 +27,7 @@ from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.storage import checkpoints, code_copies, run_folder
 from federated_opt.simulation.trained import model_record
 from federated_opt.simulation.trainer import Trainer
-from federated_opt.tasks.private_weights import PrivateWeights
+from federated_opt.tasks.personal_weights import PersonalWeights
 from federated_opt.tasks.task_plan import LossSource
 
 
@@ -62,7 +62,7 @@ class RunResult:
     baseline: dict[str, float] = dataclasses.field(default_factory=dict)
     clients: list[dict[str, Any]] = dataclasses.field(default_factory=list, repr=False)
     privacy: dict[str, Any] | None = None
-    _private: PrivateWeights = dataclasses.field(default=PrivateWeights([], {}), repr=False)
+    _private: PersonalWeights = dataclasses.field(default=PersonalWeights([], {}), repr=False)
 
     def history_frame(self) -> pd.DataFrame:
         """Returns `history` as a DataFrame."""
@@ -135,7 +135,7 @@ def run(
             if progress:
                 print(f"Data: {trainer.data.description()}", flush=True)
             # It runs every metric, so a fault in one shows before the training.
-            baseline = metric_names.of_set("test", trainer.evaluator.baseline)
+            baseline = metric_names.of_set("test", trainer.evaluator.trivial_figures)
             if ray is not None:
                 workers = client_workers.started(ray, parsed, trainer, resources)
                 trainer.spread(resources.enter_context(workers))

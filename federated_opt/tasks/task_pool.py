@@ -13,7 +13,7 @@ from federated_opt.core.errors import InputError, log
 from federated_opt.data import examples
 from federated_opt.experiment import settings
 from federated_opt.rounds.graphs import FlatFunction
-from federated_opt.tasks import private_weights, weights_file
+from federated_opt.tasks import personal_weights, weights_file
 from federated_opt.tasks.data_shape import DataShape
 from federated_opt.tasks.keras_task import KerasTask
 
@@ -64,7 +64,7 @@ class TaskPool:
             if self._chosen.weights is not None:
                 source = Path(self._chosen.weights)
                 weights_file.load_into(task.model, source)
-                if (source / private_weights.IN_RUN_FOLDER).exists():
+                if (source / personal_weights.IN_RUN_FOLDER).exists():
                     log.warning(
                         "The weights that clients kept to themselves in %s start untrained here; "
                         "only the shared ones are taken over.",

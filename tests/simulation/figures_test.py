@@ -203,7 +203,7 @@ def test_balanced_class_weights_are_scikit_learns_and_find_a_rare_class():
     slow = {"client.learning_rate": 0.05, "model.metrics": ["recall", f"{__name__}:brier"]}
     plain, clients = run(y, slow)
     assert plain.metrics["test_recall"] == 0
-    assert "test_accuracy, test_recall." in verdicts.against_baseline(plain.metrics, plain.baseline)
+    assert "test_accuracy, test_recall." in verdicts.against_trivial(plain.metrics, plain.baseline)
     test = rows_in(clients, "test")
     positive = special.softmax(outputs_of(plain, test), 1)[:, 1]
     assert_figures(plain.metrics, {"brier": metrics.brier_score_loss(y[test], positive)})

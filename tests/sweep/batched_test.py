@@ -24,9 +24,7 @@ def batch(tmp_path_factory):
     """The sweep, and the most trials that shared a round."""
     run_together, sizes = local.run_together, []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            local, "run_together", lambda r: (sizes.append(len(r)), run_together(r))
-        )
+        patch.setattr(local, "run_together", lambda r: (sizes.append(len(r)), run_together(r)))
         return fo.sweep.run(GRID, out=tmp_path_factory.mktemp("batch")), max(sizes)
 
 

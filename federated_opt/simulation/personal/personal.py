@@ -29,7 +29,7 @@ from federated_opt.simulation.personal import fine_tuning_rate
 from federated_opt.simulation.progress import Best
 from federated_opt.simulation.scoring.evaluator import ScoredWeights
 from federated_opt.tasks.keras_task import KerasTask
-from federated_opt.tasks.private_weights import PrivateWeights
+from federated_opt.tasks.personal_weights import PersonalWeights
 
 
 def check_owners(data: FederatedData, who: str) -> None:
@@ -71,7 +71,7 @@ def weights_of(kept: Best, sharing: Sharing) -> ScoredWeights:
 
 def handed_over(
     kept: Best, sharing: Sharing, task: KerasTask, data: FederatedData
-) -> PrivateWeights:
+) -> PersonalWeights:
     """Returns the private weights by the clients' names."""
     clients, arrays = kept.private
     if sharing.private and (idle := data.num_clients - len(clients)):
@@ -81,7 +81,7 @@ def handed_over(
             idle,
         )
     by_place = dict(zip(task.places_in_set_weights(sharing.private), arrays, strict=True))
-    return PrivateWeights([data.client_names[client] for client in clients], by_place)
+    return PersonalWeights([data.client_names[client] for client in clients], by_place)
 
 
 class FineTuning:

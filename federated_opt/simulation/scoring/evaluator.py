@@ -109,7 +109,7 @@ class Evaluator:
         return [dict(zip(columns, row, strict=True)) for row in rows]
 
     @functools.cached_property
-    def baseline(self) -> Figures:
+    def trivial_figures(self) -> Figures:
         """The trivial predictor's figures on each held-out set."""
         return {
             column: value

@@ -12,13 +12,12 @@ import tensorflow as tf
 
 from federated_opt.core import structures
 from federated_opt.core.errors import InputError
-from federated_opt.migrations import older_checkpoints
+from federated_opt.migrations import formats, older_checkpoints
 from federated_opt.rounds.state import ByPart, ClientState, ServerState
 from federated_opt.simulation.judging.drops import Drops
 from federated_opt.simulation.progress import Best, Peak, Private, Progress
 from federated_opt.simulation.storage import files
 
-FORMAT_VERSION = 3
 SIGNS_OF_DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -41,7 +40,7 @@ def save(path: Path, progress: Progress, identity: Mapping[str, Any]) -> None:
     """Replaces the checkpoint. `identity` is what a resumed run has to match."""
     clients = progress.clients.clients()
     record = {
-        "format_version": FORMAT_VERSION,
+        "format_version": formats.NEWEST,
         **identity,
         "history": progress.history,
         "divergence": progress.divergence,
@@ -67,7 +66,7 @@ def load(path: Path) -> Checkpoint:
         record, arrays = older_checkpoints.upgraded(record, arrays)
     except SIGNS_OF_DAMAGE as error:
         raise _damaged(path) from error
-    files.check_format(path, version, FORMAT_VERSION)
+    formats.check(path, version)
     return Checkpoint(path, record, arrays)
 
 

@@ -151,11 +151,3 @@ def refuse_changes(folder: Path, kind: str, changes: Sequence[str]) -> None:
     if "decay_steps" in shown or "cycle_length" in shown:
         message += " Unless you set a schedule's length, it changes with `rounds`."
     raise InputError(message)
-
-
-def check_format(path: Path, version: Any, newest: int) -> None:
-    """Refuses a file that a later release wrote."""
-    if version > newest:
-        raise InputError(
-            f"{path} has format {version}, from a newer federated-opt; upgrade to open it."
-        )

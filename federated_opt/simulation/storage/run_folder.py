@@ -17,9 +17,10 @@ from federated_opt.data import row_keys
 from federated_opt.data.examples import FederatedData
 from federated_opt.experiment import experiment_file, moves, names, settings
 from federated_opt.experiment.code_record import CodeRecord
+from federated_opt.migrations import formats
 from federated_opt.simulation.progress import Progress, Row
 from federated_opt.simulation.storage import checkpoints, code_copies, files
-from federated_opt.tasks import private_weights
+from federated_opt.tasks import personal_weights
 
 CHECKPOINT = "checkpoint.npz"
 MODEL = "model.json"
@@ -32,7 +33,7 @@ _OUTPUTS = (
     "clients.csv",
     MODEL,
     row_keys.IN_RUN_FOLDER,
-    private_weights.IN_RUN_FOLDER,
+    personal_weights.IN_RUN_FOLDER,
     code_copies.FOLDER,
 )
 # Fine-tuning comes after the last round, so a finished run can be given one, or another.
@@ -141,7 +142,7 @@ class RunFolder(contextlib.ExitStack):
     def finish(
         self,
         weights: list[np.ndarray],
-        private: private_weights.PrivateWeights,
+        private: personal_weights.PersonalWeights,
         model: dict[str, Any],
         clients: list[dict[str, Any]],
         result: dict[str, Any],
@@ -155,9 +156,9 @@ class RunFolder(contextlib.ExitStack):
         named = {f"weight_{index:0{digits}}": weight for index, weight in enumerate(weights)}
         files.write_npz(self._folder / "weights.npz", named)
         if private.by_place:
-            files.write_npz(self._folder / private_weights.IN_RUN_FOLDER, private.to_arrays())
+            files.write_npz(self._folder / personal_weights.IN_RUN_FOLDER, private.to_arrays())
             result = {**result, "has_private_weights": True}
-        record = {"format_version": checkpoints.FORMAT_VERSION, **result, "versions": versions()}
+        record = {"format_version": formats.NEWEST, **result, "versions": versions()}
         files.write_json(self._folder / "result.json", record)
 
     def _changes(self, record: dict[str, Any]) -> list[str]:

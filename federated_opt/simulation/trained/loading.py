@@ -8,13 +8,14 @@ from typing import Any
 
 from federated_opt.core.errors import InputError, check_names, listing, log
 from federated_opt.experiment import experiment_file, names, settings, user_code
+from federated_opt.migrations import formats
 from federated_opt.simulation.storage import checkpoints, code_copies, files, run_folder
 from federated_opt.simulation.trained import model_record, older_folders
 from federated_opt.simulation.trained.model_record import ModelRecord
 from federated_opt.simulation.trained.trained_model import TrainedModel
-from federated_opt.tasks import global_seeds, models, private_weights, weights_file
+from federated_opt.tasks import global_seeds, models, personal_weights, weights_file
 from federated_opt.tasks.model_call import ModelCall
-from federated_opt.tasks.private_weights import PrivateWeights
+from federated_opt.tasks.personal_weights import PersonalWeights
 
 _KEYS_FOR_NEW_INPUT = (
     *(f"data.{key}" for key in ("encoding", "decimal", "missing", "header", "sheet", "day_first")),
@@ -63,7 +64,7 @@ def load(
     except (FileNotFoundError, TypeError, *checkpoints.SIGNS_OF_DAMAGE) as error:
         raise files.damaged(path) from error
 
-    private = PrivateWeights([], {})
+    private = PersonalWeights([], {})
     if result.get("has_private_weights"):
         private = _private_weights(folder, client)
     chosen = experiment.model
@@ -109,16 +110,16 @@ def _result(folder: Path) -> dict[str, Any]:
             raise InputError(f"The run in {folder} has not finished; resume it with `fedopt run`.")
         raise InputError(f"{folder} is not a run folder.")
     result = files.read_json(folder / "result.json", files.RESULT_KEYS)
-    files.check_format(folder, result.get("format_version", 1), checkpoints.FORMAT_VERSION)
+    formats.check(folder, result.get("format_version", 1))
     if result.get("reason"):
         log.warning("The run in %s diverged: %s.", folder, result["reason"])
     return result
 
 
-def _private_weights(folder: Path, client: object) -> PrivateWeights:
-    path = folder / private_weights.IN_RUN_FOLDER
+def _private_weights(folder: Path, client: object) -> PersonalWeights:
+    path = folder / personal_weights.IN_RUN_FOLDER
     try:
-        private = PrivateWeights.from_arrays(files.read_npz(path))
+        private = PersonalWeights.from_arrays(files.read_npz(path))
     except (FileNotFoundError, *checkpoints.SIGNS_OF_DAMAGE) as error:
         raise files.damaged(path) from error
     if client is None:

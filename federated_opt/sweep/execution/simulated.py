@@ -37,7 +37,7 @@ class Simulation:
             cohorts_a_call = math.inf if self.among_many else 1
             trainer = Trainer(experiment, self.resources, False, cohorts_a_call)
             is_batched = trainer.engine().is_batched
-            baseline = trainer.evaluator.baseline
+            baseline = trainer.evaluator.trivial_figures
         if len(outcome.curves) == 1:
             outcome.experiment = trainer.experiment.to_dict()
             outcome.directions = trainer.evaluator.directions

@@ -25,7 +25,7 @@ class Note(NamedTuple):
 def of_any(ranking: Ranking) -> list[Note]:
     """Returns what holds for a sweep and for runs alike."""
     best, found = ranking.best, []
-    if warning := best and best.against_baseline(ranking.metric):
+    if warning := best and best.against_trivial(ranking.metric):
         found.append(Note(warning))
     if (
         len(

@@ -143,14 +143,14 @@ class Outcome:
         """Returns the trivial predictor's figures, as means over the seeds."""
         return _means(self.baselines)
 
-    def against_baseline(self, metric: Metric) -> str | None:
+    def against_trivial(self, metric: Metric) -> str | None:
         """Returns a warning, if it does not beat the trivial predictor."""
         figures = _means(self.tests)
         if self.score is not None:
             figures.setdefault(metric.name, self.score)
         directions = metric_names.as_recorded(self.experiment, self.directions)
         directions[metric.name.partition("_")[2]] = metric.higher_is_better
-        return verdicts.against_baseline(figures, self.baseline(), directions)
+        return verdicts.against_trivial(figures, self.baseline(), directions)
 
     def settings_text(self) -> str:
         """Lists the swept values, without the names that `optimizers` shows."""

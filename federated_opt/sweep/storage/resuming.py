@@ -9,6 +9,7 @@ from federated_opt.data import examples
 from federated_opt.experiment import experiment_file, moves, settings
 from federated_opt.experiment.code_record import CodeRecord
 from federated_opt.experiment.metric_names import Metric
+from federated_opt.migrations import formats
 from federated_opt.simulation.storage import code_copies, files, run_folder
 from federated_opt.sweep.planning import dimensions, pipelines
 from federated_opt.sweep.planning.plan import Plan
@@ -51,7 +52,7 @@ def open_folder(folder: Path, plan: Plan, metric: Metric | None, inputs: Inputs)
             for name in (journal.TRIALS, journal.FILE):
                 (folder / name).unlink(missing_ok=True)
     record = {
-        "format_version": sweep_folder.FORMAT_VERSION,
+        "format_version": formats.NEWEST,
         "experiment": experiment,
         **directions.to_record(metric),
         "spaces": plan.spaces(),

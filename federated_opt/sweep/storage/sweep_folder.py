@@ -10,7 +10,7 @@ from typing import Any
 
 from federated_opt.core.errors import InputError
 from federated_opt.experiment import experiment_file
-from federated_opt.migrations import older_settings
+from federated_opt.migrations import formats, older_settings
 from federated_opt.simulation.storage import code_copies, files
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.results import labels, outcomes
@@ -18,7 +18,6 @@ from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
 from federated_opt.sweep.storage import journal, repeats
 
-FORMAT_VERSION = 3
 RECORD = "sweep.json"
 _OUTPUTS = (
     journal.TRIALS,
@@ -43,7 +42,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     record = files.read_json(folder / RECORD)
     if not {"format_version", "experiment", "metric", "spaces"} <= record.keys():
         raise InputError(f"{folder / RECORD} is damaged. Restore it from a copy.")
-    files.check_format(folder / RECORD, record["format_version"], FORMAT_VERSION)
+    formats.check(folder / RECORD, record["format_version"])
     return older_settings.upgraded(record)
 
 

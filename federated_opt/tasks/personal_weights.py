@@ -10,7 +10,7 @@ from federated_opt.core.errors import InputError, listing
 IN_RUN_FOLDER = "private_weights.npz"
 
 
-class PrivateWeights(NamedTuple):
+class PersonalWeights(NamedTuple):
     """It is empty for a run with one model for all.
 
     Attributes:
@@ -22,7 +22,7 @@ class PrivateWeights(NamedTuple):
     by_place: Mapping[int, np.ndarray]
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "PrivateWeights":
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "PersonalWeights":
         """Reads what `to_arrays` returned."""
         weights = {name: rows for name, rows in arrays.items() if name != "clients"}
         by_place = {int(name.removeprefix("weight_")): rows for name, rows in weights.items()}
