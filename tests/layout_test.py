@@ -60,12 +60,22 @@ def test_visibility_allows_no_cycle():
     assert list(graphlib.TopologicalSorter(importers).static_order())[-1] == "//federated_opt/core"
 
 
+def test_simulation_has_few_loose_files():
+    assert len(list((PACKAGE / "simulation").glob("*.py"))) <= 8
+
+
+def test_krum_is_one_file():
+    mentions = {p.name for p in PACKAGE.rglob("*.py") if "krum" in p.read_text().lower()}
+    assert mentions == {"krum.py", "__init__.py"}
+
+
 @pytest.mark.parametrize("name", sorted(fo.Algorithm.registry.built_in.keys() - {"fedavg"}))
 def test_an_algorithm_is_one_file(name):
     # Two names are ordinary words, so only their use as a name or a string counts.
     pattern = rf"\"{name}\"|\b{name.title()}\b" if name in ("alone", "pooled") else None
     pattern = pattern or rf"(?i){name}(?![ _]?lite)"
-    mentions = {p for p in PACKAGE.rglob("*.py") if re.search(pattern, p.read_text())}
+    files = (p for p in PACKAGE.rglob("*.py") if p.parent.name != "migrations")
+    mentions = {p for p in files if re.search(pattern, p.read_text())}
     assert mentions == {PACKAGE / "algorithms" / file for file in (f"{name}.py", "__init__.py")}
 
 

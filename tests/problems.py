@@ -5,9 +5,12 @@ import pytest
 import tensorflow as tf
 
 import federated_opt as fo
-from federated_opt.data.sources.store import DataStore
-from federated_opt.engines import cohorts
+from federated_opt.engines import choose
 from federated_opt.experiment import settings
+from federated_opt.experiment.given import Given
+from federated_opt.rounds import cohorts
+from federated_opt.simulation.resources import Resources
+from federated_opt.simulation.trainer import Trainer
 
 layers = tf.keras.layers
 both_engines = pytest.mark.parametrize(
@@ -50,26 +53,43 @@ def local_sgd(weight, client, rate, batch_size, epochs=1, mu=0.0):
     return weight
 
 
-def run(clients, overrides=None, model=linear_model, **arguments):
-    """Runs with every example used for training, in its given order."""
+def _arguments(clients, overrides=None, model=linear_model, **arguments):
+    """Every example is used for training, in its given order."""
     experiment = {
         "rounds": 1,
         "data": {"test_fraction": 0, "task": "regression"},
         "client": {"shuffle": False, "batch_size": 2},
     }
-    return fo.simulation.run(
-        experiment, overrides=overrides, data=clients, model=model, **arguments
-    )
+    return dict(experiment=experiment, overrides=overrides, data=clients, model=model, **arguments)
+
+
+def run(*arguments, **keywords):
+    return fo.simulation.run(**_arguments(*arguments, **keywords))
+
+
+def start(*arguments, **keywords):
+    return fo.simulation.start(**_arguments(*arguments, **keywords))
+
+
+def trainer_of(tables, *given, **named):
+    """Returns the trainer of an experiment, and its engine."""
+    given = Given(*given, **named)
+    experiment = settings.Experiment.parse(given.load_experiment(tables, None, None))
+    trainer = Trainer(experiment, Resources(given))
+    return trainer, trainer.engine(choose.for_one_run, zeros=())
+
+
+def draws(clients, tables):
+    """Returns what `run` draws in each round."""
+    cohort = dict(tables.get("cohort", {}))
+    sampler = cohorts.SAMPLERS[cohort.pop("sampling", "fixed")]
+    local = cohorts.LocalSteps(**{"batch_size": 2, "shuffle": False, **tables.get("client", {})})
+    size = min(tables.get("clients_per_round", 10), len(clients))
+    plan = cohorts.Cohorts(0, len(clients), size, local, sampler, **cohort)
+    return [plan.draw(lambda c: np.arange(len(clients[c][1])), n) for n in range(tables["rounds"])]
 
 
 def cohorts_of(clients, overrides):
     """Returns the clients that `run` samples in each round."""
-    tables = {
-        key: overrides[key] for key in ("rounds", "clients_per_round", "cohort") if key in overrides
-    }
-    experiment = settings.Experiment.parse({**tables, "data": {"test_fraction": 0}})
-    data = DataStore(clients).split(experiment.data, experiment.seed)
-    draws = [
-        cohorts.draw(data, experiment, index).assignments for index in range(experiment.rounds)
-    ]
-    return [[job.client for job in draw] for draw in draws]
+    tables = {key: value for key, value in overrides.items() if key != "client"}
+    return [[job.client for job in draw.assignments] for draw in draws(clients, tables)]

@@ -4,6 +4,7 @@ from federated_opt.aggregators.accounting import Sampling
 from federated_opt.aggregators.base import Aggregator
 from federated_opt.aggregators.clip import Clip
 from federated_opt.aggregators.dp import DP
+from federated_opt.aggregators.krum import Krum
 from federated_opt.aggregators.mean import Mean
 from federated_opt.aggregators.median import Median
 from federated_opt.aggregators.quantize import Quantize
@@ -14,6 +15,7 @@ __all__ = [
     "DP",
     "Aggregator",
     "Clip",
+    "Krum",
     "Mean",
     "Median",
     "Quantize",

@@ -23,7 +23,7 @@ class Sampling:
         clients: The number of all clients.
         clients_per_round: The cohort's size or, for Poisson cohorts, its mean.
         rounds: The number of rounds.
-        kind: "poisson", where each client takes part by itself, or "fixed".
+        kind: "poisson", where each client takes part by itself; "fixed"; or "other".
     """
 
     clients: int
@@ -32,9 +32,14 @@ class Sampling:
     kind: str = "poisson"
 
     def __post_init__(self) -> None:
-        check_names("`kind` of sampling", [self.kind], ("poisson", "fixed"))
+        check_names("`kind` of sampling", [self.kind], ("poisson", "fixed", "other"))
         if not (1 <= self.clients_per_round <= self.clients and self.rounds >= 1):
             raise InputError(f"{self} needs 1 <= clients_per_round <= clients, and 1 <= rounds.")
+
+    @property
+    def is_accounted(self) -> bool:
+        """Whether an epsilon can be worked out for such cohorts."""
+        return self.kind != "other"
 
 
 def epsilon_of(noise_multiplier: float, delta: float, sampling: Sampling) -> float:

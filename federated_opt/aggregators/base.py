@@ -1,10 +1,11 @@
 """What the author of an aggregator writes. The base class is the weighted mean."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
+from federated_opt.aggregators.accounting import Sampling
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.names import Registry
 from federated_opt.core.round_part import Client, Nest, RoundPart, Server, Weights, count_bytes
@@ -50,6 +51,14 @@ class Aggregator(RoundPart):
 
     def check_cohort(self, size: int) -> None:
         """May refuse, or warn of, the configured size of a simulated run's cohorts."""
+
+    def calibrated(self, sampling: Sampling) -> "Aggregator":
+        """Returns the aggregator to run with these cohorts, with any target of privacy met."""
+        return self
+
+    def privacy(self, sampling: Sampling) -> dict[str, Any] | None:
+        """Returns the privacy that a run spends, if the aggregator accounts for it."""
+        return None
 
     def encode(self, client: Client, update: Weights) -> Nest:
         """Returns the message that the client sends in place of its update."""

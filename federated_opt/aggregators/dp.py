@@ -31,6 +31,7 @@ class DP(Aggregator):
     source = "`tff.aggregators.DifferentiallyPrivateFactory`"
     estimates_mean = False
     is_private = True
+    fixed_hparams = ("noise_multiplier", "epsilon", "delta")
 
     clip_norm: Value = hparam(1.0, POSITIVE, search=(0.01, 10.0))
     noise_multiplier: Value = hparam(None)
@@ -43,7 +44,7 @@ class DP(Aggregator):
         super().check()
         if self.noise_multiplier is not None and self.epsilon is not None:
             raise InputError("`epsilon` decides the `noise_multiplier`; remove one of them.")
-        for name in ("noise_multiplier", "epsilon", "delta"):
+        for name in self.fixed_hparams:
             if callable(value := getattr(self, name)) or isinstance(value, tf.Variable):
                 raise InputError(f"The accounting needs one `{name}` for the run; give a number.")
 
@@ -53,14 +54,22 @@ class DP(Aggregator):
             return self
         if self.epsilon is None:
             raise InputError("dp needs a `noise_multiplier`, or the `epsilon` to spend.")
+        if not sampling.is_accounted:
+            raise InputError(
+                "No epsilon holds for cohorts that your own function draws. Give "
+                '`noise_multiplier` in place of `epsilon`, or set cohort.sampling = "poisson".'
+            )
         noise = accounting.noise_multiplier_for(float(self.epsilon), float(self.delta), sampling)
         return dataclasses.replace(self, noise_multiplier=noise, epsilon=None)
 
     def privacy(self, sampling: Sampling) -> dict[str, Any]:
         """Returns `epsilon`, `delta`, `sampling`, `accountant` and `noise_multiplier` for a run."""
         noise, delta = float(self.calibrated(sampling).noise_multiplier), float(self.delta)
+        spent: dict[str, Any] = {"epsilon": None, "reason": "your own function draws its cohorts"}
+        if sampling.is_accounted:
+            spent = {"epsilon": accounting.epsilon_of(noise, delta, sampling)}
         return {
-            "epsilon": accounting.epsilon_of(noise, delta, sampling),
+            **spent,
             "delta": delta,
             "sampling": sampling.kind,
             "accountant": accounting.ACCOUNTANT,

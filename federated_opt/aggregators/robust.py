@@ -1,4 +1,4 @@
-"""What the aggregators that sort the clients' values share."""
+"""What the aggregators share that compare the clients' updates with each other."""
 
 import dataclasses
 
@@ -8,8 +8,8 @@ from federated_opt.aggregators.base import Aggregator
 from federated_opt.core.errors import InputError
 
 
-class Sorting(Aggregator):
-    """Takes, for each coordinate, the mean of the clients' values without the most extreme."""
+class Voting(Aggregator):
+    """Sees all updates at once, and gives each client the same say."""
 
     stacks = True
     estimates_mean = False

@@ -51,6 +51,12 @@ def protects(aggregator: Aggregator) -> bool:
     return aggregator.is_private or aggregator.stacks or not aggregator.estimates_mean
 
 
+def only_averages(aggregator: Aggregator) -> bool:
+    """Returns whether it overrides nothing that a message passes through."""
+    methods = ("encode", "bytes_sent", "decode")
+    return all(getattr(type(aggregator), name) is getattr(Aggregator, name) for name in methods)
+
+
 @functools.singledispatch
 def routes_of(aggregator: Aggregator, update: Weights, cohort_size: int | None) -> Routes:
     """Returns the routes for updates like this one, in cohorts of this size if it is known."""

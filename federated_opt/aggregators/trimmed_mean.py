@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from federated_opt.aggregators.robust import Sorting, mean_without
+from federated_opt.aggregators.robust import Voting, mean_without
 from federated_opt.core.errors import log
 from federated_opt.core.hparams import Value, hparam
 from federated_opt.core.registry import register
@@ -11,7 +11,7 @@ from federated_opt.core.validation import Range
 
 
 @register
-class TrimmedMean(Sorting):
+class TrimmedMean(Voting):
     """In each coordinate, the plain mean without the highest and the lowest values.
 
     Of `m` clients, `floor(fraction * m)` are left out at each end. It holds every update at once.

@@ -3,6 +3,7 @@
 from federated_opt.algorithms.alone import Alone
 from federated_opt.algorithms.base import Algorithm, ModelWeight, Step
 from federated_opt.algorithms.delta_sgd import DeltaSGD
+from federated_opt.algorithms.ditto import Ditto
 from federated_opt.algorithms.fedavg import FedAvg
 from federated_opt.algorithms.fedbn import FedBN
 from federated_opt.algorithms.feddyn import FedDyn
@@ -23,6 +24,7 @@ __all__ = [
     "Alone",
     "Client",
     "DeltaSGD",
+    "Ditto",
     "FedAvg",
     "FedBN",
     "FedDyn",

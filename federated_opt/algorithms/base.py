@@ -7,10 +7,8 @@ from typing import ClassVar
 import tensorflow as tf
 
 from federated_opt.algorithms.setup import Setup
-from federated_opt.core.errors import InputError
 from federated_opt.core.names import Registry
 from federated_opt.core.round_part import Client, Nest, RoundPart, Server, Weights
-from federated_opt.core.rule import Rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +63,6 @@ class Algorithm(RoundPart):
 
     Attributes:
         title: Its name in reports, where that is not the name of its class.
-        as_server_optimizer: For an algorithm that experiments may also name as the server's
-            optimizer: the rule that then takes the step, with the algorithm's keywords among its
-            own.
         weighting: The aggregator's `weighting`, if the algorithm is right with only one.
         fixes_server_step: Whether the server's step is part of its equations, so that a sweep
             searches no setting of the server's optimizer by itself.
@@ -78,7 +73,6 @@ class Algorithm(RoundPart):
     name = "fedavg"
     registry = Registry["Algorithm"]("algorithm")
     title: ClassVar[str] = ""
-    as_server_optimizer: ClassVar[type[Rule] | None] = None
     weighting: ClassVar[str | None] = None
     fixes_server_step: ClassVar[bool] = False
     baseline: ClassVar[str | None] = None
@@ -112,6 +106,14 @@ class Algorithm(RoundPart):
         """Returns the weights that the step ends with, given those of the client optimizer."""
         return weights
 
+    def personal_gradient(self, client: Client, step: Step) -> Weights:
+        """Returns the gradient on which the client's second model steps.
+
+        Override it to give each client a whole model of its own, beside the shared one. That starts
+        as the initial model, trains on the same batches as the shared one, and scores its client.
+        """
+        return step.gradient
+
     def upload(self, client: Client, update: Weights) -> Mapping[str, Nest]:
         """Returns what the client sends, given its `update`: `client.weights - trained`.
 
@@ -140,16 +142,3 @@ class Algorithm(RoundPart):
 def defines(algorithm: Algorithm, method: str) -> bool:
     """Returns whether an algorithm overrides a method, which then brings in a part of the round."""
     return getattr(type(algorithm), method) is not getattr(Algorithm, method)
-
-
-def check_combination(algorithm: Algorithm, setup: Setup) -> None:
-    """Refuses what the algorithm refuses, and clients' states that would void an epsilon."""
-    remembers = defines(algorithm, "memory") or defines(algorithm, "private")
-    if setup.aggregator.is_private and (setup.keeps_state or remembers):
-        keeper = "`client.keep_state`" if setup.keeps_state else algorithm.name
-        raise InputError(
-            f"The accounting of {setup.aggregator.name} holds for clients that keep nothing "
-            f"between rounds, so it cannot go with {keeper}. Do without it, or choose another "
-            "aggregator."
-        )
-    algorithm.check_setup(setup)

@@ -9,23 +9,6 @@ from federated_opt.algorithms.setup import Setup
 from federated_opt.core.hparams import Value, hparam
 from federated_opt.core.registry import register
 from federated_opt.core.round_part import Client, Nest, Server, Weights, each, squared_norm
-from federated_opt.core.rule import Namespace, Rule
-
-
-class _ServerStep(Rule):
-    """FedExP over plain SGD: the same as the algorithm of that name."""
-
-    name = "fedexp"
-    roles = ("server",)
-    elementwise = True
-
-    learning_rate: Value = hparam(1.0)
-    epsilon: Value = hparam(1e-3, server=(1e-4, 1.0))
-
-    def update(
-        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace
-    ) -> tf.Tensor:
-        return weight - self.learning_rate * gradient
 
 
 @register
@@ -36,12 +19,10 @@ class FedExP(Algorithm):
 
     `d` is the mean of the clients' updates `d_i`, and the server optimizer steps on `D`. The
     weights oscillate, so evaluate an average of them with `server.average_weights`.
-    `server.optimizer = "fedexp"` is the same over plain SGD.
     """
 
     name = "fedexp"
     source = "Jhunjhunwala et al."
-    as_server_optimizer = _ServerStep
 
     epsilon: Value = hparam(1e-3, search=(1e-4, 1.0))
 

@@ -13,7 +13,7 @@ from federated_opt.experiment import experiment_file, metric_names, settings, ve
 from federated_opt.simulation import process
 
 if TYPE_CHECKING:
-    from federated_opt.simulation.api import RunResult
+    from federated_opt.simulation.trained.run_result import RunResult
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -112,12 +112,9 @@ def optimizers(arguments: argparse.Namespace) -> int:
     """`fedopt optimizers`."""
     process.tune_for_command()
     from federated_opt.core.wrapper import WRAPPERS
-    from federated_opt.experiment import lookup
     from federated_opt.optimizers import catalog
 
-    rules = catalog.list_optimizers()
-    rules.update({rule.name: catalog.describe(rule) for rule in lookup.algorithms_by_server_rule()})
-    for name, rule in rules.items():
+    for name, rule in catalog.list_optimizers().items():
         print(f"{name} ({', '.join(rule['roles'])}): {rule['summary']}")
         _print_keywords(rule["keywords"], "")
         print()

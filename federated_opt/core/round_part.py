@@ -17,13 +17,24 @@ Weights: TypeAlias = tuple[tf.Tensor, ...]
 Nest: TypeAlias = Any
 
 
+@dataclasses.dataclass
 class _View:
     """Refuses assignments that would have no effect, such as to a misspelt attribute."""
 
     _assignable: ClassVar[tuple[str, ...]] = ()
 
+    _log: Callable[[str, Any], None]
+
+    def log(self, name: str, value: Any) -> None:
+        """Gives a number a column in the run's metrics. It is not sent, and trains nothing.
+
+        The column has the plain mean over the clients that reported. A value that is logged in the
+        local steps is first averaged over each client's steps.
+        """
+        self._log(name, value)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        is_being_built = name in type(self).__annotations__ and name not in vars(self)
+        is_being_built = name in self.__dataclass_fields__ and name not in vars(self)
         if not is_being_built and name not in self._assignable:
             owner = type(self).__name__.lower()
             allowed = " and ".join(f"`{owner}.{name}`" for name in self._assignable)
@@ -59,6 +70,7 @@ class Client(_View):
     examples: tf.Tensor
     steps: tf.Tensor
     weight: tf.Tensor
+    _id: Callable[[], tf.Tensor]
     _relative_size: Callable[[], tf.Tensor]
     _mean_rate: Callable[[], tf.Tensor]
     _hparams: Callable[[], Mapping[str, tf.Tensor]]
@@ -68,6 +80,11 @@ class Client(_View):
     def __post_init__(self) -> None:
         # With containers of its own, a method may also assign to their entries.
         self.memory, self.scratch = tf.nest.map_structure(lambda t: t, (self.memory, self.scratch))
+
+    @property
+    def id(self) -> tf.Tensor:
+        """Its place among all clients, from 0, as in `clients.csv`."""
+        return self._id()
 
     @property
     def relative_size(self) -> tf.Tensor:
@@ -143,11 +160,13 @@ class RoundPart(Declared):
     Attributes:
         source: Where the method was published.
         sends_shared: Whether clients read `shared`, so that it counts among the bytes sent down.
+        fixed_hparams: The hyperparameters that a session's `set_hparams` may not change.
     """
 
     registry: ClassVar[Registry]
     source: ClassVar[str] = ""
     sends_shared: ClassVar[bool] = True
+    fixed_hparams: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         if "__init__" in vars(cls):

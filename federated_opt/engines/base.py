@@ -1,40 +1,79 @@
 """What every engine offers, and what it is given."""
 
-import abc
 import contextlib
-import dataclasses
+import heapq
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import tensorflow as tf
 
 from federated_opt.core.cache import Cache
-from federated_opt.core.round_part import Nest
-from federated_opt.engines.cohorts import Assignment
-from federated_opt.rounds.state import Broadcast, ClientState, Measured, ServerState
+from federated_opt.core.errors import log
+from federated_opt.rounds.cohorts import Assignment
+from federated_opt.rounds.definition import Round, Start
+from federated_opt.rounds.state import Broadcast, ClientState, Notes, ServerResult, ServerState
 from federated_opt.rounds.task import Inputs
+from federated_opt.tasks.task_pool import TaskPool
 
 _Service = TypeVar("_Service")
 _GRAPHS_KEPT = 48
 
 
 class Cohort(NamedTuple):
-    """The clients of one round, with their states stacked in the order of `assignments`."""
+    """Clients of one round, with their states stacked in the order of `assignments`."""
 
     inputs: Inputs
+    broadcast: Broadcast
     assignments: Sequence[Assignment]
     states: ClientState
 
+    def divide(self, most: int) -> list[list[int]]:
+        """Deals the clients' positions out to between 1 and `most` workers, the largest first."""
+        sizes = [end - begin for _, begin, end in (job.span for job in self.assignments)]
+        # Starting and finishing a client costs about as much as one more batch.
+        overhead = int(self.broadcast.client_settings.batch_size)
+        parts: list[list[int]] = [[] for _ in range(min(max(len(sizes), 1), most))]
+        loads = [(0, worker) for worker in range(len(parts))]
+        for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
+            load, worker = loads[0]
+            parts[worker].append(position)
+            heapq.heapreplace(loads, (load + sizes[position] + overhead, worker))
+        return parts
 
-class RoundResult(NamedTuple):
-    """What a round leaves. All that is the clients' is stacked as in the cohort.
+    def part(self, positions: list[int]) -> "Cohort":
+        """Returns the clients at these positions."""
+        states = tf.nest.map_structure(lambda stacked: stacked[positions], self.states)
+        return self._replace(assignments=[self.assignments[i] for i in positions], states=states)
 
-    Attributes:
-        are_finite: Whether the server's new weights are.
-    """
+
+class Request(NamedTuple):
+    """One round of one run. `absent` counts the clients that were chosen, but never report."""
 
     server: ServerState
-    are_finite: bool
-    client_states: ClientState
-    measured: Measured
+    cohort: Cohort
+    absent: int
+
+
+class RoundResult(NamedTuple):
+    """What a round leaves. All that is the clients' is stacked as in the cohort."""
+
+    server: ServerResult
+    states: ClientState
+    notes: Notes
+
+
+class Engine(Protocol):
+    """Building one traces the round, so a fault in the maths shows then.
+
+    Runs that differ only in their numbers get engines that are equal, and one can serve them all.
+    """
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether clients train in blocks, which those of several requests then share."""
+
+    def run(self, requests: Sequence[Request]) -> list[RoundResult]:
+        """Runs the clients of each request, and then its server."""
 
 
 class Host(contextlib.ExitStack):
@@ -42,13 +81,13 @@ class Host(contextlib.ExitStack):
 
     Attributes:
         graphs: Traced graphs.
-        figures: Untrained models' losses, and the warnings that have been given.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.graphs, self.figures = Cache(_GRAPHS_KEPT), Cache(_GRAPHS_KEPT)
+        self.graphs = Cache(_GRAPHS_KEPT)
         self._services: dict[str, Any] = {}
+        self._warnings: set[str] = set()
 
     def service(
         self, name: str, start: Callable[[], contextlib.AbstractContextManager[_Service]]
@@ -58,37 +97,27 @@ class Host(contextlib.ExitStack):
             self._services[name] = self.enter_context(start())
         return self._services[name]
 
-
-class Engine(abc.ABC):
-    """Runs the rounds of one run. Building it traces them, so a fault in the maths shows then.
-
-    Attributes:
-        is_batched: Whether clients train in blocks, which those of other runs can share.
-        stacked: The specs of what this process holds of every client of a round at once.
-    """
-
-    is_batched = False
-    stacked: Nest = ()
-
-    @abc.abstractmethod
-    def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:
-        """Runs each client of the cohort, and then the server."""
+    def warn_once(self, warning: str) -> None:
+        """Keeps a sweep from repeating a warning for every trial."""
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            log.warning(warning)
 
 
-@dataclasses.dataclass
-class PendingRound:
-    """A round that is ready to run.
+class Workload(NamedTuple):
+    """What an engine is chosen for. `engine` and `batched` are the experiment's keys."""
 
-    Attributes:
-        absent: The number of clients that were chosen, but never report.
-        state_bytes: The most that the states of all the run's clients may come to take.
-        result: Its result, once it has run.
-    """
+    definition: Round
+    start: Start
+    tasks: TaskPool
+    host: Host
+    engine: str
+    batched: bool | None
 
-    engine: Engine
-    state: ServerState
-    broadcast: Broadcast
-    cohort: Cohort
-    absent: int
-    state_bytes: int
-    result: RoundResult | None = None
+    def traced(self, role: str, variant: Any, trace: Callable[[], _Service]) -> _Service:
+        """Traces the "client" or the "server", unless an earlier run's graph will do.
+
+        The two are kept apart, so a sweep traces each optimizer once, and not each pair.
+        """
+        key = self.tasks, variant, self.definition.graph_key(role, self.start)
+        return self.host.graphs.get(key, trace)

@@ -1,20 +1,17 @@
 """The clients' side of a round, apart from the way in which a group of clients is run."""
 
-import heapq
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core.round_part import Nest
-from federated_opt.engines.base import Cohort
+from federated_opt.engines.base import Cohort, Workload
 from federated_opt.rounds.batches import Batches
-from federated_opt.rounds.definition import Round, Start
 from federated_opt.rounds.graphs import FlatFunction, specs_of
-from federated_opt.rounds.state import Broadcast, ClientResult, ClientState, Upload
+from federated_opt.rounds.state import Broadcast, ClientResult, ClientState, Notes, Upload
 from federated_opt.rounds.task import Task
-from federated_opt.rounds.uploads import Uploads
 
 
 class ClientOutput(NamedTuple):
@@ -23,30 +20,11 @@ class ClientOutput(NamedTuple):
     totals: Upload
     stack: Upload | tuple[()]
     state: ClientState
-    measured: Nest
+    notes: Notes
 
 
 # What one client does: its answer to a survey, or its training.
 Work: TypeAlias = Callable[[Task, Broadcast, Batches, ClientState], ClientOutput]
-
-
-class Request(NamedTuple):
-    """Some clients of one run, and what they receive."""
-
-    broadcast: Broadcast
-    cohort: Cohort
-
-    def shares(self, most: int) -> list[list[int]]:
-        """Shares the cohort's positions out among up to `most` workers, and at least one."""
-        sizes = [end - begin for _, begin, end in (job.span for job in self.cohort.assignments)]
-        batch_size = int(self.broadcast.client_settings.batch_size)
-        return balance(sizes, min(max(len(sizes), 1), most), batch_size)
-
-    def part(self, positions: list[int]) -> "Request":
-        """Returns the request for the clients at these positions."""
-        inputs, assignments, states = self.cohort
-        states = tf.nest.map_structure(lambda stacked: stacked[positions], states)
-        return self._replace(cohort=Cohort(inputs, [assignments[i] for i in positions], states))
 
 
 class Phase(Protocol):
@@ -58,88 +36,73 @@ class Phase(Protocol):
 
     result: ClientOutput
 
-    def __call__(self, requests: Sequence[Request]) -> list[ClientOutput]:
-        """Returns an output for each request: the totals added, and the rest in its order."""
+    def __call__(self, cohorts: Sequence[Cohort]) -> list[ClientOutput]:
+        """Returns an output for each cohort."""
 
 
-class ClientSide(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class ClientSide:
     """The phases of a round.
 
     Attributes:
-        combine_answers: Takes the survey's totals and stack, and returns its result.
         broadcast: The specs of what clients receive for their training.
+        survey: The phase before the training, if the algorithm has one.
+        combine_answers: Takes the survey's totals and stack, and returns its result.
     """
 
-    survey: Phase | None
-    combine_answers: Any
     training: Phase
     broadcast: Broadcast
+    survey: Phase | None
+    combine_answers: FlatFunction | None
 
     @classmethod
     def trace(
-        cls,
-        definition: Round,
-        start: Start,
-        phase: Callable[[Work, Broadcast, ClientState], Phase],
+        cls, workload: Workload, phase: Callable[[Work, Broadcast, ClientState], Phase]
     ) -> "ClientSide":
         """Has `phase` trace each kind of work, for a broadcast and a state with the given specs."""
-        work, (broadcast, state) = definition.client, specs_of((start.broadcast, start.client))
-        survey, combine_answers = None, None
+        work, start = workload.definition.client, workload.start
+        broadcast, state = specs_of((start.broadcast, start.client))
+
+        def summed(method: Callable[..., ClientResult]) -> Work:
+            """Each client takes the server's first step too, so that uploads need not be held."""
+
+            def run(*arguments: object) -> ClientOutput:
+                upload, new_state, notes, _ = method(*arguments)
+                summand, row = work.uploads.summand(upload), work.uploads.row(upload)
+                return ClientOutput(summand, row, new_state, notes)
+
+            return run
+
+        survey, combine = None, None
         if work.has_survey:
-            survey = phase(as_work(work.uploads, work.survey), broadcast, state)
-            combine_answers = FlatFunction(definition.server.survey, *survey.result[:2])
-            broadcast = broadcast.with_survey(combine_answers.result)
-        training = phase(as_work(work.uploads, work.run), broadcast, state)
-        return cls(survey, combine_answers, training, broadcast)
+            survey = phase(summed(work.survey), broadcast, state)
+            combine = FlatFunction(workload.definition.server.survey, *survey.result[:2])
+            broadcast = broadcast.with_survey(combine.result)
+        return cls(phase(summed(work.run), broadcast, state), broadcast, survey, combine)
 
-    def run(self, requests: Sequence[Request]) -> list[tuple[Broadcast, ClientOutput]]:
-        """Returns for each request what its clients trained on, and their output."""
-        if self.survey is None:
-            outputs = self.training(requests)
-        else:
-            answers = self.survey(requests)
-            requests = [
-                Request(broadcast.with_survey(self.combine_answers(*answer[:2])), cohort)
-                for (broadcast, cohort), answer in zip(requests, answers, strict=True)
-            ]
-            outputs = [
-                output._replace(measured=np.add(output.measured, answer.measured))
-                for output, answer in zip(self.training(requests), answers, strict=True)
-            ]
-        return [(r.broadcast, output) for r, output in zip(requests, outputs, strict=True)]
+    def run(self, cohorts: Sequence[Cohort]) -> tuple[Sequence[Cohort], list[ClientOutput]]:
+        """Returns the cohorts with the result of any survey, and their outputs."""
+        if self.survey is None or self.combine_answers is None:
+            return cohorts, self.training(cohorts)
+        answers = self.survey(cohorts)
+        results = [self.combine_answers(answer.totals, answer.stack) for answer in answers]
+        cohorts = [
+            cohort._replace(broadcast=cohort.broadcast.with_survey(result))
+            for cohort, result in zip(cohorts, results, strict=True)
+        ]
+        pairs = zip(self.training(cohorts), answers, strict=True)
+        return cohorts, [own._replace(notes=own.notes.after(answer.notes)) for own, answer in pairs]
 
 
-def as_work(uploads: Uploads, work: Callable[..., ClientResult]) -> Work:
-    """Has each client take the server's first step too, so that uploads need not be held."""
-
-    def run(*arguments: Nest) -> ClientOutput:
-        upload, state, measured, _ = work(*arguments)
-        return ClientOutput(uploads.summand(upload), uploads.row(upload), state, measured)
-
-    return run
-
-
-def balance(sizes: Sequence[int], workers: int, batch_size: int) -> list[list[int]]:
-    """Shares out positions in the cohort: the largest client first, to the least loaded worker."""
-    shares: list[list[int]] = [[] for _ in range(workers)]
-    loads = [(0, worker) for worker in range(workers)]
-    for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
-        load, worker = loads[0]
-        shares[worker].append(position)
-        # Starting and finishing a client costs about as much as one more batch.
-        heapq.heapreplace(loads, (load + sizes[position] + batch_size, worker))
-    return shares
-
-
-def joined(outputs: Sequence[ClientOutput], shares: Sequence[Sequence[int]]) -> ClientOutput:
-    """Returns a cohort's output, from those for these shares of its positions."""
-    order = np.argsort(np.concatenate(shares))
+def joined(outputs: Sequence[ClientOutput], parts: Sequence[Sequence[int]]) -> ClientOutput:
+    """Returns a cohort's output, from those for the parts that `Cohort.divide` made."""
+    order = np.argsort(np.concatenate(parts))
     totals = tf.nest.map_structure(_added, *(output.totals for output in outputs))
     rows = [output[1:] for output in outputs]
     return ClientOutput(
-        totals, *tf.nest.map_structure(lambda *parts: np.concatenate(parts)[order], *rows)
+        totals, *tf.nest.map_structure(lambda *arrays: np.concatenate(arrays)[order], *rows)
     )
 
 
-def _added(first: Nest, *others: Nest) -> Nest:
+def _added(first: tf.Tensor, *others: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.AddN(inputs=[first, *others]) if others else first

@@ -1,140 +1,74 @@
-"""The `local` engine: clients run in this process, one at a time on each thread or in blocks."""
+"""The `local` engine: the clients' side of a round, and then the server's, in this process."""
 
+import dataclasses
 import functools
-import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core.errors import InputError
-from federated_opt.engines import server_side
-from federated_opt.engines.base import Cohort, Engine, Host, PendingRound, RoundResult
-from federated_opt.engines.blocks import batching_rule
-from federated_opt.engines.blocks.phase import BatchedPhase
-from federated_opt.engines.client_side import ClientSide, Request
-from federated_opt.engines.threads import ThreadedPhase
-from federated_opt.experiment import descriptions
-from federated_opt.rounds.definition import Round, Start
-from federated_opt.rounds.graphs import specs_of
-from federated_opt.rounds.state import Broadcast, Measured, ServerState
-from federated_opt.tasks import stateless_task
-from federated_opt.tasks.task_pool import TaskPool
+from federated_opt.engines.base import Request, RoundResult, Workload
+from federated_opt.engines.client_side import ClientSide
+from federated_opt.rounds.graphs import FlatFunction, specs_of, stacked_specs_of
+from federated_opt.rounds.state import RoundSettings, ServerResult, ServerState, Upload
+
+# The arguments of `ServerWork.run`, after the task.
+_Arguments: TypeAlias = tuple[ServerState, RoundSettings, Upload, Upload | tuple[()]]
+ServerSide: TypeAlias = Callable[[Sequence[_Arguments]], list[ServerResult]]
 
 
-class LocalEngine(Engine):
-    """Runs clients on threads of this process.
+@dataclasses.dataclass(frozen=True)
+class LocalEngine:
+    """An `Engine` whose clients run on threads, in blocks, or on Ray's workers."""
 
-    Attributes:
-        clients: What runs the clients' side of a round.
-        servers: What runs the server's.
-    """
+    clients: ClientSide
+    server: ServerSide
+    is_batched: bool
 
-    def __init__(
-        self,
-        definition: Round,
-        start: Start,
-        tasks: TaskPool,
-        host: Host,
-        batched: bool | None = None,
-        cohorts_a_call: float = 1,
-    ) -> None:
-        """Takes the key `batched`, and how many cohorts will be there to fill a call's blocks.
+    def run(self, requests: Sequence[Request]) -> list[RoundResult]:
+        cohorts, outputs = self.clients.run([request.cohort for request in requests])
+        servers = self.server(
+            [
+                (request.server, cohort.broadcast.settings, output.totals, output.stack)
+                for request, cohort, output in zip(requests, cohorts, outputs, strict=True)
+            ]
+        )
+        pairs = zip(servers, outputs, strict=True)
+        return [RoundResult(server, output.state, output.notes) for server, output in pairs]
 
-        That is a fraction on a Ray worker, none on its driver, and any number in a large grid.
-        """
-        if start.server.processes:
-            raise InputError('An aggregator of TFF runs on its runtime only; set engine = "tff".')
-        # The two sides are kept apart, so a sweep traces each optimizer once, not each pair.
-        client_key, server_key = descriptions.graph_keys(definition, start)
-        # With `batched = true`, a run takes the graphs of a trial among many, and rounds alike.
-        cohorts_a_call = math.inf if batched else cohorts_a_call
-        in_blocks: ClientSide | str = "it would not pay"
-        if batching_rule.pays(definition, start, cohorts_a_call) if batched is None else batched:
-            in_blocks = _in_blocks(definition, start, tasks, host, client_key, cohorts_a_call)
-        if isinstance(in_blocks, ClientSide):
-            self.clients, self.is_batched = in_blocks, True
-        elif batched:
-            raise InputError(f"These clients cannot be batched: {in_blocks}. Remove `batched`.")
-        else:
-            phase = functools.partial(ThreadedPhase, tasks)
-            self.clients = host.graphs.get(
-                ("threaded clients", tasks, client_key),
-                lambda: ClientSide.trace(definition, start, phase),
-            )
-        output, settings = self.clients.training.result, self.clients.broadcast.settings
-        self.stacked = [tf.TensorSpec(rows.shape[1:]) for rows in tf.nest.flatten(output.stack)]
-        step = functools.partial(definition.server.run, tasks.task)
-        is_looped = self.is_batched and cohorts_a_call > 1 and not output.stack
-        trace = server_side.in_one_loop if is_looped else server_side.one_by_one
-        self.servers = host.graphs.get(
-            ("local server", tasks, server_key, is_looped),
-            lambda: trace(step, specs_of(start.server), settings, *output[:2]),
+
+def server_side(workload: Workload, clients: ClientSide, in_one_loop: bool) -> ServerSide:
+    """Returns the server's side for these clients, for several runs at a time."""
+    totals, stack, *_ = clients.training.result
+    specs = specs_of(workload.start.server), clients.broadcast.settings, totals, stack
+    is_looped = in_one_loop and not stack  # Stacks differ in their lengths.
+
+    def trace() -> ServerSide:
+        step = functools.partial(workload.definition.server.run, workload.tasks.task)
+        one = FlatFunction(step, *specs)
+        return _looped(one, specs) if is_looped else lambda runs: [one(*run) for run in runs]
+
+    return workload.traced("server", ("server", is_looped), trace)
+
+
+def _looped(one: FlatFunction, specs: _Arguments) -> ServerSide:
+    """Loops inside a graph, since a call costs a small model more than its step does."""
+
+    def for_all(stacked: list[tf.Tensor]) -> list[tf.Tensor]:
+        results = tf.nest.flatten(one.result)
+        return tf.map_fn(
+            lambda own: one.traced(*own),
+            stacked,
+            parallel_iterations=1,
+            fn_output_signature=results,
         )
 
-    def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:
-        return run_rounds(self.clients, self.servers, [(state, Request(broadcast, cohort))])[0]
+    many = FlatFunction(for_all, tf.nest.flatten(stacked_specs_of(specs)))
 
+    def run(runs: Sequence[_Arguments]) -> list[ServerResult]:
+        by_leaf = zip(*map(tf.nest.flatten, runs), strict=True)
+        results = [tensor.numpy() for tensor in many.on_leaves(list(map(np.array, by_leaf)))]
+        return [one.pack(map(tf.constant, leaves)) for leaves in zip(*results, strict=True)]
 
-def run_rounds(
-    clients: ClientSide, servers: server_side.Servers, rounds: Sequence[tuple[ServerState, Request]]
-) -> list[RoundResult]:
-    """Runs the clients of several runs, and then their servers."""
-    states, requests = zip(*rounds, strict=True)
-    trained = clients.run(requests)
-    stepped = servers(
-        [
-            (state, broadcast.settings, output.totals, output.stack)
-            for state, (broadcast, output) in zip(states, trained, strict=True)
-        ]
-    )
-    return [
-        RoundResult(state, bool(are_finite), output.state, Measured(*np.transpose(output.measured)))
-        for (state, are_finite), (_, output) in zip(stepped, trained, strict=True)
-    ]
-
-
-def run_together(rounds: Sequence[PendingRound]) -> None:
-    """Fills in the results of several runs' rounds, whose clients share blocks where they can."""
-    groups: dict[Hashable, tuple[LocalEngine, list[PendingRound]]] = {}
-    for pending in rounds:
-        if isinstance(engine := pending.engine, LocalEngine) and pending.result is None:
-            key = id(engine.clients), id(engine.servers), id(pending.cohort.inputs)
-            groups.setdefault(key, (engine, []))[1].append(pending)
-    for engine, group in groups.values():
-        asked = [(one.state, Request(one.broadcast, one.cohort)) for one in group]
-        results = run_rounds(engine.clients, engine.servers, asked)
-        for pending, result in zip(group, results, strict=True):
-            pending.result = result
-
-
-def _in_blocks(
-    definition: Round,
-    start: Start,
-    tasks: TaskPool,
-    host: Host,
-    key: Hashable,
-    cohorts_a_call: float,
-) -> ClientSide | str:
-    """Returns the batched clients, or the reason why there are none."""
-    if reason := stateless_task.obstacle(tasks.task):
-        return reason
-    blocks = batching_rule.blocks_for(definition, start, tasks.task, cohorts_a_call)
-
-    def trace() -> ClientSide | str:
-        task = stateless_task.StatelessTask(tasks.task, blocks.rows)
-        phase = functools.partial(BatchedPhase, tasks, task, blocks.clients)
-        try:
-            return ClientSide.trace(definition, start, phase)
-        except Exception as error:
-            # A fault of the user's own shows here too, and is then raised as the threads raise it.
-            ClientSide.trace(definition, start, functools.partial(ThreadedPhase, tasks))
-            return f"TensorFlow cannot vectorize the round ({_cause(error):.200})"
-
-    return host.graphs.get(("batched clients", tasks, key, blocks), trace)
-
-
-def _cause(error: Exception) -> str:
-    """Returns the first line of the message, past any traceback that AutoGraph has put there."""
-    metadata = getattr(error, "ag_error_metadata", None)
-    return (metadata.cause_message if metadata else str(error)).partition("\n")[0]
+    return run

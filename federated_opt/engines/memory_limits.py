@@ -20,10 +20,10 @@ def check_batch_order(experiment: settings.Experiment, client_sizes: np.ndarray)
     limits.check_bytes("The batch order for `fine_tune.steps`", 8 * tuning)
 
 
-def check_stack(definition: Round, row: Nest) -> None:
-    """Under a robust aggregator, the server holds these tensors of every client of a round."""
-    aggregator, cohort = definition.server.aggregator, definition.clients_per_round or 1
-    size = 8 * cohort * sum(tensor.shape.num_elements() for tensor in tf.nest.flatten(row))
+def check_stack(definition: Round, stack: Nest) -> None:
+    """Under a robust aggregator, the server holds a row of these specs for every client."""
+    aggregator, cohort = definition.method.aggregator, definition.federation.clients_per_round or 1
+    size = 8 * cohort * sum(spec.shape[1:].num_elements() for spec in tf.nest.flatten(stack))
     if size > limits.MAX_BYTES:
         raise InputError(
             f"The aggregator {aggregator.name} holds all {cohort:,} updates at once, which "
@@ -32,17 +32,17 @@ def check_stack(definition: Round, row: Nest) -> None:
         )
 
 
-def clients_with_state(experiment: settings.Experiment, population: int, start: Start) -> int:
-    """Returns how many clients may come to hold a state, if that many states fit."""
+def bytes_of_states(experiment: settings.Experiment, population: int, start: Start) -> int:
+    """Returns how much memory the clients' states may come to take, if that fits."""
     clients = min(population, experiment.clients_per_round * experiment.rounds)
-    if experiment.cohort.sampling == "poisson":
+    if not experiment.cohort.has_fixed_size:
         clients = population
     size = clients * count_bytes(start.client)
     if size > limits.MAX_BYTES:
-        is_optimizers = experiment.client.keep_state and not start.client.private
+        is_optimizers = experiment.client.keep_state and not start.client.personal
         keeper = "`client.keep_state`" if is_optimizers else "Clients' memory"
         raise InputError(
             f"{keeper} would hold {size / 2**30:,.0f} GiB for {clients:,} clients, and the "
             f"limit is {limits.MAX_BYTES / 2**30:g} GiB. Use fewer clients or a smaller model."
         )
-    return clients
+    return size

@@ -1,59 +1,46 @@
-"""The Ray engine: workers train shares of the cohort as `local` does, and return partial sums."""
+"""The Ray engine: workers train parts of the cohort as `local` does, and return partial sums.
+
+The server and all state stay here, so a lost worker costs only its part of one round.
+"""
 
 import dataclasses
-import typing
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core.round_part import Nest
-from federated_opt.engines.base import Cohort, Engine, RoundResult
-from federated_opt.engines.client_side import ClientOutput, Request, joined
-from federated_opt.engines.cohorts import Assignment
-from federated_opt.engines.local import LocalEngine, run_rounds
-from federated_opt.rounds.state import Broadcast, ClientState, ServerState
-from federated_opt.rounds.task import Inputs
-
-
-class Share(NamedTuple):
-    """The clients that one worker gets, with their states."""
-
-    assignments: Sequence[Assignment]
-    states: ClientState
+from federated_opt.engines import choose
+from federated_opt.engines.base import Cohort, Engine, Workload
+from federated_opt.engines.client_side import ClientOutput, joined
+from federated_opt.rounds.cohorts import Assignment
+from federated_opt.rounds.state import Broadcast, ClientState
 
 
 class Workers(Protocol):
-    """Other processes that call `serve`, each with an engine for the same run."""
+    """Other processes, each of which has built the same run."""
 
     count: int
 
-    def run(self, common: Any, shares: Sequence[Share]) -> list[Any]:
-        """Returns the answer to each share."""
+    def run(
+        self,
+        phase: str,
+        broadcast: Broadcast,
+        parts: Sequence[tuple[Sequence[Assignment], ClientState]],
+    ) -> list[ClientOutput]:
+        """Returns the output of each part of a cohort, in its "survey" or its "training"."""
 
 
-class RayEngine(Engine):
-    """Keeps the server and all state here, so a lost worker costs only its share of a round."""
-
-    def __init__(self, local: LocalEngine, workers: Workers) -> None:
-        self._servers, survey = local.servers, local.clients.survey
-        self._clients = local.clients._replace(
-            survey=survey and _RemotePhase(workers, "survey", survey.result),
-            training=_RemotePhase(workers, "training", local.clients.training.result),
-        )
-
-    def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:
-        return run_rounds(self._clients, self._servers, [(state, Request(broadcast, cohort))])[0]
-
-
-def serve(
-    engine: Engine, inputs: Inputs, common: tuple[str, Broadcast], share: Share
-) -> ClientOutput:
-    """Runs a share on a worker, given the name of the phase and what all its clients receive."""
-    name, broadcast = common
-    phase = getattr(typing.cast(LocalEngine, engine).clients, name)
-    return _as_arrays(phase([Request(broadcast, Cohort(inputs, *share))])[0])
+def on_workers(workers: Workers, workload: Workload) -> Engine:
+    """Returns an engine whose clients train on these workers."""
+    here = choose.for_one_worker(workers.count, workload._replace(batched=False))
+    training, survey = here.clients.training, here.clients.survey
+    clients = dataclasses.replace(
+        here.clients,
+        training=_RemotePhase(workers, "training", training.result),
+        survey=survey and _RemotePhase(workers, "survey", survey.result),
+    )
+    return dataclasses.replace(here, clients=clients)
 
 
 @dataclasses.dataclass
@@ -64,17 +51,11 @@ class _RemotePhase:
     name: str
     result: ClientOutput
 
-    def __call__(self, requests: Sequence[Request]) -> list[ClientOutput]:
-        return [self._run(request) for request in requests]
+    def __call__(self, cohorts: Sequence[Cohort]) -> list[ClientOutput]:
+        return [self._run(cohort) for cohort in cohorts]
 
-    def _run(self, request: Request) -> ClientOutput:
-        positions = request.shares(self.workers.count)
-        cohorts = [request.part(own).cohort for own in positions]
-        shares = [Share(cohort.assignments, cohort.states) for cohort in cohorts]
-        return joined(
-            self.workers.run((self.name, _as_arrays(request.broadcast)), shares), positions
-        )
-
-
-def _as_arrays(structure: Nest) -> Nest:
-    return tf.nest.map_structure(np.asarray, structure)
+    def _run(self, cohort: Cohort) -> ClientOutput:
+        broadcast = tf.nest.map_structure(np.asarray, cohort.broadcast)
+        positions = cohort.divide(self.workers.count)
+        parts = [(part.assignments, part.states) for part in map(cohort.part, positions)]
+        return joined(self.workers.run(self.name, broadcast, parts), positions)

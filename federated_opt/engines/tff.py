@@ -4,7 +4,7 @@ Clients' states go in and come out at `CLIENTS`.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,53 +14,58 @@ import tensorflow_federated as tff
 from federated_opt.core.round_part import Nest
 from federated_opt.data import nests
 from federated_opt.engines import tff_worker
-from federated_opt.engines.base import Cohort, Engine, Host, RoundResult
-from federated_opt.engines.cohorts import Assignment
-from federated_opt.experiment import descriptions
-from federated_opt.learning.federated_round import AtServer, Ended, FederatedRound
+from federated_opt.engines.base import Cohort, Request, RoundResult, Workload
+from federated_opt.learning.federated_round import AtServer, FederatedRound
 from federated_opt.learning.tff_graphs import Computation, traced_outside, type_of
 from federated_opt.rounds.batches import ClientData
-from federated_opt.rounds.definition import Round, Start
-from federated_opt.rounds.state import Broadcast, Measured, ServerState
-from federated_opt.tasks.task_pool import TaskPool
+from federated_opt.rounds.cohorts import Assignment
 
 _IDLE = Assignment(client=0, order=np.zeros(1, np.int32), span=(0, 0, 0), seed=0)
 
 
-class TffEngine(Engine):
-    """Runs clients on TFF's worker process."""
+class TffEngine:
+    """An `Engine` that runs clients on TFF's worker process."""
 
-    def __init__(self, definition: Round, start: Start, tasks: TaskPool, host: Host) -> None:
-        self._computation = host.graphs.get(
-            ("tff", tasks, descriptions.graph_keys(definition, start)),
-            lambda: _federated_round(definition, start, tasks),
+    is_batched = False
+
+    def __init__(self, workload: Workload) -> None:
+        definition, start, tasks, host, *_ = workload
+        variant = "tff", definition.graph_key("server", start)
+        self._computation, self._specs = workload.traced(
+            "client", variant, lambda: _trace(workload)
         )
         self._context = host.service("tff", lambda: tff_worker.execution_context(tasks.threads))
         self._idle_state = tf.nest.map_structure(lambda tensor: tensor[None], start.client)
+        self._steps_without_clients = definition.server.uploads.routes.adds_noise
 
-    def run_round(self, state: ServerState, broadcast: Broadcast, cohort: Cohort) -> RoundResult:
+    def run(self, requests: Sequence[Request]) -> list[RoundResult]:
+        return [self._run(request) for request in requests]
+
+    def _run(self, request: Request) -> RoundResult:
+        state, cohort, _ = request
         # The weights and the shared states are in the broadcast, and need not travel twice.
-        at_server = _flat(AtServer(broadcast, state.optimizer, state.processes))
+        at_server = _flat(AtServer(cohort.broadcast, state.optimizer, state.processes))
         count = len(cohort.assignments)
         # TFF cannot return a value at no clients, so one without examples stands in for none.
         sent = cohort if count else cohort._replace(assignments=[_IDLE], states=self._idle_state)
         at_clients = [_client_values(sent, i) for i in range(len(sent.assignments))]
         with tff.framework.get_context_stack().install(self._context):
             from_server, from_clients = self._computation(at_server, at_clients)
-        state, are_finite, _ = tf.nest.pack_sequence_as(
-            Ended(state, None, None), [tf.convert_to_tensor(v) for v in from_server]
-        )
-        *states, measured = (np.stack(rows)[:count] for rows in zip(*from_clients, strict=True))
-        packed = tf.nest.pack_sequence_as(cohort.states, states)
-        return RoundResult(state, bool(are_finite), packed, Measured(*measured.T))
+        stacked = [np.stack(rows)[:count] for rows in zip(*from_clients, strict=True)]
+        leaves = [*map(tf.convert_to_tensor, from_server), *stacked]
+        result: RoundResult = tf.nest.pack_sequence_as(self._specs, leaves)
+        if count or self._steps_without_clients:
+            return result
+        # A process of TFF would adapt to the stand-in.
+        return result._replace(server=result.server._replace(state=state))
 
 
 def _client_values(cohort: Cohort, position: int) -> tuple[np.ndarray, ...]:
     """Returns a client's own examples as tensors, which TFF moves much faster than datasets."""
     job = cohort.assignments[position]
     rows, order = np.unique(job.order, return_inverse=True)
-    order, span = order.astype(np.int32), np.array(job.span, np.int32)
-    data = ClientData(nests.take(cohort.inputs.arrays, rows), order, span, np.int64(job.seed))
+    own = nests.take(cohort.inputs.arrays, rows)
+    data = ClientData.of(own, job._replace(order=order.astype(np.int32)))
     state = tf.nest.map_structure(lambda stacked: stacked[position], cohort.states)
     return _flat((data, state, np.int32(position)))
 
@@ -69,17 +74,17 @@ def _flat(structure: Nest) -> tuple[np.ndarray, ...]:
     return tuple(np.asarray(leaf) for leaf in tf.nest.flatten(structure))
 
 
-def _federated_round(definition: Round, start: Start, tasks: TaskPool) -> Any:
-    task = tasks.task
+def _trace(workload: Workload) -> tuple[Any, RoundResult]:
+    """Returns the round's computation, and the structure of what it returns."""
+    task, specs = workload.tasks.task, []
 
     def for_clients(function: Callable[..., Nest], *specs: Nest) -> Computation:
         return traced_outside(functools.partial(function, task), *specs, model=task.model)
 
-    sides = definition.client, definition.server
     federated = FederatedRound(
-        sides,
+        workload.definition,
         task,
-        start,
+        workload.start,
         ClientData.specs(task.specs),
         lambda _, data, broadcast: data.batches(broadcast),
         for_clients,
@@ -91,7 +96,9 @@ def _federated_round(definition: Round, start: Start, tasks: TaskPool) -> Any:
     )
     def run_round(at_server: Any, at_clients: Any) -> Any:
         outputs = federated(at_server, at_clients)
-        kept = outputs.clients.part(lambda result: (result.state, result.measured))
-        return outputs.server.value, kept.value
+        server = outputs.server.part(lambda ended: ended.result)
+        clients = outputs.clients.part(lambda result: (result.state, result.notes))
+        specs.append(RoundResult(server.specs, *clients.specs))
+        return server.value, clients.value
 
-    return run_round
+    return run_round, specs[-1]

@@ -1,4 +1,4 @@
-"""Clients one at a time: each thread loops over its share of the cohort inside one graph."""
+"""Clients one at a time: each thread loops over its part of the cohort inside one graph."""
 
 import functools
 from collections.abc import Sequence
@@ -7,13 +7,16 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
-from federated_opt.engines.client_side import ClientOutput, Request, Work, joined
+from federated_opt.engines.base import Cohort
+from federated_opt.engines.client_side import ClientOutput, Work, joined
 from federated_opt.rounds.batches import ClientData
 from federated_opt.rounds.graphs import FlatFunction, specs_of, stacked_specs_of, trace
 from federated_opt.rounds.state import Broadcast, ClientState, Upload, add_totals, zeros
 from federated_opt.rounds.task import Rows
 from federated_opt.tasks.keras_task import KerasTask
 from federated_opt.tasks.task_pool import TaskPool
+
+_COLUMNS = 7  # For each client: its two limits in the order of rows, its seed, its id and its span.
 
 
 class ThreadedPhase:
@@ -26,33 +29,29 @@ class ThreadedPhase:
         self._lanes = tasks.for_each_thread(_trace_lane(work, tasks.task, broadcast, state))
         self.result: ClientOutput = self._lanes[0].result
 
-    def __call__(self, requests: Sequence[Request]) -> list[ClientOutput]:
-        return [self._run(request) for request in requests]
+    def __call__(self, cohorts: Sequence[Cohort]) -> list[ClientOutput]:
+        return [self._run(cohort) for cohort in cohorts]
 
-    def _run(self, request: Request) -> ClientOutput:
-        shares = request.shares(len(self._lanes))
+    def _run(self, cohort: Cohort) -> ClientOutput:
+        parts = cohort.divide(len(self._lanes))
         jobs = [
-            functools.partial(_run_lane, lane, request.part(share))
-            for lane, share in zip(self._lanes, shares, strict=False)
+            functools.partial(_run_lane, lane, cohort.part(part))
+            for lane, part in zip(self._lanes, parts, strict=False)
         ]
-        return joined(self._tasks.run(jobs), shares)
+        return joined(self._tasks.run(jobs), parts)
 
 
-def _run_lane(lane: FlatFunction, request: Request) -> ClientOutput:
-    inputs, jobs, states = request.cohort
+def _run_lane(lane: FlatFunction, cohort: Cohort) -> ClientOutput:
+    inputs, broadcast, jobs, states = cohort
     ends = np.cumsum([0] + [len(job.order) for job in jobs]).tolist()
-    table = np.array(
-        [(ends[i], ends[i + 1], job.seed, *job.span) for i, job in enumerate(jobs)], np.int64
-    ).reshape(-1, 6)
+    lines = [(*ends[i : i + 2], job.seed, job.client, *job.span) for i, job in enumerate(jobs)]
+    table = np.array(lines, np.int64).reshape(-1, _COLUMNS)
     order = np.concatenate([np.zeros(0, np.int32), *(job.order for job in jobs)])
-    return lane(request.broadcast, inputs.tensors, order, table, states)
+    return lane(broadcast, inputs.tensors, order, table, states)
 
 
 def _trace_lane(
-    work: Work,
-    task: KerasTask,
-    broadcast_spec: Broadcast,
-    state_spec: ClientState,
+    work: Work, task: KerasTask, broadcast_spec: Broadcast, state_spec: ClientState
 ) -> FlatFunction:
     """Returns a function that runs several clients, adds their totals and stacks the rest."""
     data_spec = ClientData.specs(task.specs)
@@ -72,15 +71,12 @@ def _trace_lane(
         table: tf.Tensor,
         states: ClientState,
     ) -> ClientOutput:
-        """Each line of `table` has a client's limits in `order`, its seed and its span."""
-
         def add_client(index: tf.Tensor, totals: Upload, rows: Nest) -> Nest:
-            first, end, seed, *positions = tf.unstack(table[index])
+            first, end, seed, number, *positions = tf.unstack(table[index])
             span = tf.cast(tf.stack(positions), tf.int32)
             state = tf.nest.map_structure(lambda stacked: stacked[index], states)
-            client = one_client(
-                broadcast, ClientData(examples, order[first:end], span, seed), state
-            )
+            data = ClientData(examples, order[first:end], span, seed, number)
+            client = one_client(broadcast, data, state)
             own = tf.nest.flatten(client[1:])
             rows = [array.write(index, row) for array, row in zip(rows, own, strict=True)]
             return index + 1, add_totals(totals, client.totals), rows
@@ -99,6 +95,6 @@ def _trace_lane(
         stacked = tf.nest.pack_sequence_as(own_specs, [array.stack() for array in rows])
         return ClientOutput(totals, *stacked)
 
-    table_spec = tf.TensorSpec([None, 6], tf.int64)
+    table_spec = tf.TensorSpec([None, _COLUMNS], tf.int64)
     specs = data_spec.examples, data_spec.order, table_spec, stacked_specs_of(state_spec)
     return FlatFunction(many_clients, broadcast_spec, *specs)

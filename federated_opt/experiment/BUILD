@@ -17,6 +17,7 @@ python_package(
         "//federated_opt/algorithms",
         "//federated_opt/core",
         "//federated_opt/learning",
+        "//federated_opt/migrations",
         "//federated_opt/optimizers",
         "//federated_opt/rounds",
     ],

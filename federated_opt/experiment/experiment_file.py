@@ -13,6 +13,7 @@ import tomli_w
 
 from federated_opt.core.errors import InputError, log
 from federated_opt.experiment import settings
+from federated_opt.migrations import older_methods
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -49,7 +50,7 @@ def load(source: ExperimentSource, overrides: Mapping[str, Any] | None = None) -
         tables = {name: _plain(table, f"`{name}`", depth=1) for name, table in source.items()}
     elif source is not None:
         tables, folder = read_toml(Path(source)), Path(source).absolute().parent
-        tables = _follow_move(tables, Path(source))
+        tables = _follow_move(older_methods.in_file(tables), Path(source))
     tables = _anchor(tables, [folder])
     for name, value in (overrides or {}).items():
         set_key(tables, name, value)

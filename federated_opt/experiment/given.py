@@ -13,6 +13,7 @@ from federated_opt.core.protocol import Optimizer
 from federated_opt.core.round_part import RoundPart
 from federated_opt.experiment import experiment_file, names, settings, user_code
 from federated_opt.learning import tff_aggregator
+from federated_opt.rounds.method import check_built
 
 BASES: dict[str, type[RoundPart]] = {"algorithm": Algorithm, "aggregator": Aggregator}
 
@@ -91,8 +92,7 @@ def _record_function(
 
 
 def _check_optimizer(tables: dict[str, Any], role: str, optimizer: Any) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise InputError(f"`{role}_optimizer` must be built already, as by `build_adamw(1e-3)`.")
+    check_built(role, optimizer)
     if clash := tables.get(role, {}).keys() - settings.NAMING_TABLES[role].own_keys():
         raise InputError(f"`{role}_optimizer` replaces `{role}.{min(clash)}`; remove one of them.")
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import federated_opt.optimizers
 import federated_opt.schedules  # noqa: F401  Both register what experiment files can name.
-from federated_opt.algorithms import Algorithm
 from federated_opt.core import wrapper_order
 from federated_opt.core.declarations import Declared, is_built_in
 from federated_opt.core.errors import InputError, log, unknown_name
@@ -43,15 +42,10 @@ def find(table: str, name: Any, given: Given) -> type[Any]:
     known = registry_of(table)
     if (found := _registered(known, kind, name)) is not None:
         return found
-    server_rules = {rule.name: rule for rule in algorithms_by_server_rule()}
-    if table not in settings.ROLES or str(name) not in server_rules:
-        others = server_rules if table in settings.ROLES else ["module:Class"]
-        if setting := _right_setting(table, str(name)):
-            raise InputError(f"There is no {kind} {name!r}. In its place, write {setting}.")
-        raise InputError(unknown_name(kind, name, [*known.all(), *others]))
-    if table == "client":
-        raise InputError(f"{name} reads every client's update, so it is for the server only.")
-    return server_rules[name]
+    if setting := _right_setting(table, str(name)):
+        raise InputError(f"There is no {kind} {name!r}. In its place, write {setting}.")
+    others = [] if table in settings.ROLES else ["module:Class"]
+    raise InputError(unknown_name(kind, name, [*known.all(), *others]))
 
 
 def find_wrapper(name: Any) -> type[Wrapper]:
@@ -114,13 +108,6 @@ def keywords(table: str, declared: type[Declared]) -> list[str]:
     wrappers = (*WRAPPERS.all(), wrapper_order.KEY) if table in settings.ROLES else ()
     parameters = inspect.signature(declared).parameters
     return [layout.name_key, *parameters, *wrappers, *layout.own_keys()]
-
-
-def algorithms_by_server_rule() -> dict[type[Rule], type[Algorithm]]:
-    """Returns the algorithms that `server.optimizer` can name, by the rule that it then names."""
-    algorithms = [*Algorithm.registry.built_in.values(), *Algorithm.registry.own.values()]
-    declared = [(vars(algorithm).get("as_server_optimizer"), algorithm) for algorithm in algorithms]
-    return {rule: algorithm for rule, algorithm in declared if rule is not None}
 
 
 def _right_setting(table: str, name: str) -> str | None:

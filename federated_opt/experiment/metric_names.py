@@ -17,6 +17,7 @@ OF_POSITIVES = ("pr_auc", "f1", "precision", "recall")
 _ELSEWHERE = {"roc_auc": "auc", "auroc": "auc", "average_precision": "pr_auc"}
 ALWAYS_COMPUTED = ("accuracy", "rmse", "mae")
 FINE_TUNED = "fine_tuned_"
+GLOBAL = "global_"  # Marks the shared model's figures, where each client has a second model.
 
 # Our own metrics and Keras's, without underscores.
 _RISING = (
@@ -147,6 +148,17 @@ def question(name: str) -> str:
 def of_set(name: str, figures: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the columns of one held-out set, "validation" or "test"."""
     return {column: value for column, value in figures.items() if column.startswith(f"{name}_")}
+
+
+def held_out(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the figures of a round on the validation and the test rows."""
+    starts = [mark + name for mark in ("", GLOBAL) for name in ("validation", "test")]
+    return {column: row[column] for start in starts for column in of_set(start, row)}
+
+
+def of_shared_model(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the `global_*` figures under their plain names."""
+    return {n.removeprefix(GLOBAL): value for n, value in figures.items() if n.startswith(GLOBAL)}
 
 
 def after_fine_tuning(figures: Mapping[str, Any]) -> dict[str, Any]:

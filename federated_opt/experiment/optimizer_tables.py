@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from federated_opt.core import registry, wrapper_order
 from federated_opt.core.errors import InputError, check_names, errors_in
 from federated_opt.core.layers import Split
@@ -11,7 +13,6 @@ from federated_opt.core.rule import Rule, overrides_method
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.core.wrapper import Wrapper
 from federated_opt.experiment import (
-    descriptions,
     lookup,
     names,
     schedule_lengths,
@@ -19,8 +20,11 @@ from federated_opt.experiment import (
     user_code,
 )
 from federated_opt.experiment.given import Given
+from federated_opt.rounds.client_optimizer import first_hparams
 
 Config = dict[str, Any]
+# These keys mean something else in the table that records an optimizer.
+_NOT_HPARAMS = ("optimizer", *settings.Client.own_keys())
 
 
 def build(experiment: settings.Experiment, role: str, given: Given) -> tuple[Optimizer, Config]:
@@ -40,7 +44,7 @@ def build(experiment: settings.Experiment, role: str, given: Given) -> tuple[Opt
             optimizer = _from_table(rule, complete, steps, role, given)
         if role == "client":
             _refuse_averages(optimizer)
-    config = descriptions.describe(optimizer)
+    config = _describe(optimizer)
     if isinstance(optimizer, RuleOptimizer) and not names.mark_of(config["optimizer"]):
         _record_names(config, optimizer, written, role)
     return optimizer, config
@@ -67,12 +71,22 @@ def _from_table(
         other_rule = lookup.find(role, other["optimizer"], given)
         return _from_table(other_rule, other, steps, role, given)
 
-    optimizer = registry.build_from(rule, {**defaults, **table}, lookup.find_wrapper, build_other)
-    if len(optimizer.rules) > 1:
-        for part in optimizer.rules:
-            if type(part) in lookup.algorithms_by_server_rule():
-                raise InputError(f"{part.name} is an algorithm, so it cannot be in a partition.")
-    return optimizer
+    return registry.build_from(rule, {**defaults, **table}, lookup.find_wrapper, build_other)
+
+
+def _describe(optimizer: Optimizer) -> Config:
+    """Returns the config or, for an optimizer that has none, a record that cannot be run."""
+    name = type(optimizer).__name__
+    if isinstance(optimizer, RuleOptimizer):
+        try:
+            return optimizer.get_config()
+        except InputError:
+            name = optimizer.rule.name
+    values = {
+        f"optimizer_{key}" if key in _NOT_HPARAMS else key: float(str(np.asarray(value)))
+        for key, value in first_hparams(optimizer).items()
+    }
+    return {"optimizer": names.given(name), **values}
 
 
 def _refuse_averages(client: RuleOptimizer) -> None:

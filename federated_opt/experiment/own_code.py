@@ -21,6 +21,7 @@ def record(
     experiments = list(experiments)
     models = [experiment.model for experiment in experiments]
     chosen = [name for model in models for name in (model.name, model.loss, *(model.metrics or ()))]
+    chosen += [experiment.cohort.sampling for experiment in experiments]
     chosen += [name for _, name in _names(experiments, given)]
     objects: dict[str, Any] = {
         f"class {declared.name}": declared for declared in registered(experiments, given)

@@ -218,14 +218,24 @@ class Cohort(Table):
 
     prefix = "cohort."
 
-    sampling: str | None = option(None, choices=("fixed", "poisson"))
+    sampling: str | None = None
     drop_rate: float = option(0.0, validation.Range(0, 1))
     straggler_rate: float = option(0.0, between(0, 1))
+
+    def __post_init__(self) -> None:
+        if self.sampling is not None and ":" not in self.sampling:
+            names = ("fixed", "poisson", "module:function")
+            check_names("`cohort.sampling`", [self.sampling], names)
+
+    @property
+    def has_fixed_size(self) -> bool:
+        """Whether every round chooses exactly `clients_per_round` clients."""
+        return self.sampling in (None, "fixed")
 
     @property
     def varies_in_size(self) -> bool:
         """Whether fewer or more clients than `clients_per_round` may train in a round."""
-        return self.sampling == "poisson" or self.drop_rate > 0
+        return not self.has_fixed_size or self.drop_rate > 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -283,6 +293,7 @@ class Experiment(Table):
     tensorboard: bool = False
     keep_weights: str = option("last", choices=("last", "best"))
     best_by: str | None = None
+    patience: int | None = option(None, _COUNT)
     data: Data = dataclasses.field(default_factory=Data)
     model: Model = dataclasses.field(default_factory=Model)
     client: Client = dataclasses.field(default_factory=Client)
@@ -294,11 +305,18 @@ class Experiment(Table):
     params: dict | None = None  # For a sweep's pipeline.
 
     def __post_init__(self) -> None:
-        if self.best_by is not None and self.keep_weights != "best":
-            raise InputError('`best_by` needs keep_weights = "best"; set that, or remove it.')
+        if self.best_by is not None and not self.seeks_best:
+            raise InputError(
+                '`best_by` needs keep_weights = "best" or `patience`; set one, or remove it.'
+            )
+
+    @property
+    def seeks_best(self) -> bool:
+        """Whether the run watches a validation figure, to keep its best weights or to stop."""
+        return self.keep_weights == "best" or self.patience is not None
 
     def to_dict(self) -> dict[str, Any]:
-        """Leaves out the defaults of the keys and tables that folders of format 1 lack."""
+        """Leaves out `keep_weights` and the optional tables while they have their defaults."""
         tables = super().to_dict()
         if self.keep_weights == "last":
             del tables["keep_weights"]
@@ -329,6 +347,7 @@ NAME_KEYS = (
     "model.name",
     "model.loss",
     "model.metrics",
+    "cohort.sampling",
     "sweep.metric",
     "sweep.pipeline",
     *METHOD_KEYS,

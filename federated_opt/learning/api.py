@@ -7,17 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from federated_opt.aggregators import Aggregator, Mean
-from federated_opt.algorithms import Algorithm, FedAvg, Setup
-from federated_opt.algorithms.base import check_combination
+from federated_opt.algorithms import Algorithm, FedAvg
 from federated_opt.core import protocol, validation
 from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.core.protocol import Optimizer
-from federated_opt.core.rule_optimizer import RuleOptimizer
-from federated_opt.learning import role_warnings, tff_aggregator
+from federated_opt.learning import tff_aggregator
 from federated_opt.optimizers.sgdm import build_sgdm
-from federated_opt.rounds import faults
-from federated_opt.rounds.client_optimizer import ClientOptimizer
-from federated_opt.rounds.definition import Round, sides
+from federated_opt.rounds import faults, role_warnings
+from federated_opt.rounds.definition import Federation, Round
+from federated_opt.rounds.method import Method, check_built
 
 if TYPE_CHECKING:
     from federated_opt.learning.computations import Computations
@@ -96,10 +94,9 @@ def build_process(
         InputError: If clients would keep a state, or a combination would compute the wrong thing.
     """
     tff = protocol.require_tff("`build_process`")
-    clients = _client_optimizer(client_optimizer, schedule_by, keep_state=False)
-    parts = _Parts(clients, server_optimizer, algorithm, model_aggregator)
+    method = _method(client_optimizer, server_optimizer, algorithm, model_aggregator, schedule_by)
     with faults.explained():
-        traced = parts.trace(model_fn, metrics_aggregator, client_sizes, clients_per_round)
+        traced = _trace(method, model_fn, metrics_aggregator, client_sizes, clients_per_round)
         if traced.has_client_state:
             raise InputError(
                 "Clients keep a state here, for which TFF's `LearningProcess` has no place. Use "
@@ -138,10 +135,10 @@ def build_stateful_process(
         InputError: If clients would keep nothing, or a combination would compute the wrong thing.
     """
     tff = protocol.require_tff("`build_stateful_process`")
-    clients = _client_optimizer(client_optimizer, schedule_by, keep_state)
-    parts = _Parts(clients, server_optimizer, algorithm, model_aggregator)
+    method = _method(client_optimizer, server_optimizer, algorithm, model_aggregator, schedule_by)
+    method = dataclasses.replace(method, keep_state=keep_state)
     with faults.explained():
-        traced = parts.trace(model_fn, metrics_aggregator, client_sizes, clients_per_round)
+        traced = _trace(method, model_fn, metrics_aggregator, client_sizes, clients_per_round)
         if not traced.has_client_state:
             raise InputError("Clients keep nothing here. Use `fo.learning.build_process`.")
 
@@ -157,79 +154,54 @@ def build_stateful_process(
     )
 
 
-class _Parts:
-    """What a process trains with, checked and with its defaults."""
-
-    def __init__(
-        self,
-        clients: ClientOptimizer,
-        server: Optimizer | None,
-        algorithm: Algorithm | None,
-        aggregator: Any,
-    ) -> None:
-        self._clients = clients
-        self._server = build_sgdm(1.0) if server is None else _built("server", server)
-        self._algorithm = FedAvg() if algorithm is None else algorithm
-        if not isinstance(self._algorithm, Algorithm):
-            raise InputError(
-                f"`algorithm=` takes an object, as in `fo.algorithms.FedAvg()`, not {algorithm!r}."
-            )
-        if self._algorithm.baseline is not None:
-            raise InputError(f"{self._algorithm.name} is a baseline without a server; simulate it.")
-        self._aggregator = _aggregator(aggregator, self._algorithm)
-        counts_steps = not clients.schedule_by_round
-        check_combination(
-            self._algorithm,
-            Setup(
-                clients.optimizer, self._server, self._aggregator, clients.keep_state, counts_steps
-            ),
-        )
-
-    def trace(
-        self,
-        model_fn: Any,
-        metrics_aggregator: Any,
-        client_sizes: Sequence[int] | None,
-        clients_per_round: int | None,
-    ) -> "Computations":
-        from federated_opt.learning.computations import Computations  # It imports TFF.
-
-        sizes = None if client_sizes is None else np.asarray(client_sizes)
-        if sizes is not None and not (
-            sizes.ndim == 1 and sizes.dtype.kind in "iu" and sizes.min() >= 0
-        ):
-            raise InputError("`client_sizes` must be a list of whole numbers, one for each client.")
-        if clients_per_round is not None:
-            validation.check("clients_per_round", clients_per_round, int, validation.Range(1))
-
-        def define(task: Any) -> Round:
-            parts = self._clients, self._server, self._algorithm, self._aggregator
-            both = sides(task, *parts, weights=task.read())
-            if clients_per_round is not None and not both[0].uploads.routes.adds_noise:
-                raise InputError("Only a private aggregator uses `clients_per_round`; remove it.")
-            for warning in (
-                *role_warnings.for_clients(both[0].optimizer),
-                *role_warnings.for_server(self._server),
-            ):
-                log.warning(warning)
-            # The data sets bring their own batches, and each round draws its own seed.
-            return Round(*both, 0, 0, sizes, clients_per_round)
-
-        default = protocol.require_tff("A process").learning.metrics.sum_then_finalize
-        return Computations(model_fn, define, metrics_aggregator or default)
-
-
-def _client_optimizer(optimizer: Any, schedule_by: str, keep_state: bool) -> ClientOptimizer:
+def _method(client: Any, server: Any, algorithm: Any, aggregator: Any, schedule_by: str) -> Method:
+    """Checks each argument's kind, and fills in the defaults."""
     check_names("`schedule_by`", [schedule_by], ("step", "round"))
-    if schedule_by == "round" and not isinstance(_built("client", optimizer), RuleOptimizer):
-        raise InputError('schedule_by="round" needs an optimizer of federated_opt.')
-    return ClientOptimizer(_built("client", optimizer), schedule_by == "round", keep_state)
+    server = build_sgdm(1.0) if server is None else server
+    algorithm = FedAvg() if algorithm is None else algorithm
+    check_built("client", client)
+    check_built("server", server)
+    if not isinstance(algorithm, Algorithm):
+        raise InputError(
+            f"`algorithm=` takes an object, as in `fo.algorithms.FedAvg()`, not {algorithm!r}."
+        )
+    aggregator = _aggregator(aggregator, algorithm)
+    method = Method(client, server, algorithm, aggregator, schedule_by == "round")
+    if not method.has_server:
+        raise InputError(f"{algorithm.name} is a baseline without a server; simulate it.")
+    return method
 
 
-def _built(role: str, optimizer: Any) -> Optimizer:
-    if not isinstance(optimizer, Optimizer):
-        raise InputError(f"`{role}_optimizer` must be built already, as by `build_adamw(1e-3)`.")
-    return optimizer
+def _trace(
+    method: Method,
+    model_fn: Any,
+    metrics_aggregator: Any,
+    client_sizes: Sequence[int] | None,
+    clients_per_round: int | None,
+) -> "Computations":
+    from federated_opt.learning.computations import Computations  # It imports TFF.
+
+    method.check()
+    sizes = None if client_sizes is None else np.asarray(client_sizes)
+    if sizes is not None and not (
+        sizes.ndim == 1 and sizes.dtype.kind in "iu" and sizes.min() >= 0
+    ):
+        raise InputError("`client_sizes` must be a list of whole numbers, one for each client.")
+    if clients_per_round is not None:
+        validation.check("clients_per_round", clients_per_round, int, validation.Range(1))
+    # The data sets bring their own batches, and each round draws its own seed.
+    federation = Federation(client_sizes=sizes, clients_per_round=clients_per_round)
+
+    def define(task: Any) -> Round:
+        definition = Round.of(method, federation, task, task.read())
+        if clients_per_round is not None and not definition.server.uploads.routes.adds_noise:
+            raise InputError("Only a private aggregator uses `clients_per_round`; remove it.")
+        for warning in role_warnings.of(definition):
+            log.warning(warning)
+        return definition
+
+    default = protocol.require_tff("A process").learning.metrics.sum_then_finalize
+    return Computations(model_fn, define, metrics_aggregator or default)
 
 
 def _aggregator(given: Any, algorithm: Algorithm) -> Aggregator:
@@ -241,8 +213,7 @@ def _aggregator(given: Any, algorithm: Algorithm) -> Aggregator:
             "`model_aggregator=` takes one of TFF's aggregation factories, or an object such as "
             f"`fo.aggregators.Median()`, found {given!r:.80}."
         )
-    if algorithm.weighting is None or algorithm.weighting == aggregator.weighting:
+    # "uniform" is no default, so it was chosen, and `Method.check` refuses it if it must.
+    if algorithm.weighting is None or aggregator.weighting == "uniform":
         return aggregator
-    if aggregator.weighting == "uniform":  # That is no default, so it was chosen.
-        raise InputError(f'{algorithm.name} is defined with the weighting "{algorithm.weighting}".')
     return dataclasses.replace(aggregator, weighting=algorithm.weighting)

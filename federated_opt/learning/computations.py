@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,10 +13,12 @@ from federated_opt.core.round_part import Nest
 from federated_opt.learning import process_state, tff_graphs, tff_tasks
 from federated_opt.learning.dataset_batches import DatasetBatches
 from federated_opt.learning.federated_round import Ended, FederatedRound
+from federated_opt.learning.tff_graphs import Placed
 from federated_opt.learning.tff_tasks import TffTask
+from federated_opt.rounds import hooks
 from federated_opt.rounds.definition import Round
 from federated_opt.rounds.graphs import specs_of
-from federated_opt.rounds.state import ClientState
+from federated_opt.rounds.state import ClientState, Measured, Notes
 
 
 class Computations:
@@ -36,14 +38,14 @@ class Computations:
             self._task = tff_tasks.make(model_fn)
             self._round = define(self._task)
             self._start = specs_of(self._seeded_round().start(self._task, self._task.read()))
-            self._aggregate_metrics = metrics_aggregator(self._task.finalizers())
+            self._metrics_aggregator, self._finalizers = metrics_aggregator, self._task.finalizers()
         self._layout = process_state.Layout(specs_of(self._task.structure), self._start.server)
         self.has_client_state = bool(tf.nest.flatten(self._start.client))
 
         @tff.tensorflow.computation
         def first_state() -> Any:
-            task, definition = tff_tasks.make(model_fn), self._seeded_round()
-            return self._layout.first(definition, definition.start(task, task.initial_weights()))
+            task = tff_tasks.make(model_fn)
+            return self._layout.first(self._seeded_round().start(task, task.initial_weights()))
 
         self._first_state, self.state_type = first_state, first_state.type_signature.result
         self._data_type = tff.SequenceType(
@@ -82,9 +84,9 @@ class Computations:
 
     def next(self, state: Any, client_data: Any, client_states: Any) -> tuple[Any, Any, Any]:
         """Runs a round inside a federated computation, as `StatefulProcess.next` does."""
-        definition, layout = self._round, self._layout
+        layout = self._layout
         federated = FederatedRound(
-            (definition.client, definition.server),
+            self._round,
             self._task,
             self._start,
             (self._data_type, tf.TensorSpec([], tf.int64)),
@@ -99,11 +101,12 @@ class Computations:
             return tuple(tf.nest.flatten(layout.at_server(self._seeded_round(), state)))
 
         @tff.tensorflow.computation
-        def after_the_round(state: Any, flat: Any) -> tuple[Any, tf.Tensor]:
+        def after_the_round(state: Any, flat: Any) -> tuple[Any, Any]:
             ended: Ended = tf.nest.pack_sequence_as(outputs.server.specs, list(flat))
             own = state.client_work
-            new_state = layout.packed(ended.state, own["rounds_done"] + 1, own["hparams"])
-            return new_state, tf.cast(ended.clients, tf.int32)
+            new_state = layout.packed(ended.result.state, own["rounds_done"] + 1, own["hparams"])
+            clients = tf.cast(ended.clients, tf.int32)
+            return new_state, collections.OrderedDict(clients=clients, **ended.result.logs)
 
         draws = tff.tensorflow.computation(lambda: (_new_seed(), tf.constant(0)))
         own = tff.federated_zip(
@@ -113,17 +116,18 @@ class Computations:
             tff.federated_map(for_the_round, state),
             tff_graphs.rearranged(own, lambda own: (own[0], own[1][0], *own[2], own[1][1])),
         )
-        new_state, reported = tff.federated_map(after_the_round, (state, outputs.server.value))
-        flat_reports = outputs.clients.part(lambda result: result.report)
-        reports = tff_graphs.rearranged(
-            flat_reports.value,
-            lambda flat: tf.nest.pack_sequence_as(flat_reports.specs, list(flat)),
-        )
+        new_state, at_server = tff.federated_map(after_the_round, (state, outputs.server.value))
+        reports = outputs.clients.part(lambda result: result.report)
+        at_clients = collections.OrderedDict(train=self._aggregated(reports, self._finalizers))
+        if names := list(outputs.clients.specs.notes.logs):
+            sums = outputs.clients.part(lambda result: result.notes).map(_unfinalized)
+            means = collections.OrderedDict.fromkeys(names, tf.function(_mean))
+            at_clients["logs"] = self._aggregated(sums, means)
         metrics = collections.OrderedDict(
             distributor=(),
-            client_work=collections.OrderedDict(train=self._aggregate_metrics(reports)),
+            client_work=at_clients,
             aggregator=outputs.measurements,
-            finalizer=collections.OrderedDict(clients=reported),
+            finalizer=at_server,
         )
         client_states = outputs.clients.part(lambda result: result.state)
         return new_state, tff.federated_zip(metrics), client_states.value
@@ -144,22 +148,27 @@ class Computations:
             own: ClientState = tf.nest.pack_sequence_as(self._start.client, list(client_state))
             definition = self._seeded_round()
             broadcast = self._layout.at_server(definition, state).broadcast
-            server = self._layout.server._replace(
-                weights=broadcast.weights, optimizer=state.finalizer, shared=broadcast.shared
-            )
-            weights = definition.server.evaluation_weights(self._task, server)
-            weights = definition.client.sharing.with_private(weights, own.private)
+            weights = definition.server.evaluation_weights(self._task, state.finalizer, broadcast)
+            weights = definition.client.sharing.with_personal(weights, own.personal)
             return tf.nest.pack_sequence_as(self._layout.weights, weights)
 
         return tff.tensorflow.computation(own_weights, self.state_type, self._client_type)
 
+    def _aggregated(self, unfinalized: Placed, finalizers: Any) -> Any:
+        """Hands the clients' metrics to the user's aggregator, in their own structure."""
+        packed = tff_graphs.rearranged(
+            unfinalized.value, lambda flat: tf.nest.pack_sequence_as(unfinalized.specs, list(flat))
+        )
+        return self._metrics_aggregator(finalizers)(packed)
+
     def _seeded_round(self) -> Round:
         """Returns the round for the current graph, whose noise no one can draw again."""
-        return dataclasses.replace(self._round, seed=_new_seed())
+        federation = self._round.federation._replace(seed=_new_seed())
+        return dataclasses.replace(self._round, federation=federation)
 
     def _batches(self, task: TffTask, dataset: Nest, seed: tf.Tensor) -> DatasetBatches:
         batches = DatasetBatches.of(dataset, seed, task.size_of)
-        if (sizes := self._round.client_sizes) is not None:
+        if (sizes := self._round.federation.client_sizes) is not None:
             is_listed = tf.reduce_any(tf.equal(batches.examples, sorted({0, *sizes.tolist()})))
             message = (
                 "`client_sizes` must count what each client's data set yields in a round, repeats "
@@ -167,6 +176,17 @@ class Computations:
             )
             tf.debugging.Assert(is_listed, [message, batches.examples])
         return batches
+
+
+def _unfinalized(notes: Notes) -> dict[str, list[tf.Tensor]]:
+    """Returns each logged value as a sum and a count, both zero from a client that is dropped."""
+    count = Measured(*tf.unstack(notes.measured)).reported
+    pairs = {name: [tf.math.multiply_no_nan(v, count), count] for name, v in notes.logs.items()}
+    return collections.OrderedDict(hooks.floats_as(tf.float32, pairs))
+
+
+def _mean(sum_and_count: Sequence[tf.Tensor]) -> tf.Tensor:
+    return sum_and_count[0] / sum_and_count[1]
 
 
 def _new_seed() -> tf.Tensor:

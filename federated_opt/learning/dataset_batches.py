@@ -6,8 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Nest
-from federated_opt.rounds.batches import Place
+from federated_opt.rounds.batches import Place, State
 from federated_opt.rounds.task import Batch
 
 
@@ -36,10 +37,14 @@ class DatasetBatches:
         return cls(dataset, seed, size_of, steps, examples)
 
     @property
+    def client(self) -> tf.Tensor:
+        raise InputError("TFF does not say which client a data set is, so there is no `client.id`.")
+
+    @property
     def examples_used(self) -> tf.Tensor:
         return self.examples
 
-    def train(self, step: Callable[[Nest, Batch, Place], Nest], state: Nest) -> Nest:
+    def train(self, step: Callable[[State, Batch, Place], State], state: State) -> State:
         # `Dataset.reduce` would take a list in the state for a tensor, so the state goes flat.
         def flat_step(carried: tuple[tf.Tensor, ...], element: Nest) -> tuple[tf.Tensor, ...]:
             taken, *leaves = carried
@@ -51,7 +56,7 @@ class DatasetBatches:
         _, *last = self.dataset.reduce((0, *tf.nest.flatten(state)), without_autograph)
         return tf.nest.pack_sequence_as(state, last)
 
-    def sum_over_examples(self, sum_of: Callable[[Batch], Nest], zero: Nest) -> Nest:
+    def sum_over_examples(self, sum_of: Callable[[Batch], State], zero: State) -> State:
         return self.train(
             lambda total, batch, _: tf.nest.map_structure(tf.add, total, sum_of(batch)), zero
         )

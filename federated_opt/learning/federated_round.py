@@ -10,15 +10,15 @@ from federated_opt.core.round_part import Nest
 from federated_opt.learning.tff_graphs import Computation, Placed
 from federated_opt.learning.tff_uploads import Carrier, Received
 from federated_opt.rounds.batches import Batches
-from federated_opt.rounds.client import ClientWork
-from federated_opt.rounds.definition import Start
+from federated_opt.rounds.definition import Round, Start
 from federated_opt.rounds.graphs import specs_of
-from federated_opt.rounds.server import ServerWork
 from federated_opt.rounds.state import (
     Broadcast,
     ClientResult,
     ClientState,
+    Notes,
     ProcessState,
+    ServerResult,
     ServerState,
 )
 from federated_opt.rounds.task import Task
@@ -41,15 +41,9 @@ class AtClient(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """What a round leaves at the server.
+    """What a round leaves at the server, with the number of clients that reported."""
 
-    Attributes:
-        are_finite: Whether the new weights are.
-        clients: The number of clients that reported.
-    """
-
-    state: ServerState
-    are_finite: tf.Tensor
+    result: ServerResult
     clients: tf.Tensor
 
 
@@ -77,7 +71,7 @@ class FederatedRound:
 
     def __init__(
         self,
-        sides: tuple[ClientWork, ServerWork],
+        definition: Round,
         task: Task,
         start: Start,
         data_spec: Nest,
@@ -87,7 +81,7 @@ class FederatedRound:
         """Takes the parts of the round.
 
         Args:
-            sides: The clients' work and the server's.
+            definition: The clients' work and the server's.
             task: The server's task, whose variables are never used.
             start: Values, or specs, like those of every round.
             data_spec: The specs of a client's data.
@@ -95,7 +89,7 @@ class FederatedRound:
             for_clients: Takes a function whose first argument is a client's task, and the specs of
                 its other arguments.
         """
-        (self._work, self._server_work), self._task = sides, task
+        self._work, self._server_work, self._task = definition.client, definition.server, task
         self._batches_of, self._for_clients = batches_of, for_clients
         broadcast, optimizer = specs_of((start.broadcast, start.server.optimizer))
         self.server_specs = AtServer(broadcast, optimizer, self._work.uploads.process_specs())
@@ -122,7 +116,7 @@ class FederatedRound:
             at_server = received.map(self._after_survey)
         results, received = exchange(self._train)
         if self._work.has_survey:
-            results = Placed.zip((results, answers.part(lambda a: a.measured))).map(_with_measured)
+            results = Placed.zip((results, answers.part(lambda a: a.notes))).map(_with_notes)
         return Outputs(received.map(self._end), results, carrier.measurements)
 
     def _sent_down(self, own: AtServer) -> Broadcast:
@@ -134,15 +128,8 @@ class FederatedRound:
         return self._work.survey(task, broadcast, batches, own.state)
 
     def _train(self, task: Task, broadcast: Broadcast, own: AtClient) -> ClientResult:
-        batches, state = self._batches_of(task, own.data, broadcast), own.state
-        if (optimizer := self._work.optimizer).keep_state:
-            # A process's hyperparameters can be set between rounds.
-            given = broadcast.client_settings.optimizer_hparams
-            weights = tuple(broadcast.weights[i] for i in task.trainable)
-            state = state._replace(
-                optimizer=optimizer.with_changes(state.optimizer, given, weights)
-            )
-        return self._work.run(task, broadcast, batches, state)
+        batches = self._batches_of(task, own.data, broadcast)
+        return self._work.run(task, broadcast, batches, own.state)
 
     def _after_survey(self, both: tuple[AtServer, Received]) -> AtServer:
         own, received = both
@@ -155,13 +142,13 @@ class FederatedRound:
         state = ServerState(
             broadcast.weights, optimizer, broadcast.shared, broadcast.client_optimizer
         )
-        state, are_finite = self._server_work.run(
+        result = self._server_work.run(
             self._task, state, broadcast.settings, totals, stack, processed
         )
-        state = state._replace(processes={**processes, **new_states})
-        return Ended(state, are_finite, totals.counts.clients)
+        state = result.state._replace(processes={**processes, **new_states})
+        return Ended(result._replace(state=state), totals.counts.clients)
 
 
-def _with_measured(both: tuple[ClientResult, tf.Tensor]) -> ClientResult:
-    result, in_survey = both
-    return result._replace(measured=result.measured + in_survey)
+def _with_notes(both: tuple[ClientResult, Notes]) -> ClientResult:
+    result, of_survey = both
+    return result._replace(notes=result.notes.after(of_survey))

@@ -11,7 +11,7 @@ import tensorflow_federated as tff
 from federated_opt.core.round_part import Nest
 from federated_opt.learning.federated_round import AtServer
 from federated_opt.rounds.definition import Round, Start
-from federated_opt.rounds.state import ByPart, ServerState
+from federated_opt.rounds.state import ByPart, Hparams, ServerState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Layout:
     weights: Any
     server: ServerState
 
-    def first(self, definition: Round, start: Start) -> Any:
+    def first(self, start: Start) -> Any:
         """Returns the state before the first round."""
         hparams = collections.OrderedDict(
-            client_work=start.broadcast.client_settings.optimizer_hparams,
-            algorithm=collections.OrderedDict(definition.levels.algorithm),
-            aggregator=collections.OrderedDict(definition.levels.aggregator),
+            client_work=start.hparams.client,
+            algorithm=collections.OrderedDict(start.hparams.algorithm),
+            aggregator=collections.OrderedDict(start.hparams.aggregator),
         )
         return self.packed(start.server, tf.constant(0), hparams)
 
@@ -65,10 +65,9 @@ class Layout:
             held = optimizer.with_hparams(held, hparams["client_work"])
         weights = tuple(tf.nest.flatten(state.global_model_weights))
         server = ServerState(weights, state.finalizer, ByPart(algorithm, aggregator), held)
-        levels = ByPart(hparams["algorithm"], hparams["aggregator"])
+        levels = Hparams(hparams["client_work"], hparams["algorithm"], hparams["aggregator"])
         broadcast = definition.broadcast(server, own["rounds_done"], levels)
-        settings = broadcast.client_settings._replace(optimizer_hparams=hparams["client_work"])
-        return AtServer(broadcast._replace(client_settings=settings), state.finalizer, processes)
+        return AtServer(broadcast, state.finalizer, processes)
 
 
 def get_hparams(definition: Round, state: Any) -> Nest:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +20,8 @@ from federated_opt.rounds import hooks
 
 # TFF's compression leaves small tensors as they are, so one of these is large.
 _ANY_MODEL = tf.TensorSpec([3]), tf.TensorSpec([256, 256])
+_MEANS = ("MeanFactory", "UnweightedMeanFactory")
+_PLAIN = (*_MEANS, "SumFactory")
 
 
 class TffAggregator(Aggregator):
@@ -73,7 +76,7 @@ def _routes(aggregator: TffAggregator, update: Weights, cohort_size: int | None)
     state = tff_processes.state_specs(process)
     adds_noise = tff_processes.draws_random_numbers(process)
     others: Route | Refusal
-    if _is_plain(aggregator.factory):
+    if _is_made_of(aggregator.factory, _PLAIN):
         others = Route.MEAN
     elif adds_noise:
         others = Refusal(
@@ -82,7 +85,7 @@ def _routes(aggregator: TffAggregator, update: Weights, cohort_size: int | None)
         )
     elif not tff_processes.sums_securely(process):
         others = beside_clipping(aggregator, cohort_size)
-    elif _is_secure_mean(aggregator.factory):
+    elif _is_made_of(aggregator.factory, (*_PLAIN, "SecureSumFactory"), outermost=_MEANS):
         others = Route.PROCESS
     else:
         others = Refusal(
@@ -111,7 +114,7 @@ def class_for(factory: Any) -> type[TffAggregator]:
         name = "tff_factory"
         factory = wrapped
         is_weighted = takes_weights
-        estimates_mean = _is_plain(wrapped) and type(wrapped) is not kinds.SumFactory
+        estimates_mean = _is_made_of(wrapped, _PLAIN, outermost=_MEANS)
 
         _: dataclasses.KW_ONLY
         weighting: str = "examples" if takes_weights else "uniform"
@@ -128,19 +131,9 @@ def with_fingerprint(factory: Any) -> TffAggregator:
         return aggregator(fingerprint=tff_processes.fingerprint_of_settings(factory))
 
 
-def _is_secure_mean(factory: Any) -> bool:
-    """Returns whether it is one of TFF's own means, over nothing but secure or plain sums."""
+def _is_made_of(factory: Any, names: Sequence[str], outermost: Sequence[str] = ()) -> bool:
+    """Returns whether it and all that it is built on are factories of TFF with these names."""
     kinds = protocol.require_tff("A TFF aggregator").aggregators
-    sums = kinds.SumFactory, kinds.SecureSumFactory
-    return type(factory) in (kinds.MeanFactory, kinds.UnweightedMeanFactory) and all(
-        type(inner) in sums for inner in vars(factory).values() if is_factory(inner)
-    )
-
-
-def _is_plain(factory: Any) -> bool:
-    """Returns whether it is one of TFF's own sums or means, and is built on nothing else."""
-    kinds = protocol.require_tff("A TFF aggregator").aggregators
-    plain = kinds.SumFactory, kinds.MeanFactory, kinds.UnweightedMeanFactory
-    return type(factory) in plain and all(
-        _is_plain(inner) for inner in vars(factory).values() if is_factory(inner)
+    return type(factory) in [getattr(kinds, name) for name in outermost or names] and all(
+        _is_made_of(inner, names) for inner in vars(factory).values() if is_factory(inner)
     )

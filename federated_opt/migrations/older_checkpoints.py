@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from federated_opt.migrations import older_settings
+from federated_opt.core.errors import log
+from federated_opt.migrations import older_methods, older_settings
 
 _Arrays: TypeAlias = dict[str, np.ndarray]
 
@@ -18,7 +20,20 @@ def upgraded(record: dict[str, Any], arrays: _Arrays) -> tuple[dict[str, Any], _
     if record["format_version"] < 3:
         arrays = _with_process_of_update(arrays)
         record = {**record, "peak": _peak(record["history"]), "drops": []}
+    if record["format_version"] < 4:
+        arrays = older_methods.in_checkpoint(record["experiment"], arrays)
+        record = {**record, "changes": []}
     return older_settings.upgraded(record), arrays
+
+
+def warn_of_default_loss(record: dict[str, Any], folder: Path) -> None:
+    """Call it for a model with a loss of its own, which format 1 ignored."""
+    if record["format_version"] < 2:
+        log.warning(
+            "The rounds in %s were trained with the default loss, and further ones use the "
+            "model's own. For a run with that loss alone, choose another `--out`.",
+            folder,
+        )
 
 
 def _with_stacked_clients(arrays: _Arrays, clients: Sequence[int]) -> _Arrays:

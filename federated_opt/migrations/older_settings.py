@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from federated_opt.migrations import older_methods
+
 # Before format 3, a metric's direction was guessed from the ending of its name.
 _RISING = "accuracy|acc|auc|f1|f1_score|fbeta_score|precision|recall|r2|r2_score|io_u|iou"
 _FALLING = "loss|rmse|mae|mse|mape|msle|error|crossentropy|hinge|poisson|divergence|logcosh"
@@ -11,7 +13,7 @@ _FALLING = "loss|rmse|mae|mse|mape|msle|error|crossentropy|hinge|poisson|diverge
 
 def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the record of a run or a sweep, with those keys in its experiment."""
-    experiment, version = dict(record["experiment"]), record["format_version"]
+    experiment, version = older_methods.in_record(record["experiment"]), record["format_version"]
     data, model = experiment.get("data", {}), experiment.get("model", {})
     if version < 2 and data.get("source") == "csv":
         experiment["data"] = {**data, "reader": 1}
@@ -34,6 +36,11 @@ def carry_over(tables: dict[str, Any], recorded: Mapping[str, Any]) -> None:
         model.setdefault("origin", "unchecked")
     if tables.get("keep_weights") == "best" and "best_by" in recorded:
         tables.setdefault("best_by", recorded["best_by"])
+
+
+def began_unchecked(result: Mapping[str, Any], experiment: Mapping[str, Any]) -> bool:
+    """Returns whether a run started from earlier weights, which before format 3 nothing checked."""
+    return result.get("format_version", 1) < 3 and "weights" in experiment["model"]
 
 
 def guessed_to_rise(name: str) -> bool | None:

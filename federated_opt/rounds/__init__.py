@@ -1,1 +1,1 @@
-"""A round as TensorFlow functions, for any task and wherever its clients run."""
+"""The maths of a round, which every engine and every process for TFF runs, and a run's state."""

@@ -2,13 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
+from federated_opt.rounds.cohorts import Assignment
 from federated_opt.rounds.state import Broadcast
 from federated_opt.rounds.task import Batch, Rows
+
+State = TypeVar("State")
 
 
 class Place(NamedTuple):
@@ -27,6 +31,10 @@ class Batches(Protocol):
     """What a round needs of a client's data. The counts are int32."""
 
     @property
+    def client(self) -> tf.Tensor:
+        """The client's place among all clients."""
+
+    @property
     def seed(self) -> tf.Tensor:
         """Seeds the client's noise in this round."""
 
@@ -42,10 +50,10 @@ class Batches(Protocol):
     def examples_used(self) -> tf.Tensor:
         """The sum of those batches' sizes."""
 
-    def train(self, step: Callable[[Nest, Batch, Place], Nest], state: Nest) -> Nest:
+    def train(self, step: Callable[[State, Batch, Place], State], state: State) -> State:
         """Passes a state through a step for every batch, and returns the last state."""
 
-    def sum_over_examples(self, sum_of: Callable[[Batch], Nest], zero: Nest) -> Nest:
+    def sum_over_examples(self, sum_of: Callable[[Batch], State], zero: State) -> State:
         """Adds a function's results over batches that hold each example once."""
 
 
@@ -61,16 +69,19 @@ class ClientData(NamedTuple):
     order: tf.Tensor
     span: tf.Tensor
     seed: tf.Tensor
+    client: tf.Tensor
+
+    @classmethod
+    def of(cls, examples: Rows, job: Assignment) -> "ClientData":
+        """Returns the data for an assignment among these examples."""
+        span = np.array(job.span, np.int32)
+        return cls(examples, job.order, span, np.int64(job.seed), np.int64(job.client))
 
     @classmethod
     def specs(cls, examples: Rows) -> "ClientData":
         """Returns the specs for examples with these specs."""
-        return cls(
-            examples,
-            tf.TensorSpec([None], tf.int32),
-            tf.TensorSpec([3], tf.int32),
-            tf.TensorSpec([], tf.int64),
-        )
+        order, span = tf.TensorSpec([None], tf.int32), tf.TensorSpec([3], tf.int32)
+        return cls(examples, order, span, *[tf.TensorSpec([], tf.int64)] * 2)
 
     def batches(self, broadcast: Broadcast) -> Batches:
         """Returns the examples in batches of this round's size."""
@@ -89,6 +100,10 @@ class RowBatches:
     batch_size: tf.Tensor
 
     @property
+    def client(self) -> tf.Tensor:
+        return self.data.client
+
+    @property
     def seed(self) -> tf.Tensor:
         return self.data.seed
 
@@ -100,23 +115,23 @@ class RowBatches:
     def examples_used(self) -> tf.Tensor:
         return self.end - self.begin
 
-    def train(self, step: Callable[[Nest, Batch, Place], Nest], state: Nest) -> Nest:
+    def train(self, step: Callable[[State, Batch, Place], State], state: State) -> State:
         return self._loop(step, state, self.begin, self.end)
 
-    def sum_over_examples(self, sum_of: Callable[[Batch], Nest], zero: Nest) -> Nest:
-        def add(total: Nest, batch: Batch, _: Place) -> Nest:
+    def sum_over_examples(self, sum_of: Callable[[Batch], State], zero: State) -> State:
+        def add(total: State, batch: Batch, _: Place) -> State:
             return tf.nest.map_structure(tf.add, total, sum_of(batch))
 
         return self._loop(add, zero, tf.constant(0), self.examples)
 
     def _loop(
         self,
-        step: Callable[[Nest, Batch, Place], Nest],
-        first: Nest,
+        step: Callable[[State, Batch, Place], State],
+        first: State,
         begin: tf.Tensor,
         end: tf.Tensor,
-    ) -> Nest:
-        def next_batch(position: tf.Tensor, state: Nest) -> tuple[tf.Tensor, Nest]:
+    ) -> State:
+        def next_batch(position: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
             size = tf.minimum(self.batch_size, self.examples - position % self.examples)
             batch = self.data.examples.batch(self._rows(position, size), size)
             place = Place(self._count_before(position), position)

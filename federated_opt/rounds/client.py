@@ -17,8 +17,9 @@ from federated_opt.rounds import hooks
 from federated_opt.rounds.batches import Batches
 from federated_opt.rounds.client_loop import ClientLoop
 from federated_opt.rounds.client_optimizer import ClientOptimizer, Descent
+from federated_opt.rounds.logs import Logbook, Page
 from federated_opt.rounds.sharing import Sharing
-from federated_opt.rounds.state import Broadcast, ByPart, ClientResult, ClientState, Measured
+from federated_opt.rounds.state import Broadcast, ByPart, ClientResult, ClientState, Measured, Notes
 from federated_opt.rounds.task import Task, replaced
 from federated_opt.rounds.uploads import EXTRAS, STATISTICS, SURVEY, UPDATE, Uploads, bytes_of
 from federated_opt.rounds.whole_data import WholeData
@@ -31,15 +32,13 @@ class Trained(NamedTuple):
         weights: All of the model's weights.
         optimizer: The optimizer's state.
         loss: The mean loss over the steps' examples.
-        client: What the algorithm knows of the client.
-        report: What the model has measured.
+        log_sums: The sums of the values that were logged in the steps.
     """
 
-    weights: tuple[tf.Tensor, ...]
+    weights: Weights
     optimizer: Nest
     loss: tf.Tensor
-    client: Client
-    report: Nest
+    log_sums: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +50,7 @@ class ClientWork:
     aggregator: Aggregator
     sharing: Sharing
     uploads: Uploads
+    logbook: Logbook
 
     @property
     def has_survey(self) -> bool:
@@ -61,9 +61,9 @@ class ClientWork:
         self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
     ) -> ClientResult:
         """Returns one client's part of the survey. An answer that is not finite counts for none."""
-        broadcast = self._with_private(broadcast, state)
+        broadcast, page = self._completed(broadcast, state), self.logbook.page("the survey")
         with randomness.seeded(batches.seed, hooks.Noise.SURVEY):
-            algorithm, client, _ = self._prepare(task, broadcast, batches, state)
+            algorithm, client, _ = self._prepare(task, broadcast, batches, state, page)
             answer = hooks.as_tensors(algorithm, "the result of `survey`", algorithm.survey(client))
         if _identities([client.memory, client.scratch]) != _identities(state.memory.algorithm):
             raise InputError(
@@ -72,75 +72,110 @@ class ClientWork:
         reports = hooks.all_finite([answer, client.weight]) & (batches.examples > 0)
         upload = self.uploads.pack(reports, batches.examples, {SURVEY: answer})
         size = bytes_of(upload, message_bytes=0)
-        return ClientResult(upload, ClientState(), _vector(Measured(0, 0, 0, size, size)))
+        notes = Notes(_vector(Measured(0, 0, 0, size, size)), page.values)
+        return ClientResult(upload, ClientState(), notes)
 
     def run(
         self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
     ) -> ClientResult:
         """Runs one client's round. If it sends anything that is not finite, it is dropped."""
-        received, broadcast = _identities(broadcast.shared), self._with_private(broadcast, state)
+        received, broadcast = _identities(broadcast.shared), self._completed(broadcast, state)
+        page = self.logbook.page("the client")
         with randomness.seeded(batches.seed, hooks.Noise.CLIENT):
-            trained = self.train(task, broadcast, batches, state)
+            algorithm, client, descent = self._prepare(task, broadcast, batches, state, page)
+            own = trained = self._train(task, broadcast, batches, algorithm, client, descent)
+            report = task.report()
+            if self.sharing.has_second_model:
+                own = self._train_second(task, broadcast, batches, state, client, trained.log_sums)
             update, statistics = (
                 tuple(broadcast.weights[i] - trained.weights[i] for i in positions)
                 for positions in (task.trainable, self.sharing.statistics)
             )
-            extras, algorithm_memory = self._upload(broadcast, trained.client, update)
+            extras, algorithm_memory = _upload(algorithm, client, update)
             sent = self.sharing.shared_part(extras.pop("update"))
-            message, size, aggregator_memory = self._encode(broadcast, trained.client, sent, state)
+            message, size, aggregator_memory = self._encode(broadcast, client, sent, state)
         if _identities(broadcast.shared) != received:
             raise InputError(
                 "A client cannot change an entry of `client.shared`. Upload the change, and apply "
                 "it to `server.shared`."
             )
 
-        private = self.sharing.private_part(trained.weights)
-        reported = hooks.all_finite([update, statistics, private, sent, extras, message])
+        personal = tuple(own.weights[i] for i in self.sharing.personal)
+        reported = hooks.all_finite([update, statistics, personal, sent, extras, message])
         reported &= batches.examples > 0  # Only stock TFF's data sets can be empty.
         items = {UPDATE: message, EXTRAS: extras, STATISTICS: statistics}
         upload = self.uploads.pack(reported, batches.examples, items)
         measured = Measured(reported, batches.examples, trained.loss, bytes_of(upload, size), 0)
-        new_state = ClientState(
-            trained.optimizer if self.optimizer.keep_state else (),
-            ByPart(algorithm_memory, aggregator_memory),
-            private,
+        logs = {**page.values, **self.logbook.means(own.log_sums, batches.steps)}
+        new_state = state._replace(
+            memory=ByPart(algorithm_memory, aggregator_memory), personal=personal
         )
+        if self.optimizer.keep_state:
+            second = () if own is trained else own.optimizer
+            new_state = new_state._replace(optimizer=trained.optimizer, second_optimizer=second)
         return ClientResult(
             upload,
             tf.nest.map_structure(lambda new, old: tf.where(reported, new, old), new_state, state),
-            _vector(measured),
-            tf.nest.map_structure(
-                lambda t: tf.where(reported, t, tf.zeros_like(t)), trained.report
-            ),
+            Notes(_vector(measured), logs),
+            tf.nest.map_structure(lambda t: tf.where(reported, t, tf.zeros_like(t)), report),
         )
 
-    def train(
+    def train_alone(
         self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
     ) -> Trained:
-        """Takes one client's local steps."""
-        algorithm, client, descent = self._prepare(task, broadcast, batches, state)
+        """Takes a client's local steps, and sends nothing."""
+        with randomness.seeded(batches.seed, hooks.Noise.CLIENT):
+            prepared = self._prepare(
+                task, broadcast, batches, state, self.logbook.page("the client")
+            )
+            return self._train(task, broadcast, batches, *prepared)
+
+    def _train(
+        self,
+        task: Task,
+        broadcast: Broadcast,
+        batches: Batches,
+        algorithm: Algorithm,
+        client: Client,
+        descent: Descent,
+    ) -> Trained:
+        """Trains the model that the client has received."""
         received = tuple(broadcast.weights[i] for i in task.trainable)
+        # `begin` may assign to the entries of the memory, so its structure is copied first.
+        like = tf.nest.map_structure(lambda tensor: tensor, client.memory)
         first = hooks.conform(algorithm, "the result of `begin`", algorithm.begin(client), received)
-        client.memory = hooks.conform(
-            algorithm, "`client.memory`", client.memory, state.memory.algorithm
-        )
+        client.memory = hooks.conform(algorithm, "`client.memory`", client.memory, like)
         client.scratch = hooks.as_tensors(algorithm, "`client.scratch`", client.scratch)
-        task.start(broadcast.weights, batches.seed)
-        task.hold(first)
-        last = ClientLoop(task, algorithm, client, batches).run(descent)
+        loop = ClientLoop(task, algorithm, client, batches, self.logbook)
+        return _run(loop, broadcast.weights, first, descent, self.logbook.no_steps())
 
-        client.memory, client.scratch = last.memory, last.scratch
-        weights = replaced(broadcast.weights, task.trained())
-        loss = last.loss_sum / tf.cast(batches.examples_used, tf.float64)
-        return Trained(weights, last.optimizer, loss, client, task.report())
+    def _train_second(
+        self,
+        task: Task,
+        broadcast: Broadcast,
+        batches: Batches,
+        state: ClientState,
+        client: Client,
+        log_sums: tf.Tensor,
+    ) -> Trained:
+        """Trains the client's personal model, on the same batches and dropout masks."""
+        weights = self.sharing.with_personal(broadcast.weights, state.personal)
+        first = tuple(weights[i] for i in task.trainable)
+        dtype = hooks.client_dtype(first)
+        algorithm = hooks.bound(self.algorithm, broadcast.settings.hparams.algorithm, dtype)
+        loop = ClientLoop(task, algorithm, client, batches, self.logbook, is_second_model=True)
+        descent = self.optimizer.begin(broadcast, first, state.second_optimizer)
+        return _run(loop, weights, first, descent, log_sums)
 
-    def _with_private(self, broadcast: Broadcast, state: ClientState) -> Broadcast:
-        return broadcast._replace(
-            weights=self.sharing.with_private(broadcast.weights, state.private)
-        )
+    def _completed(self, broadcast: Broadcast, state: ClientState) -> Broadcast:
+        """Fills in the weights that do not travel."""
+        if self.sharing.has_second_model:
+            return broadcast
+        weights = self.sharing.with_personal(broadcast.weights, state.personal)
+        return broadcast._replace(weights=weights)
 
     def _prepare(
-        self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
+        self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState, page: Page
     ) -> tuple[Algorithm, Client, Descent]:
         """Returns the algorithm with this round's numbers, what it is told, and the optimizer."""
         received, settings = tuple(broadcast.weights[i] for i in task.trainable), broadcast.settings
@@ -158,6 +193,8 @@ class ClientWork:
             examples=examples,
             steps=tf.cast(steps, dtype),
             weight=tf.ones((), dtype) if self.aggregator.weighting == "uniform" else examples,
+            _id=lambda: tf.cast(batches.client, dtype),
+            _log=page,
             _relative_size=lambda: examples / tf.cast(settings.known("mean_examples"), dtype),
             _mean_rate=lambda: tf.cast(descent.mean_rate(steps), dtype),
             _hparams=lambda: hooks.floats_as(dtype, dict(descent.first_hparams())),
@@ -165,23 +202,6 @@ class ClientWork:
             _full_gradient=lambda: hooks.floats_as(dtype, whole.gradient()),
         )
         return hooks.bound(self.algorithm, settings.hparams.algorithm, dtype), client, descent
-
-    def _upload(
-        self, broadcast: Broadcast, client: Client, update: Weights
-    ) -> tuple[dict[str, Nest], Nest]:
-        """Returns the algorithm's entries, and its new memory."""
-        dtype, memory = hooks.client_dtype(update), client.memory
-        algorithm = hooks.bound(self.algorithm, broadcast.settings.hparams.algorithm, dtype)
-        update = hooks.floats_as(dtype, update)
-        client = dataclasses.replace(client)
-        entries = algorithm.upload(client, update)
-        if not isinstance(entries, Mapping) or "update" not in entries:
-            raise InputError(
-                f'In {algorithm.name}, `upload` must return a dictionary with an entry "update".'
-            )
-        sent = hooks.conform(algorithm, 'the uploaded "update"', entries["update"], update)
-        tensors = hooks.as_tensors(algorithm, "the result of `upload`", {**entries, "update": sent})
-        return tensors, hooks.conform(algorithm, "`client.memory`", client.memory, memory)
 
     def _encode(
         self, broadcast: Broadcast, client: Client, update: Weights, state: ClientState
@@ -203,6 +223,33 @@ class ClientWork:
             as_float64(aggregator.bytes_sent(message)),
             hooks.conform(aggregator, "`client.memory`", client.memory, memory),
         )
+
+
+def _run(
+    loop: ClientLoop, all_weights: Weights, first: Weights, descent: Descent, log_sums: tf.Tensor
+) -> Trained:
+    """Runs a loop from these weights, and leaves what it remembers in its client."""
+    task, batches = loop.task, loop.batches
+    task.start(all_weights, batches.seed)
+    task.hold(first)
+    last = loop.run(descent, log_sums)
+    loop.client.memory, loop.client.scratch = last.memory, last.scratch
+    loss = last.loss_sum / tf.cast(batches.examples_used, tf.float64)
+    return Trained(replaced(all_weights, task.trained()), last.optimizer, loss, last.log_sums)
+
+
+def _upload(algorithm: Algorithm, client: Client, update: Weights) -> tuple[dict[str, Nest], Nest]:
+    """Returns the algorithm's entries, and its new memory."""
+    update, memory = hooks.floats_as(hooks.client_dtype(update), update), client.memory
+    client = dataclasses.replace(client)
+    entries = algorithm.upload(client, update)
+    if not isinstance(entries, Mapping) or "update" not in entries:
+        raise InputError(
+            f'In {algorithm.name}, `upload` must return a dictionary with an entry "update".'
+        )
+    sent = hooks.conform(algorithm, 'the uploaded "update"', entries["update"], update)
+    tensors = hooks.as_tensors(algorithm, "the result of `upload`", {**entries, "update": sent})
+    return tensors, hooks.conform(algorithm, "`client.memory`", client.memory, memory)
 
 
 def _identities(structure: Nest) -> list[int]:

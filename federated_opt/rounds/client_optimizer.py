@@ -147,15 +147,15 @@ class ClientOptimizer:
     Attributes:
         schedule_by_round: Whether its schedules count rounds instead of local steps.
         keep_state: Whether each client keeps its state between its rounds.
-        zeros: Hyperparameters that are zero throughout, whose maths is then not traced.
         is_held_by_server: Whether the server holds the state, and clients leave it as it is.
+        zeros: Hyperparameters that are known to be zero, whose maths is then not traced.
     """
 
     optimizer: Optimizer
     schedule_by_round: bool = False
     keep_state: bool = False
-    zeros: tuple[str, ...] = ()
     is_held_by_server: bool = False
+    zeros: tuple[str, ...] = ()
 
     def new_state(self, weights: Weights, hparams: Nest) -> Nest:
         """Returns the state of a client that has not trained."""
@@ -166,7 +166,7 @@ class ClientOptimizer:
         state = self.optimizer.set_hparams(state, hparams)
         return tf.nest.map_structure(tf.convert_to_tensor, state)
 
-    def with_changes(self, kept_state: Nest, hparams: Nest, weights: Weights) -> Nest:
+    def _with_changes(self, kept_state: Nest, hparams: Nest, weights: Weights) -> Nest:
         """Returns a state that a client kept, under hyperparameters that may have been set since.
 
         One that the optimizer changes by itself keeps its value, unless it has been set.
@@ -186,12 +186,12 @@ class ClientOptimizer:
         if self.is_held_by_server:
             state = broadcast.client_optimizer
             return _FrozenDescent(self.optimizer, state, self._descent(state, rounds_done))
+        hparams = broadcast.client_settings.optimizer_hparams
         if not self.keep_state:
-            state = self.new_state(weights, broadcast.client_settings.optimizer_hparams)
-        elif isinstance(self.optimizer, RuleOptimizer):
-            state = self.optimizer.begin_round(kept_state, weights)
-        else:
-            state = kept_state
+            return self._descent(self.new_state(weights, hparams), rounds_done)
+        state = self._with_changes(kept_state, hparams, weights)
+        if isinstance(self.optimizer, RuleOptimizer):
+            state = self.optimizer.begin_round(state, weights)
         return self._descent(state, rounds_done)
 
     def advance(
@@ -219,11 +219,11 @@ def first_hparams(optimizer: Optimizer) -> Nest:
     return optimizer.get_hparams(optimizer.initialize(()))
 
 
-def zeros_of(optimizer: Optimizer, state: Nest = None) -> tuple[str, ...]:
-    """Returns which of momentum and the like are off, in a new state or in this one."""
+def zeros_of(optimizer: Optimizer) -> tuple[str, ...]:
+    """Returns which of momentum and the like are off in a new state."""
     if type(optimizer) is not RuleOptimizer:  # A subclass may turn them on as it goes.
         return ()
-    values = first_hparams(optimizer) if state is None else state
+    values = first_hparams(optimizer)
     return tuple(name for name in optimizer.skipped_at_zero if values[name] == 0)
 
 

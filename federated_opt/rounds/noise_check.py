@@ -55,7 +55,7 @@ class _StandInTask:
 
 def warning(definition: Round, task: Task, start: Start) -> str | None:
     """Returns what to tell a user whose own code in this round has such noise."""
-    optimizers = definition.client.optimizer.optimizer, definition.server.optimizer
+    optimizers = definition.method.client, definition.method.server
     in_optimizers = [part for o in optimizers if isinstance(o, RuleOptimizer) for part in o.parts]
     parts = [*in_optimizers, definition.client.algorithm, definition.client.aggregator]
     names = dict.fromkeys(part.name for part in parts if not is_built_in(type(part)))

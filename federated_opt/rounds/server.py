@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
+import numpy as np
 import tensorflow as tf
 
 from federated_opt.aggregators import Aggregator
@@ -13,8 +14,17 @@ from federated_opt.core.round_part import Nest, Weights, each
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.rounds import hooks
 from federated_opt.rounds.client_optimizer import ClientOptimizer
+from federated_opt.rounds.logs import Logbook, Logs, Page
 from federated_opt.rounds.sharing import Sharing
-from federated_opt.rounds.state import ByPart, Counts, RoundSettings, ServerState, Upload
+from federated_opt.rounds.state import (
+    Broadcast,
+    ByPart,
+    Counts,
+    RoundSettings,
+    ServerResult,
+    ServerState,
+    Upload,
+)
 from federated_opt.rounds.task import Task, replaced
 from federated_opt.rounds.uploads import EXTRAS, STATISTICS, SURVEY, UPDATE, Uploads
 
@@ -25,7 +35,6 @@ class ServerWork:
 
     Attributes:
         client_optimizer: The clients' optimizer, whose state the server may hold.
-        zeros: As for `ClientOptimizer`.
     """
 
     optimizer: Optimizer
@@ -34,7 +43,7 @@ class ServerWork:
     client_optimizer: ClientOptimizer
     sharing: Sharing
     uploads: Uploads
-    zeros: tuple[str, ...] = ()
+    logbook: Logbook
 
     def survey(
         self, totals: Upload, stack: Upload | tuple[()], processed: Mapping[str, Nest] | None = None
@@ -51,10 +60,8 @@ class ServerWork:
         totals: Upload,
         stack: Upload | tuple[()],
         processed: Mapping[str, Nest] | None = None,
-    ) -> tuple[ServerState, tf.Tensor]:
-        """Ends a round, and returns the new state with whether its weights are finite.
-
-        Without any client it changes nothing, unless noise has to hide that none came.
+    ) -> ServerResult:
+        """Ends a round. Without any client nothing changes, unless noise must hide that none came.
 
         Args:
             task: The model.
@@ -70,35 +77,39 @@ class ServerWork:
             # A process may have divided by a weight of zero.
             does_step = hooks.all_finite(from_tff) if from_tff else tf.constant(True)
 
-        def step() -> ServerState:
-            server = self._server(task, state, settings, totals.counts)
+        unlogged: Logs = {}
+
+        def step() -> tuple[ServerState, Logs]:
+            page = self.logbook.page("the server")
+            server = self._server(task, state, settings, totals.counts, page)
             divisor = server.total_weight if totals.items else None
             items = {**self.uploads.combined(totals, stack, divisor), **from_tff}
             update, shared = items.get(UPDATE, ()), state.shared.aggregator
             if UPDATE not in from_tff:
                 update, shared = self._decode(server, state, settings, update)
             decoded = state._replace(shared=state.shared._replace(aggregator=shared))
-            return self._step(task, server, decoded, settings, {**items, UPDATE: update})
+            stepped = self._step(task, server, decoded, settings, {**items, UPDATE: update})
+            # `tf.cond` traces this branch first, and the other must return the same names.
+            unlogged.update(dict.fromkeys(page.values, np.float64("nan")))
+            return stepped, page.values
 
         with randomness.seeded(settings.seed, hooks.Noise.SERVER, settings.rounds_done):
-            new_state = tf.cond(does_step, step, lambda: state)
+            new_state, logs = tf.cond(does_step, step, lambda: (state, unlogged))
         floats = [new_state.weights[i] for i in (*task.trainable, *task.statistics)]
-        return new_state, hooks.all_finite(floats)
+        return ServerResult(new_state, hooks.all_finite(floats), logs)
 
-    def evaluation_weights(self, task: Task, state: ServerState) -> tuple[tf.Tensor, ...]:
+    def evaluation_weights(self, task: Task, optimizer_state: Nest, latest: Broadcast) -> Weights:
         """Returns the weights to evaluate, which the optimizer or the algorithm may choose."""
-        chosen = trainable = tuple(state.weights[i] for i in task.trainable)
+        chosen = trainable = tuple(latest.weights[i] for i in task.trainable)
         if isinstance(self.optimizer, RuleOptimizer):
-            chosen = self.optimizer.evaluation_weights(state.optimizer, trainable)
-        chosen = hooks.conform(
-            self.algorithm,
-            "the result of `evaluation_weights`",
-            self.algorithm.evaluation_weights(chosen, state.shared.algorithm),
-            chosen,
-        )
+            chosen = self.optimizer.evaluation_weights(optimizer_state, trainable)
+        dtype = hooks.client_dtype(trainable)
+        algorithm = hooks.bound(self.algorithm, latest.settings.hparams.algorithm, dtype)
+        own = algorithm.evaluation_weights(chosen, latest.shared.algorithm)
+        chosen = hooks.conform(algorithm, "the result of `evaluation_weights`", own, chosen)
         if any(new is not old for new, old in zip(chosen, trainable, strict=True)):
             chosen = task.constrain(chosen)
-        return replaced(state.weights, dict(zip(task.trainable, chosen, strict=True)))
+        return replaced(latest.weights, dict(zip(task.trainable, chosen, strict=True)))
 
     def _step(
         self,
@@ -111,16 +122,21 @@ class ServerWork:
         trainable, sharing = tuple(state.weights[i] for i in task.trainable), self.sharing
         update = sharing.spread(items[UPDATE], each(tf.zeros_like, server.weights))
         mean = {"update": update, **items.get(EXTRAS, {})}
-        gradient, algorithm_shared = self._pseudo_gradient(server, state, settings, mean, trainable)
-        held = self._advance_client_optimizer(server, state, settings, mean, trainable)
+        algorithm = hooks.bound(self.algorithm, settings.hparams.algorithm, tf.float64)
+        server.shared = hooks.floats_as(tf.float64, state.shared.algorithm)
+        gradient = algorithm.pseudo_gradient(server, mean)
+        gradient = hooks.conform(algorithm, "the result of `pseudo_gradient`", gradient, trainable)
+        shared = hooks.conform(algorithm, "`server.shared`", server.shared, state.shared.algorithm)
 
-        optimizer_state = state.optimizer
-        if self.zeros:
-            optimizer_state = self.optimizer.set_hparams(
-                optimizer_state, dict.fromkeys(self.zeros, 0)
-            )
+        held = state.client_optimizer
+        if self.client_optimizer.is_held_by_server:
+            for_clients = algorithm.client_optimizer_gradient(server, mean)
+            what = "the result of `client_optimizer_gradient`"
+            for_clients = hooks.conform(algorithm, what, for_clients, trainable)
+            held = self.client_optimizer.advance(held, trainable, for_clients, settings.rounds_done)
+
         gradient = sharing.spread(sharing.shared_part(gradient), [None] * len(gradient))
-        optimizer_state, stepped = self.optimizer.next(optimizer_state, trainable, gradient)
+        optimizer_state, stepped = self.optimizer.next(state.optimizer, trainable, gradient)
         is_one_client = not self.uploads.routes.adds_noise and server.clients == 1
         stepped = _constrained(task, stepped, trainable, update, is_one_client)
         stepped = sharing.spread(sharing.shared_part(stepped), trainable)
@@ -129,11 +145,11 @@ class ServerWork:
             old = state.weights[position]
             change = change if old.dtype.is_floating else tf.round(change)
             new[position] = old - tf.cast(change, old.dtype)
-        shared = ByPart(algorithm_shared, state.shared.aggregator)
-        return ServerState(replaced(state.weights, new), optimizer_state, shared, held)
+        by_part = ByPart(shared, state.shared.aggregator)
+        return ServerState(replaced(state.weights, new), optimizer_state, by_part, held)
 
     def _server(
-        self, task: Task, state: ServerState, settings: RoundSettings, came: Counts
+        self, task: Task, state: ServerState, settings: RoundSettings, came: Counts, page: Page
     ) -> Server:
         def counts() -> Counts:
             if not self.uploads.routes.adds_noise:
@@ -148,6 +164,7 @@ class ServerWork:
             shared=(),
             survey=settings.survey,
             round=tf.cast(settings.rounds_done + 1, tf.float64),
+            _log=page,
             _counts=counts,
             _population=lambda: settings.known("weight"),
         )
@@ -166,41 +183,6 @@ class ServerWork:
         return (
             hooks.conform(aggregator, "the result of `decode`", update, server.weights),
             hooks.conform(aggregator, "`server.shared`", server.shared, state.shared.aggregator),
-        )
-
-    def _pseudo_gradient(
-        self,
-        server: Server,
-        state: ServerState,
-        settings: RoundSettings,
-        mean: dict[str, Nest],
-        trainable: Weights,
-    ) -> tuple[Weights, Nest]:
-        """Returns the gradient in the dtypes of `trainable`, and the algorithm's new state."""
-        algorithm = hooks.bound(self.algorithm, settings.hparams.algorithm, tf.float64)
-        server.shared = hooks.floats_as(tf.float64, state.shared.algorithm)
-        gradient = algorithm.pseudo_gradient(server, mean)
-        return (
-            hooks.conform(algorithm, "the result of `pseudo_gradient`", gradient, trainable),
-            hooks.conform(algorithm, "`server.shared`", server.shared, state.shared.algorithm),
-        )
-
-    def _advance_client_optimizer(
-        self,
-        server: Server,
-        state: ServerState,
-        settings: RoundSettings,
-        mean: dict[str, Nest],
-        trainable: Weights,
-    ) -> Nest:
-        if not self.client_optimizer.is_held_by_server:
-            return ()
-        algorithm = hooks.bound(self.algorithm, settings.hparams.algorithm, tf.float64)
-        gradient = algorithm.client_optimizer_gradient(server, mean)
-        what = "the result of `client_optimizer_gradient`"
-        gradient = hooks.conform(algorithm, what, gradient, trainable)
-        return self.client_optimizer.advance(
-            state.client_optimizer, trainable, gradient, settings.rounds_done
         )
 
 

@@ -1,11 +1,24 @@
 """The values that enter and leave a round."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError
-from federated_opt.core.round_part import Nest
+from federated_opt.core.hparams import Value
+from federated_opt.core.round_part import Nest, Weights
+from federated_opt.rounds.logs import Logs
+
+_Structure = TypeVar("_Structure")
+
+
+class Hparams(NamedTuple):
+    """Hyperparameters by name, in 32 bits and before their schedules."""
+
+    client: Mapping[str, Value]
+    algorithm: Mapping[str, Value]
+    aggregator: Mapping[str, Value]
 
 
 class ByPart(NamedTuple):
@@ -33,7 +46,7 @@ class ServerState(NamedTuple):
         processes: Under one of TFF's factories, the state of each uploaded item's process.
     """
 
-    weights: tuple[tf.Tensor, ...]
+    weights: Weights
     optimizer: Nest
     shared: ByPart
     client_optimizer: Nest = ()
@@ -44,12 +57,14 @@ class ClientState(NamedTuple):
     """What a client keeps between its rounds. In FedAvg it holds no tensor.
 
     Attributes:
-        private: Its own values of the weights that `Sharing.private` names.
+        second_optimizer: Like `optimizer`, for a second model.
+        personal: Its own values of the weights that `Sharing.personal` names.
     """
 
     optimizer: Nest = ()
     memory: ByPart = ByPart()
-    private: tuple[tf.Tensor, ...] = ()
+    second_optimizer: Nest = ()
+    personal: Weights = ()
 
 
 class RoundSettings(NamedTuple):
@@ -84,14 +99,14 @@ class RoundSettings(NamedTuple):
 class ClientSettings(NamedTuple):
     """The numbers that only clients read, so that one server graph serves any client optimizer."""
 
-    optimizer_hparams: Nest
+    optimizer_hparams: Mapping[str, Value]
     batch_size: tf.Tensor
 
 
 class Broadcast(NamedTuple):
     """What every client of a round receives."""
 
-    weights: tuple[tf.Tensor, ...]
+    weights: Weights
     shared: ByPart
     settings: RoundSettings
     client_settings: ClientSettings
@@ -135,18 +150,36 @@ class Measured(NamedTuple):
     bytes_down: Nest
 
 
+class Notes(NamedTuple):
+    """The vector of `Measured` and the logged values, of one client or stacked for many."""
+
+    measured: tf.Tensor
+    logs: Logs
+
+    def after(self, survey: "Notes") -> "Notes":
+        """Returns the notes of a whole round, given those of its survey."""
+        return Notes(self.measured + survey.measured, {**survey.logs, **self.logs})
+
+
 class ClientResult(NamedTuple):
     """One client's results.
 
     Attributes:
-        measured: The vector of `Measured`.
         report: `Task.report`, or zeros from a client that is dropped.
     """
 
     upload: Upload
     state: ClientState
-    measured: tf.Tensor
+    notes: Notes
     report: Nest = ()
+
+
+class ServerResult(NamedTuple):
+    """The server's new state, whether its weights are finite, and the logged values."""
+
+    state: ServerState
+    are_finite: tf.Tensor
+    logs: Logs
 
 
 def add_totals(*totals: Upload) -> Upload:
@@ -154,7 +187,7 @@ def add_totals(*totals: Upload) -> Upload:
     return tf.nest.map_structure(lambda *terms: tf.add_n(terms), *totals)
 
 
-def zeros(specs: Nest) -> Nest:
+def zeros(specs: _Structure) -> _Structure:
     """Returns zeros for a structure of specs or tensors. An open first axis has length 0."""
     return tf.nest.map_structure(
         lambda spec: tf.zeros([size or 0 for size in spec.shape], spec.dtype), specs

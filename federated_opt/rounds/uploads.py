@@ -44,15 +44,14 @@ class Uploads:
     def of(
         cls,
         task: Task,
-        parts: tuple[Algorithm, Aggregator],
+        algorithm: Algorithm,
+        aggregator: Aggregator,
         sharing: Sharing,
         weights: Weights,
         cohort_size: int | None,
     ) -> "Uploads":
         """Refuses a survey or statistics that the aggregator cannot protect."""
-        algorithm, aggregator = parts
-        travelling = [i for i in sharing.trainable if i not in sharing.private]
-        update = tuple(weights[i] for i in travelling) if weights else ()
+        update = tuple(weights[i] for i in sharing.travelling)
         travels = {
             UPDATE: True,
             EXTRAS: defines(algorithm, "upload"),

@@ -1,76 +1,33 @@
-"""`run`: the Python function behind `fedopt run`."""
+"""`run` and `start`: a run from its arguments, to the end or round by round."""
 
 import contextlib
-import dataclasses
-import math
+import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import pandas as pd
+from typing import Any, NamedTuple
 
 from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm
-from federated_opt.core.errors import InputError, log
+from federated_opt.core import progress_bars
+from federated_opt.core.errors import InputError, listing, log
 from federated_opt.core.protocol import Optimizer
 from federated_opt.data import splitting
-from federated_opt.experiment import experiment_file, metric_names, own_code, settings, user_code
+from federated_opt.engines import choose
+from federated_opt.engines.base import Engine
+from federated_opt.experiment import experiment_file, own_code, settings, user_code
 from federated_opt.experiment.given import Given
 from federated_opt.migrations import older_settings
-from federated_opt.simulation import progress_bars
-from federated_opt.simulation.personal import personal
-from federated_opt.simulation.progress import Row
+from federated_opt.rounds import steering
+from federated_opt.rounds.run_state import Row, RunState
 from federated_opt.simulation.remote import client_workers, cluster
 from federated_opt.simulation.resources import Resources
+from federated_opt.simulation.session import Machinery, Session
 from federated_opt.simulation.storage import checkpoints, code_copies, run_folder
-from federated_opt.simulation.trained import model_record
+from federated_opt.simulation.trained.run_result import RunResult
 from federated_opt.simulation.trainer import Trainer
-from federated_opt.tasks.personal_weights import PersonalWeights
+from federated_opt.tasks import global_seeds
 from federated_opt.tasks.task_plan import LossSource
-
-
-@dataclasses.dataclass(frozen=True)
-class RunResult:
-    """What a run ended with.
-
-    Attributes:
-        status: "completed" or "diverged".
-        rounds: The number of rounds run.
-        metrics: The figures of `weights`, such as `test_loss` and `test_accuracy`.
-        reason: Why the run counts as diverged, if it does.
-        history: The rows of `metrics.csv`.
-        weights: The last weights or the best, in the model's order, ready for `model.set_weights`.
-        folder: The run folder, if there is one.
-        weights_round: The round that `weights` are from.
-        baseline: The test figures of the trivial predictor: the majority class, or the mean.
-        clients: The rows of `clients.csv`: each client's examples and test figures.
-        privacy: Under `dp`, what the weights have cost: `epsilon`, `delta`, `sampling`,
-            `accountant` and `noise_multiplier`. After `model.weights`, also the `earlier` runs
-            that epsilon includes, or the `reason` why it is `None`.
-    """
-
-    status: str
-    rounds: int
-    metrics: dict[str, float]
-    reason: str | None
-    history: list[dict[str, Any]] = dataclasses.field(repr=False)
-    weights: list[np.ndarray] = dataclasses.field(repr=False)
-    folder: Path | None
-    weights_round: int = 0
-    baseline: dict[str, float] = dataclasses.field(default_factory=dict)
-    clients: list[dict[str, Any]] = dataclasses.field(default_factory=list, repr=False)
-    privacy: dict[str, Any] | None = None
-    _private: PersonalWeights = dataclasses.field(default=PersonalWeights([], {}), repr=False)
-
-    def history_frame(self) -> pd.DataFrame:
-        """Returns `history` as a DataFrame."""
-        return pd.DataFrame(self.history)
-
-    def weights_of(self, client: str | int) -> list[np.ndarray]:
-        """Returns the weights of a client, by its name, if the algorithm left each with its own."""
-        return self._private.of(client, self.weights)
 
 
 def run(
@@ -120,78 +77,102 @@ def run(
     given = Given(
         data, model, client_optimizer, server_optimizer, algorithm, aggregator, validation_data
     )
-    folder = None if out is None else Path(out)
-    with user_code.frozen(), Resources(given) as resources:
-        with user_code.exit_is_failure():
-            tables = given.load_experiment(experiment, overrides, engine)
-            if folder is not None and (stored := folder / run_folder.CHECKPOINT).exists():
-                older_settings.carry_over(tables, checkpoints.load(stored).record["experiment"])
-            parsed = _parse(tables, ray)
-            trainer = Trainer(parsed, resources, cohorts_a_call=1 if ray is None else 0)
-            for note in splitting.unused_keys(parsed.data, trainer.experiment.data):
-                log.warning(note)
-            if isinstance(experiment, str | os.PathLike):
-                _compare_with_origin(Path(experiment).parent, folder, trainer, given)
-            if progress:
-                print(f"Data: {trainer.data.description()}", flush=True)
-            # It runs every metric, so a fault in one shows before the training.
-            baseline = metric_names.of_set("test", trainer.evaluator.trivial_figures)
-            if ray is not None:
-                workers = client_workers.started(ray, parsed, trainer, resources)
-                trainer.spread(resources.enter_context(workers))
-            record = None if folder is None else _open_folder(folder, trainer, resources)
-        if progress and trainer.progress.rounds:
-            print(f"Resuming after round {trainer.progress.rounds}.", flush=True)
-        _train(trainer, record, on_round, progress)
-        with user_code.exit_is_failure():
-            result = _finish(trainer, baseline, record, folder)
-    return result
+    options = _Options(out, on_round, progress, ray, is_steered=False)
+    return _start(experiment, overrides, engine, given, options).finish()
 
 
-def _finish(
-    trainer: Trainer,
-    baseline: dict[str, float],
-    record: run_folder.RunFolder | None,
-    folder: Path | None,
-) -> RunResult:
-    """Scores the weights that are kept, and hands them over."""
-    kept, task, metrics = trainer.kept(), trainer.tasks.task, trainer.metrics()
-    clients = trainer.evaluator.by_client(personal.weights_of(kept, trainer.sharing))
-    if fine_tuned := trainer.fine_tuned():
-        tuned, figures = fine_tuned
-        metrics.update({metric_names.FINE_TUNED + name: v for name, v in figures.items()})
-        for row, later in zip(clients, trainer.evaluator.by_client(tuned), strict=True):
-            names = [f"test_{name}" for name in trainer.evaluator.names]
-            row.update({metric_names.FINE_TUNED + name: later[name] for name in names})
-    progress = trainer.progress
-    if not progress.divergence and all(math.isnan(row["train_loss"]) for row in progress.history):
-        log.warning(
-            "No client reported in any round, so nothing was learned. Raise `rounds` or "
-            "`clients_per_round`, or lower `cohort.drop_rate`."
-        )
-    result: dict[str, Any] = {
-        "status": "diverged" if progress.divergence else "completed",
-        "rounds": progress.rounds,
-        "metrics": metrics,
-        "reason": progress.divergence,
-        "weights_round": kept.round,
-        "baseline": baseline,
-    }
-    if privacy := trainer.privacy(progress.rounds):
-        result["privacy"] = privacy
-    weights = task.for_set_weights(kept.weights)
-    private = personal.handed_over(kept, trainer.sharing, task, trainer.data)
-    if record is not None:
-        described = model_record.describe(task, trainer.experiment, trainer.data)
-        record.finish(weights, private, described, clients, result)
-    return RunResult(
-        **result,
-        history=progress.history,
-        weights=weights,
-        folder=folder,
-        clients=clients,
-        _private=private,
+def start(
+    experiment: experiment_file.ExperimentSource = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    engine: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    data: Any = None,
+    validation_data: Any = None,
+    model: Callable[..., Any] | None = None,
+    client_optimizer: Optimizer | None = None,
+    server_optimizer: Optimizer | None = None,
+    algorithm: Algorithm | None = None,
+    aggregator: Aggregator | None = None,
+    on_round: Callable[[dict[str, Any]], object] | None = None,
+    progress: bool = False,
+    ray: str | None = None,
+) -> Session:
+    """Sets up a run that you step, steer and fork yourself.
+
+    It takes the arguments of `run`, whose result is that of `start(...).finish()`.
+    """
+    given = Given(
+        data, model, client_optimizer, server_optimizer, algorithm, aggregator, validation_data
     )
+    options = _Options(out, on_round, progress, ray, is_steered=True)
+    return _start(experiment, overrides, engine, given, options)
+
+
+class _Options(NamedTuple):
+    """The arguments that decide no result.
+
+    Attributes:
+        is_steered: Whether hyperparameters may be set. If not, the rounds skip those that are zero.
+    """
+
+    out: str | os.PathLike[str] | None
+    on_round: Callable[[Row], object] | None
+    progress: bool
+    ray: str | None
+    is_steered: bool
+
+
+@global_seeds.kept()
+@user_code.frozen()
+@user_code.exit_is_failure()
+def _start(
+    source: experiment_file.ExperimentSource,
+    overrides: Mapping[str, Any] | None,
+    engine: str | None,
+    given: Given,
+    options: _Options,
+) -> Session:
+    path = None if options.out is None else Path(options.out)
+    tables = given.load_experiment(source, overrides, engine)
+    if is_resumed := path is not None and (stored := path / run_folder.CHECKPOINT).exists():
+        older_settings.carry_over(tables, checkpoints.load(stored).record["experiment"])
+    written = _parse(tables, options.ray)
+    with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as own:
+        resources = on_failure.enter_context(Resources(given))
+        trainer = Trainer(written, resources)
+        for note in splitting.unused_keys(written.data, trainer.experiment.data):
+            log.warning(note)
+        if isinstance(source, str | os.PathLike):
+            _compare_with_origin(Path(source), path, trainer, given)
+        if options.progress:
+            print(f"Data: {trainer.data.description()}", flush=True)
+        _ = trainer.evaluator.trivial_figures  # This runs every metric, so a fault shows early.
+
+        @functools.cache
+        def build(zeros: tuple[str, ...]) -> Engine:
+            if options.ray is None:
+                return trainer.engine(choose.for_one_run, zeros)
+            return client_workers.engine(options.ray, written, trainer, resources, zeros)
+
+        def engine_for(state: RunState) -> Engine | None:
+            zeros = () if options.is_steered else steering.always_zero(trainer.spec.method, state)
+            return None if trainer.judge.is_over(state) else build(zeros)
+
+        state, folder = trainer.first, None
+        if not is_resumed:
+            engine_for(state)  # Settings that cannot run must not claim the folder.
+        if path is not None:
+            folder = own.enter_context(_open_folder(path, trainer, given))
+            has_own_loss = trainer.tasks.task.plan.source is not LossSource.DEFAULT
+            state = trainer.judge.resumed(folder.resume(state, has_own_loss), folder.has_result)
+        machinery = Machinery(trainer, engine_for(state), resources)
+        if folder is not None:
+            folder.begin(state, trainer.judge.is_over(state))
+        on_round = _with_progress_bar(options, trainer.experiment.rounds, state.rounds, own)
+        session = Session(machinery, state, own.pop_all(), folder, on_round)
+        on_failure.pop_all()
+    return session
 
 
 def _parse(tables: dict[str, Any], ray: str | None) -> settings.Experiment:
@@ -211,59 +192,54 @@ def _parse(tables: dict[str, Any], ray: str | None) -> settings.Experiment:
     return parsed
 
 
-def _compare_with_origin(origin: Path, out: Path | None, trainer: Trainer, given: Given) -> None:
+def _compare_with_origin(file: Path, out: Path | None, trainer: Trainer, given: Given) -> None:
     """An experiment file may come from an earlier run or sweep, as `best.toml` does."""
-    is_resuming = out is not None and out.resolve() == origin.resolve()
-    if (origin / code_copies.FOLDER).is_dir() and not is_resuming:
+    origin = file.parent
+    if out is not None and out.resolve() == origin.resolve():
+        return
+    if (origin / code_copies.FOLDER).is_dir():
         code_copies.warn_of_edits(origin, own_code.record([trainer.experiment], given))
+    if (changes := origin / run_folder.CHANGES).exists():
+        log.warning("%s has only the first settings of its run, and none of %s.", file, changes)
 
 
-def _open_folder(folder: Path, trainer: Trainer, resources: Resources) -> run_folder.RunFolder:
-    """Claims the folder, and resumes the trainer from what is there."""
+def _open_folder(path: Path, trainer: Trainer, given: Given) -> run_folder.RunFolder:
     experiment = trainer.experiment
-    if not (folder / run_folder.CHECKPOINT).exists():
-        trainer.engine()  # Settings that cannot run must not claim the folder.
+    if unrecorded := steering.following_variables(trainer.spec.method):
+        log.warning(
+            "%s reads a tf.Variable, which no folder records, so a resumed run will differ. To "
+            "change it during a run, use `fo.simulation.start` and `set_hparams`.",
+            listing(unrecorded),
+        )
     identity = run_folder.Identity(
         experiment,
         trainer.data,
         model=trainer.tasks.fingerprint(experiment.seed),
-        code=own_code.record([experiment], resources.given),
-        noise_multiplier=(trainer.privacy(experiment.rounds) or {}).get("noise_multiplier"),
+        code=own_code.record([experiment], given),
+        noise_multiplier=(trainer.ledger.after(experiment.rounds) or {}).get("noise_multiplier"),
     )
-    resources.enter_context(run_folder.claim(folder))
-    record = resources.enter_context(
-        run_folder.RunFolder(folder, identity, trainer.evaluator.names)
-    )
-    has_own_loss = trainer.tasks.task.plan.source is not LossSource.DEFAULT
-    trainer.resume(record.resume(trainer.progress, has_own_loss))
-    record.begin(trainer.progress, trainer.finished)
-    return record
+    return run_folder.RunFolder(path, identity, trainer.evaluator.names)
 
 
-def _train(
-    trainer: Trainer,
-    record: run_folder.RunFolder | None,
-    on_round: Callable[[Row], object] | None,
-    progress: bool,
-) -> None:
-    shown: dict[str, str] = {}
-    rounds, done = trainer.experiment.rounds, trainer.progress.rounds
-    with progress_bars.make(rounds, done, "round", progress) as bar:
-        try:
-            while not trainer.finished:
-                with user_code.exit_is_failure():
-                    row = trainer.step()
-                if record is not None:
-                    record.record(trainer.progress, trainer.finished)
-                for name, value in row.items():
-                    if name.endswith(("train_loss", "accuracy", "rmse")):
-                        shown[name] = f"{value:.4g}"
-                bar.set_postfix(shown, refresh=False)
-                bar.update()
-                if on_round is not None:
-                    on_round(dict(row))
-        except KeyboardInterrupt:
-            if record is not None:
-                with contextlib.suppress(OSError):  # The last checkpoint still stands.
-                    record.checkpoint(trainer.progress)
-            raise
+def _with_progress_bar(
+    options: _Options, rounds: int, done: int, stack: contextlib.ExitStack
+) -> Callable[[Row], object] | None:
+    """Returns the caller's `on_round`, which also moves a bar if one was asked for."""
+    if not options.progress:
+        return options.on_round
+    if done:
+        print(f"Resuming after round {done}.", flush=True)
+    bar, shown = stack.enter_context(progress_bars.make(rounds, done, "round", True)), {}
+
+    def show(row: Row) -> None:
+        for name, value in row.items():
+            if name.endswith(("train_loss", "accuracy", "rmse")):
+                shown[name] = f"{value:.4g}"
+        bar.set_postfix(shown, refresh=False)
+        bar.update()
+        if row["round"] == rounds:
+            bar.close()  # Warnings about the result come below it.
+        if options.on_round is not None:
+            options.on_round(row)
+
+    return show

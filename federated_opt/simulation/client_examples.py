@@ -12,6 +12,7 @@ from federated_opt.data.examples import NO_OWNER, Encoded
 from federated_opt.experiment import experiment_file, names, settings, user_code
 from federated_opt.experiment.given import Given
 from federated_opt.simulation.resources import Resources
+from federated_opt.tasks import global_seeds
 
 _SETS = ("train", "validation", "test")
 
@@ -38,6 +39,7 @@ class ClientExamples:
     rows: dict[str, np.ndarray]
 
 
+@global_seeds.kept()
 def split(
     experiment: experiment_file.ExperimentSource = None,
     *,

@@ -6,28 +6,29 @@ import functools
 from collections.abc import Callable
 
 import joblib
+import numpy as np
 
 from federated_opt.core.cache import Cache
+from federated_opt.core.round_part import Weights
 from federated_opt.data.examples import FederatedData
 from federated_opt.data.sources.store import DataStore
-from federated_opt.engines import cohorts
 from federated_opt.engines.base import Host
 from federated_opt.experiment import settings
 from federated_opt.experiment.given import Given
+from federated_opt.rounds.cohorts import Cohorts, Draw
 from federated_opt.rounds.task import Inputs
 from federated_opt.simulation.scoring.batch_scores import ScoringGraphs
 from federated_opt.simulation.scoring.evaluator import Evaluator
-from federated_opt.tasks import data_checks, feeding, global_seeds, implied_settings, models
+from federated_opt.tasks import data_checks, feeding, implied_settings, models
 from federated_opt.tasks.data_shape import DataShape
 from federated_opt.tasks.task_pool import TaskPool
 
 _MODELS_KEPT = 8
+_LOSSES_KEPT = 256
 
 
 class Resources(contextlib.ExitStack):
-    """Sharing them never changes a result.
-
-    Closing them stops the engines' services, and puts the caller's global seeds back.
+    """Sharing them never changes a result. Closing them stops the engines' services.
 
     Attributes:
         given: What stands in for the experiments' names.
@@ -38,13 +39,12 @@ class Resources(contextlib.ExitStack):
 
     def __init__(self, given: Given | None = None) -> None:
         super().__init__()
-        self.enter_context(global_seeds.restorer())
         self.given = given or Given()
         self.data = DataStore(self.given.data, self.given.validation_data)
         self.host = self.enter_context(Host())
         self.cores = joblib.cpu_count()  # This respects affinity and container quotas.
         self._task_pools, self._evaluators = Cache(_MODELS_KEPT), Cache(_MODELS_KEPT)
-        self._implied = Cache(_MODELS_KEPT)
+        self._implied, self._losses = Cache(_MODELS_KEPT), Cache(_LOSSES_KEPT)
         self._inputs, self._draws = Cache(_MODELS_KEPT), Cache(_MODELS_KEPT)
 
     def for_thread(self, cores: int) -> "Resources":
@@ -92,17 +92,17 @@ class Resources(contextlib.ExitStack):
 
         return self._inputs.get((tasks, id(data)), make)[1]
 
-    def draws(
-        self, experiment: settings.Experiment, data: FederatedData
-    ) -> Callable[[int], cohorts.Draw]:
+    def draws(self, cohorts: Cohorts, data: FederatedData) -> Callable[[int], Draw]:
         """Returns `cohorts.draw` by round. Runs that go round by round together share each draw."""
-        client = dataclasses.replace(experiment.client, config={})
-        key = (
-            id(data),
-            repr((experiment.seed, experiment.clients_per_round, experiment.cohort, client)),
-        )
-        draw = functools.partial(cohorts.draw, data, experiment)  # It keeps the data's id in use.
-        return self._draws.get(key, lambda: functools.lru_cache(maxsize=1)(draw))
+        draw = functools.partial(cohorts.draw, data.rows_of)  # It keeps the data's id in use.
+        return self._draws.get((cohorts, id(data)), lambda: functools.lru_cache(maxsize=1)(draw))
+
+    def untrained_loss(
+        self, evaluator: Evaluator, seed: int, weights: Weights, rows: np.ndarray
+    ) -> float:
+        """Returns the loss of a seed's initial weights on some rows."""
+        key = evaluator, seed, rows.tobytes()
+        return self._losses.get(key, lambda: evaluator.evaluate(weights, rows)["loss"])
 
     def evaluator(
         self, experiment: settings.Experiment, data: FederatedData, tasks: TaskPool

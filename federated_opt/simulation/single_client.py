@@ -6,19 +6,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.aggregators import Mean
-from federated_opt.algorithms import FedAvg
-from federated_opt.core import randomness, seeds
+from federated_opt.core import seeds
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.protocol import Optimizer
 from federated_opt.data import arrays, labels, nests
 from federated_opt.data.examples import Encoded
-from federated_opt.engines import cohorts
 from federated_opt.experiment import names, settings
-from federated_opt.rounds import hooks
 from federated_opt.rounds.batches import ClientData
-from federated_opt.rounds.client_optimizer import ClientOptimizer, zeros_of
-from federated_opt.rounds.definition import Round, sides
+from federated_opt.rounds.cohorts import Assignment, LocalSteps
+from federated_opt.rounds.definition import Federation, Round
+from federated_opt.rounds.method import Method
 from federated_opt.rounds.state import Broadcast, ClientState
 from federated_opt.tasks import feeding, global_seeds, implied_settings, keras_losses
 from federated_opt.tasks.data_shape import DataShape
@@ -89,28 +86,24 @@ def train_client(
     encoded, shape = _encode(parts, task, model, chosen)
     keras_task = KerasTask(model, shape, chosen)
     rng = seeds.generator(seed, seeds.Stream.BATCHES)
-    order, span = cohorts.work(np.arange(count, dtype=np.int32), client, rng)
-    data = ClientData(
-        feeding.scoring_rows(encoded, keras_task.plan),
-        order,
-        np.array(span, np.int32),
-        np.int64(seed),
-    )
+    local = LocalSteps(client.batch_size, client.epochs, shuffle=client.shuffle)
+    job = Assignment(0, *local.plan(np.arange(count, dtype=np.int32), rng), seed)
+    data = ClientData.of(feeding.scoring_rows(encoded, keras_task.plan), job)
     initial = keras_task.read()
 
-    zeros = zeros_of(optimizer, state)
-    kept = ClientOptimizer(optimizer, keep_state=True, zeros=zeros)
-    work, server = sides(keras_task, kept, optimizer, FedAvg(), Mean())  # The server never steps.
-    one_round = Round(work, server, seed, client.batch_size, np.array([count]), 1)
+    method = Method(optimizer, optimizer, keep_state=True)  # The server never steps.
+    one_round = Round.of(method, Federation(seed, client.batch_size), keras_task, initial)
     start = one_round.start(keras_task, initial)
+    first = start.client.optimizer if state is None else state
+    hparams = start.hparams._replace(client=optimizer.get_hparams(first))
 
     @tf.function(autograph=False)
     def train(broadcast: Broadcast, data: ClientData, state: ClientState) -> Any:
-        with randomness.seeded(data.seed, hooks.Noise.CLIENT):
-            return work.train(keras_task, broadcast, data.batches(broadcast), state)[:3]
+        batches = data.batches(broadcast)
+        return one_round.client.train_alone(keras_task, broadcast, batches, state)[:3]
 
-    first_state = start.client if state is None else ClientState(state)
-    trained, state, loss = train(start.broadcast, data, first_state)
+    broadcast = one_round.broadcast(start.server, 0, hparams)
+    trained, state, loss = train(broadcast, data, ClientState(first))
     keras_task.load(trained)
     before, weights = (keras_task.for_set_weights(values) for values in (initial, trained))
     # A vocabulary counts among the weights in Keras 2, and never changes.

@@ -1,333 +1,214 @@
-"""One run in progress: it sets the run up, takes its rounds, and hands them to the judge."""
+"""What stays the same throughout a run, with the functions that take its state to the next."""
 
-import dataclasses
 import functools
 import math
 import time
-import typing
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
-from federated_opt import engines
-from federated_opt.aggregators import DP
 from federated_opt.core.errors import InputError, log
-from federated_opt.core.round_part import Weights, count_bytes
-from federated_opt.engines import memory_limits
-from federated_opt.engines.base import Cohort, Engine, PendingRound, RoundResult
-from federated_opt.engines.local import LocalEngine
-from federated_opt.engines.ray import RayEngine, Workers
-from federated_opt.experiment import builders, descriptions, metric_names, settings
-from federated_opt.experiment.builders import Method
-from federated_opt.experiment.given import Given
-from federated_opt.learning import role_warnings
-from federated_opt.rounds import faults, noise_check
-from federated_opt.rounds.client_optimizer import ClientOptimizer, zeros_of
-from federated_opt.rounds.definition import Round, sides
-from federated_opt.rounds.state import ClientState, Measured
-from federated_opt.simulation.judging import judge, spent_privacy
+from federated_opt.engines import choose, memory_limits
+from federated_opt.engines.base import Cohort, Engine, Request, RoundResult, Workload
+from federated_opt.experiment import resolve, settings
+from federated_opt.rounds import faults, noise_check, role_warnings
+from federated_opt.rounds.cohorts import Cohorts, LocalSteps
+from federated_opt.rounds.definition import Federation, Round
+from federated_opt.rounds.run_state import ClientStore, Row, RunState, Snapshot
+from federated_opt.rounds.state import Measured
+from federated_opt.simulation.judging import spent_privacy
 from federated_opt.simulation.judging.divergence import Yardsticks
+from federated_opt.simulation.judging.judge import Judge
 from federated_opt.simulation.personal import personal
-from federated_opt.simulation.progress import Best, ClientStore, Progress, Row
 from federated_opt.simulation.resources import Resources
-from federated_opt.simulation.scoring.evaluator import ScoredWeights
 from federated_opt.tasks import model_call, models
 
+_Engine = TypeVar("_Engine", bound=Engine)
 _SAMPLE = 256
-_NO_CLIENTS = Measured(*np.zeros((len(Measured._fields), 0)))
-
-
-def prepare(experiment: settings.Experiment, given: Given) -> tuple[settings.Experiment, Method]:
-    """Checks all that can be checked without data, and builds what the experiment names."""
-    engines.check(experiment)
-    models.check(experiment.model)
-    if judge.metric_for_best(experiment) and not given.has_validation(experiment.data):
-        raise InputError(
-            'keep_weights = "best" chooses by validation data; set `data.validation_fraction`, '
-            "for example to 0.1."
-        )
-    return builders.build(experiment, given)
 
 
 class Trainer:
-    """Runs an experiment round by round.
+    """It holds no progress, so one serves a run and all its forks.
 
     Attributes:
-        experiment: The settings, with every default filled in.
+        spec: The resolved experiment.
+        experiment: Its settings.
         data: The data, split for the experiment's seed.
-        inputs: The examples that clients train on.
         tasks: The model, with the threads that train it.
+        inputs: The examples that clients train on.
         evaluator: Scores weights on the data.
-        sharing: Which weights each client keeps to itself.
-        progress: What the rounds so far have produced.
+        definition: The maths of a round.
+        first: The state before the first round.
+        bytes_of_states: The most memory that the clients' states can take.
+        judge: Says when the run is over, and how it ended.
+        ledger: Says what privacy it has spent.
+        fine_tuning: What follows the last round, if anything does.
     """
 
     def __init__(
-        self,
-        experiment: settings.Experiment,
-        resources: Resources,
-        test_while_training: bool = True,
-        cohorts_a_call: float = 1,
+        self, written: settings.Experiment, resources: Resources, test_while_training: bool = True
     ) -> None:
-        """For `cohorts_a_call`, see `LocalEngine`."""
-        experiment, method = prepare(experiment, resources.given)
-        data_settings, self.data = resources.split(experiment)
-        is_one_client = method.algorithm.baseline == "all"
-        self._training_data = self.data.as_one_client() if is_one_client else self.data
-        self.experiment = dataclasses.replace(
-            experiment,
-            data=data_settings,
-            clients_per_round=_cohort_size(experiment, method, self._training_data.num_clients),
-        )
-        self.tasks = resources.tasks(self.experiment, self.data)
-        self.evaluator = resources.evaluator(self.experiment, self.data, self.tasks)
-        self._cohorts_a_call = cohorts_a_call
+        def load_data() -> tuple[settings.Data, int]:
+            table, self.data = resources.split(written)
+            return table, self.data.num_clients
+
+        check_installed(written)
+        self.spec = spec = resolve.resolve(written, resources.given, load_data)
+        self.experiment = experiment = spec.experiment
+        self.tasks = resources.tasks(experiment, self.data)
+        self.evaluator = resources.evaluator(experiment, self.data, self.tasks)
+        self.inputs = resources.inputs(experiment, self.data, self.tasks)
         self._host = resources.host
-        self.inputs = resources.inputs(self.experiment, self.data, self.tasks)
+        self.ledger = spent_privacy.Ledger(spec, self.data)
+        if reason := self.ledger.reason:
+            self._host.warn_once(f"No epsilon will hold for this run, since {reason}.")
+        self._define_rounds(resources)
+        self.fine_tuning = self._set_up_fine_tuning()
 
-        self._ledger: spent_privacy.Ledger | None = None
-        if isinstance(method.aggregator, DP):
-            self._ledger = spent_privacy.Ledger(method.aggregator, self.experiment, self.data)
-            method = method._replace(aggregator=self._ledger.aggregator)
-            if reason := self._ledger.reason:
-                self._warn_once(f"No epsilon will hold for this run, since {reason}.")
-        seed, model = experiment.seed, experiment.model
-        untrained = self.tasks.initial_weights(seed)
-        if method.aggregator.is_private and model.weights and model.origin != "unchecked":
-            seed = spent_privacy.fresh_seed(experiment, self.tasks.fingerprint(seed))
-        with faults.explained():
-            self._round = self._define_round(method, untrained, seed)
-            self._start = self._round.start(self.tasks.task, untrained)
-        self._check_roles()
-        self.sharing = self._round.client.sharing
-        self._bytes_down = self._round.bytes_down(self._start.server)
-        self._engine: Engine | None = None
-        self._fine_tuning: personal.FineTuning | None = None
-        if self.sharing.private:
-            personal.check_owners(self.data, method.algorithm.name)
-        if experiment.fine_tune.steps is not None:
-            self._fine_tuning = self._set_up_fine_tuning(method)
-        memory_limits.check_batch_order(self.experiment, np.diff(self._training_data.offsets))
-        if method.aggregator.stacks:
-            memory_limits.check_stack(self._round, [untrained[i] for i in self.sharing.trainable])
-        population = self._training_data.num_clients
-        capacity = memory_limits.clients_with_state(self.experiment, population, self._start)
-        self._state_bytes = capacity * count_bytes(self._start.client)
-        store = ClientStore.empty(self._start.client, capacity)
-        self.progress = Progress(self._start.server, store, rows=[])
-        seeded = dataclasses.replace(self.experiment, seed=seed)
-        self._draws = resources.draws(seeded, self._training_data)
-        yardsticks = Yardsticks(self.evaluator, self._untrained_loss, self._rows_in_round)
-        self._judge = judge.Judge(
-            self.experiment,
-            self.data,
-            self._round,
-            yardsticks,
-            test_while_training,
-            self._warn_once,
+        sharing, untrained = self.definition.client.sharing, self.first.server.weights
+        if sharing.personal:
+            personal.check_owners(self.data, spec.method.algorithm.name)
+        self._untrained_loss = functools.partial(
+            resources.untrained_loss, self.evaluator, experiment.seed, untrained
+        )
+        yardsticks = Yardsticks(
+            self.evaluator, self._untrained_loss, self._rows_in_round, self._snapshot
+        )
+        self.judge = Judge(
+            spec, self.data, sharing, yardsticks, test_while_training, self._host.warn_once
         )
 
-    @property
-    def finished(self) -> bool:
-        return self._judge.is_over(self.progress)
+    def engine(self, build: Callable[[Workload], _Engine], zeros: tuple[str, ...]) -> _Engine:
+        """Traces the round, so a fault in its maths shows here.
 
-    def engine(self) -> Engine:
-        """Traces the round on the first call, so a fault in its maths shows here."""
-        if self._engine is None:
-            parts = self._round, self._start, self.tasks, self._host
-            with faults.explained():
-                self._engine = engines.build(self.experiment, *parts, self._cohorts_a_call)
-            memory_limits.check_stack(self._round, self._engine.stacked)
-            keys = descriptions.graph_keys(self._round, self._start)
-            self._host.graphs.get(("noise", keys), self._check_noise)
-        return self._engine
+        Args:
+            build: One of the functions of `engines.choose`.
+            zeros: Hyperparameters of the clients that will stay zero. The engine skips their maths.
+        """
+        definition, keys = self.definition.without_terms(zeros), self.experiment
+        workload = Workload(
+            definition, self._start, self.tasks, self._host, keys.engine, keys.batched
+        )
+        engine = build(workload)
+        server = definition.graph_key("server", self._start)
+        workload.traced("client", ("noise", server), self._check_noise)
+        return engine
 
-    def resume(self, progress: Progress) -> None:
-        """Goes on from stored progress. With more rounds, a run that ended badly may recover."""
-        self.progress = progress
-        if progress.divergence and progress.rounds < self.experiment.rounds:
-            self.progress = self._judge.reconsidered(progress, self._last())
+    def step(self, engine: Engine, state: RunState) -> RunState:
+        """Runs one round, and evaluates if that is due."""
+        start, request = time.perf_counter(), self.request(state)
+        with model_call.failing_on_data():
+            [result] = engine.run([request])
+        return self.after(state, request, result, time.perf_counter() - start)
 
-    def spread(self, workers: Workers) -> None:
-        """Has these workers train the clients from now on."""
-        self._engine = RayEngine(typing.cast(LocalEngine, self.engine()), workers)
+    def request(self, state: RunState) -> Request:
+        """Draws the next round's cohort."""
+        assignments, absent = self._draws(state.rounds)
+        states = state.clients.states_of([job.client for job in assignments])
+        broadcast = self.definition.broadcast(state.server, state.rounds, state.hparams)
+        return Request(state.server, Cohort(self.inputs, broadcast, assignments, states), absent)
+
+    def after(
+        self, state: RunState, request: Request, result: RoundResult, seconds: float
+    ) -> RunState:
+        """Returns the state that follows from an engine's answer to that request."""
+        clients = [job.client for job in request.cohort.assignments]
+        measured = Measured(*np.asarray(result.notes.measured).T)
+        chosen, came = len(clients) + request.absent, measured.reported > 0
+        row: Row = {
+            "round": state.rounds + 1,
+            "train_loss": _mean(measured.loss[came], measured.examples[came]),
+            "round_seconds": seconds,
+            "dropped_clients": chosen - int(came.sum()),
+            **self._traffic(chosen, measured),
+        }
+        if self.experiment.cohort.varies_in_size:
+            row.update(clients=chosen, absent_clients=request.absent)
+        for name, values in result.notes.logs.items():
+            row[name] = _mean(np.asarray(values)[came], measured.reported[came])
+        row.update({name: float(value) for name, value in result.server.logs.items()})
+        store = state.clients.with_states(clients, result.states)
+        state = state._replace(server=result.server.state, clients=store).with_row(row)
+        return self.judge.after_round(state, clients, measured, bool(result.server.are_finite))
 
     def first_loss(self) -> float:
         """Returns the untrained loss on a few training rows, which tells two set-ups apart."""
         rows = self.data.client_rows
         return self._untrained_loss(rows[:: 1 + len(rows) // _SAMPLE])
 
-    def step(self) -> Row:
-        """Runs one round, evaluates if it is due, and returns the round's row."""
-        self.engine()
-        start = time.perf_counter()
-        return self.end_round(self.begin_round(), start)
-
-    def begin_round(self) -> PendingRound:
-        """Draws the next round's cohort."""
-        before = self.progress
-        assignments, absent = self._draws(before.rounds)
-        states = before.clients.states_of([assignment.client for assignment in assignments])
-        broadcast = self._round.broadcast(before.server, before.rounds)
-        cohort = Cohort(self.inputs, assignments, states)
-        pending = PendingRound(
-            self.engine(), before.server, broadcast, cohort, absent, self._state_bytes
-        )
-        if not assignments and not self._round.server.uploads.routes.adds_noise:
-            pending.result = RoundResult(before.server, True, states, _NO_CLIENTS)
-        return pending
-
-    def end_round(self, pending: PendingRound, start: float) -> Row:
-        """Runs a round that began at the time `start`, unless it has run, and records it."""
-        before, result, absent = self.progress, pending.result, pending.absent
-        if result is None:
-            with model_call.failing_on_data():
-                result = pending.engine.run_round(pending.state, pending.broadcast, pending.cohort)
-        server, are_finite, client_states, measured = result
-        clients = [assignment.client for assignment in pending.cohort.assignments]
-        chosen = len(clients) + absent
-        row: Row = {
-            "round": before.rounds + 1,
-            "train_loss": _mean_loss(measured),
-            "round_seconds": time.perf_counter() - start,
-            "dropped_clients": chosen - int(measured.reported.sum()),
-            **self._traffic(chosen, measured),
-        }
-        if self.experiment.cohort.varies_in_size:
-            row.update(clients=chosen, absent_clients=absent)
-
-        rows = before.rows
-        del rows[before.rounds :]  # An interrupted round may have left its row.
-        rows.append(row)
-        store = before.clients.with_states(clients, client_states)
-        after = before._replace(server=server, clients=store, rounds=row["round"])
-
-        def latest() -> Best:
-            weights = self._round.server.evaluation_weights(self.tasks.task, server)
-            return Best(row["round"], weights, before.clients.private_after(clients, client_states))
-
-        self.progress = self._judge.after_round(after, clients, measured, are_finite, latest)
-        return row
-
-    def kept(self) -> Best:
-        """Returns the weights to hand back, with their round: the best ones, or the last."""
-        return self._judge.to_keep(self.progress, self._last())
-
-    def weights(self) -> list[np.ndarray]:
-        """Returns those weights as the model's `set_weights` takes them."""
-        return self.tasks.task.for_set_weights(self.kept().weights)
-
-    def metrics(self) -> dict[str, float]:
-        """Returns the validation and test figures of those weights."""
-        kept = self.kept()
-        row = self.progress.rows[kept.round - 1]
-        if not all(f"{name}_loss" in row for name in self.data.held_out):
-            row = self._judge.figures(personal.weights_of(kept, self.sharing), *self.data.held_out)
-        return {**metric_names.of_set("validation", row), **metric_names.of_set("test", row)}
-
-    def fine_tuned(self) -> tuple[ScoredWeights, dict[str, float]] | None:
-        """Returns each client's weights after `[fine_tune]`, and their figures, if it is set.
-
-        If they have blown up, the run counts as diverged, though its checkpoint does not.
-        """
-        if self._fine_tuning is None or self.progress.divergence:
-            return None
-        final = personal.weights_of(self.kept(), self.sharing)
-        tuned = self._fine_tuning.of(final, self.data, self.inputs.tensors)
-        with model_call.failing_on_data():
-            figures = self._judge.figures(tuned, "validation")
-            if reason := self._judge.watch.blow_up(tuned, figures):
-                self.progress = self.progress._replace(divergence=f"after [fine_tune], {reason}")
-            return tuned, {**figures, **self._judge.figures(tuned, "test")}
-
-    def privacy(self, rounds: int) -> dict[str, Any] | None:
-        """Returns what the weights cost after this many rounds, if the aggregator accounts."""
-        return None if self._ledger is None else self._ledger.after(rounds)
-
     def noise_warning(self) -> str | None:
         """Describes any noise in the user's own maths that the seed does not decide."""
-        return noise_check.warning(self._round, self.tasks.task, self._start)
+        return noise_check.warning(self.definition, self.tasks.task, self._start)
 
-    def _last(self) -> Best:
-        progress = self.progress
-        weights = self._round.server.evaluation_weights(self.tasks.task, progress.server)
-        return Best(progress.rounds, weights, progress.clients.private_after([], ClientState()))
+    def _define_rounds(self, resources: Resources) -> None:
+        spec, experiment, task = self.spec, self.experiment, self.tasks.task
+        data = self.data.as_one_client() if spec.pools_examples else self.data
+        seed, sizes = experiment.seed, np.diff(data.offsets)
+        untrained = self.tasks.initial_weights(seed)
+        if spec.needs_own_noise:
+            seed = spent_privacy.fresh_seed(experiment, self.tasks.fingerprint(seed))
+        client, cohort, size = experiment.client, experiment.cohort, experiment.clients_per_round
+        with faults.explained():
+            federation = Federation(seed, client.batch_size, sizes, size)
+            self.definition = Round.of(spec.method, federation, task, untrained)
+            self._start = start = self.definition.start(task, untrained)
+        self.first = RunState(
+            start.server, ClientStore.starting_with(start.client), start.hparams, rows=[]
+        )
+        self._bytes_down = self.definition.bytes_down(start.server)
+
+        local = LocalSteps(client.batch_size, client.epochs, client.steps, client.shuffle)
+        rates = cohort.drop_rate, cohort.straggler_rate
+        self._draws = resources.draws(
+            Cohorts(seed, len(sizes), size, local, spec.sampler, *rates), data
+        )
+        steps = np.sign(sizes) * local.count(sizes)
+        for warning in role_warnings.of(self.definition, steps, experiment.rounds):
+            self._host.warn_once(warning)
+        memory_limits.check_batch_order(experiment, sizes)
+        self.bytes_of_states = memory_limits.bytes_of_states(experiment, len(sizes), start)
+
+    def _set_up_fine_tuning(self) -> personal.FineTuning | None:
+        if (steps := self.experiment.fine_tune.steps) is None:
+            return None
+        if not self.data.held_out:
+            raise InputError("[fine_tune] is scored on held-out rows; set `data.test_fraction`.")
+        personal.check_owners(self.data, "[fine_tune]")
+        optimizer = self.spec.method.client
+        for warning in role_warnings.for_fine_tuning(optimizer, steps):
+            self._host.warn_once(warning)
+        return personal.FineTuning(self.experiment, optimizer, self.tasks.task, self._host)
+
+    def _snapshot(self, state: RunState) -> Snapshot:
+        latest = self.definition.broadcast(state.server, state.rounds, state.hparams)
+        server = self.definition.server
+        weights = server.evaluation_weights(self.tasks.task, state.server.optimizer, latest)
+        return Snapshot(state.rounds, weights, state.clients.personal())
 
     def _rows_in_round(self, number: int) -> np.ndarray:
         cohort = self._draws(number - 1).assignments
         return np.concatenate([job.order[job.span[1] : job.span[2]] for job in cohort])
 
-    def _define_round(self, method: Method, untrained: Weights, seed: int) -> Round:
-        client = self.experiment.client
-        optimizer = ClientOptimizer(
-            method.client, client.schedule_by == "round", client.keep_state, zeros_of(method.client)
-        )
-        aggregator = method.aggregator
-        aggregator.check_cohort(self.experiment.clients_per_round)
-        parts = optimizer, method.server, method.algorithm, aggregator, zeros_of(method.server)
-        return Round(
-            *sides(self.tasks.task, *parts, untrained, self.experiment.clients_per_round),
-            seed,
-            client.batch_size,
-            np.diff(self._training_data.offsets),
-            self.experiment.clients_per_round,
-        )
-
-    def _set_up_fine_tuning(self, method: Method) -> personal.FineTuning:
-        if not self.data.held_out:
-            raise InputError("[fine_tune] is scored on held-out rows; set `data.test_fraction`.")
-        personal.check_owners(self.data, "[fine_tune]")
-        return personal.FineTuning(self.experiment, method.client, self.tasks.task, self._host)
-
     def _traffic(self, chosen: int, measured: Measured) -> dict[str, int]:
         """Returns the bytes that were sent each way, as far as they are known."""
-        if self._round.client.algorithm.baseline is not None:
+        if not self.spec.method.has_server:
             return {"bytes_up": 0, "bytes_down": 0}
         up, down = measured.bytes_up.sum(), chosen * self._bytes_down + measured.bytes_down.sum()
         return {**({} if math.isnan(up) else {"bytes_up": int(up)}), "bytes_down": int(down)}
-
-    def _untrained_loss(self, rows: np.ndarray) -> float:
-        return self._host.figures.get(
-            (self.evaluator, self.experiment.seed, rows.tobytes()),
-            lambda: self.evaluator.evaluate(self._start.server.weights, rows)["loss"],
-        )
-
-    def _check_roles(self) -> None:
-        client, sizes = self.experiment.client, np.diff(self._training_data.offsets)
-        steps = np.sign(sizes) * (client.steps or client.epochs * -(-sizes // client.batch_size))
-        clients = self._round.client.optimizer
-        for warning in (
-            *role_warnings.for_clients(clients, steps, self.experiment.rounds),
-            *role_warnings.for_fine_tuning(clients.optimizer, self.experiment.fine_tune.steps),
-            *role_warnings.for_server(self._round.server.optimizer, self.experiment.rounds),
-        ):
-            self._warn_once(warning)
-
-    def _warn_once(self, warning: str) -> None:
-        """A sweep's trials share the host, and so its record of warnings."""
-        self._host.figures.get(warning, functools.partial(log.warning, warning))
 
     def _check_noise(self) -> None:
         if warning := self.noise_warning():
             log.warning(warning)
 
 
-def _mean_loss(measured: Measured) -> float:
-    """Returns the loss over the examples of the clients that reported."""
-    came = measured.reported > 0
-    losses, examples = measured.loss[came], measured.examples[came]
+def check_installed(experiment: settings.Experiment) -> None:
+    """Refuses an engine or a model that is not there."""
+    choose.check(experiment)
+    models.check(experiment.model)
+
+
+def _mean(values: np.ndarray, weights: np.ndarray) -> float:
+    """Returns NaN for no values."""
     with np.errstate(all="ignore"):
-        return float((losses * examples).sum() / examples.sum())
-
-
-def _cohort_size(experiment: settings.Experiment, method: Method, population: int) -> int:
-    size = min(experiment.clients_per_round, population)
-    if method.algorithm.baseline is None:
-        return size
-    if size != population and size != settings.Experiment.clients_per_round:
-        log.warning(
-            "`clients_per_round` is not used: in the baseline %s, every client trains in every "
-            "round.",
-            method.algorithm.name,
-        )
-    return population
+        return float((values * weights).sum() / weights.sum())

@@ -14,6 +14,8 @@ python_package(
         "//federated_opt/engines",
         "//federated_opt/experiment",
         "//federated_opt/migrations",
+        "//federated_opt/rounds",
         "//federated_opt/simulation",
+        "//federated_opt/tasks",
     ],
 )

@@ -34,6 +34,7 @@ from federated_opt.sweep.planning.plan import Plan
 from federated_opt.sweep.reporting import notes, text_tables
 from federated_opt.sweep.reporting.report_input import ReportInput
 from federated_opt.sweep.storage import directions, resuming, sweep_folder
+from federated_opt.tasks import global_seeds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +82,7 @@ class SweepResult:
         return figures.draw(self._found) if self._found else {}
 
 
+@global_seeds.kept()
 def run(
     experiment: experiment_file.ExperimentSource,
     *,

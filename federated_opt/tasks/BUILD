@@ -5,6 +5,8 @@ python_package(
     visibility = [
         "//federated_opt/engines:__pkg__",
         "//federated_opt/simulation:__pkg__",
+        "//federated_opt/sweep:__pkg__",
+        "//federated_opt/testing:__pkg__",
     ],
     deps = [
         "//federated_opt/core",

@@ -16,11 +16,11 @@ from tensorflow.python.eager import context
 @contextlib.contextmanager
 def kept() -> Iterator[None]:
     """Restores the generators of Python, NumPy, TensorFlow and Keras. It is a decorator too."""
-    with restorer():
+    with _restorer():
         yield
 
 
-def restorer() -> contextlib.ExitStack:
+def _restorer() -> contextlib.ExitStack:
     """Returns what restores them, as they are now, when it is closed."""
     stack = contextlib.ExitStack()
     stack.callback(random.setstate, random.getstate())

@@ -10,5 +10,6 @@ python_package(
         "//federated_opt/engines",
         "//federated_opt/experiment",
         "//federated_opt/simulation",
+        "//federated_opt/tasks",
     ],
 )

@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from federated_opt import engines
 from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm
+from federated_opt.core import protocol
+from federated_opt.engines import isolation
 from federated_opt.experiment import settings
 from federated_opt.experiment.given import Given
 from federated_opt.simulation import api
 from federated_opt.simulation.resources import Resources
+from federated_opt.simulation.trained.run_result import RunResult
 from federated_opt.simulation.trainer import Trainer
+from federated_opt.tasks import global_seeds
 from federated_opt.testing import checklist
 from federated_opt.testing.checklist import require, require_close, require_finite
 
@@ -63,7 +66,7 @@ def check_algorithm(
         _resumes,
         _survives_a_dropped_client,
         _trains_other_models,
-        *([_agrees_on_tff] if engines.can_run_tff() else []),
+        *([_agrees_on_tff] if protocol.HAS_TFF and isolation.may_launch() else []),
     ]
     name = " with ".join(part.name for part in (algorithm, aggregator) if part is not None)
     checklist.run(name or "FedAvg", subject, checks)
@@ -79,18 +82,18 @@ class _Subject:
     def experiment(self) -> settings.Experiment:
         return settings.Experiment.parse(self.given.load_experiment(None, self.overrides, None))
 
-    def attempt(self, changes: Mapping[str, Any] | None, **arguments: Any) -> api.RunResult:
+    def arguments(self, changes: Mapping[str, Any] | None, **others: Any) -> dict[str, Any]:
         names = ("data", "model", "algorithm", "aggregator")
-        arguments = {**{name: getattr(self.given, name) for name in names}, **arguments}
-        return api.run(overrides={**self.overrides, **(changes or {})}, **arguments)
+        given = {name: getattr(self.given, name) for name in names}
+        return {"overrides": {**self.overrides, **(changes or {})}, **given, **others}
 
-    def run(self, changes: Mapping[str, Any] | None = None, **arguments: Any) -> api.RunResult:
-        result = self.attempt(changes, **arguments)
+    def run(self, changes: Mapping[str, Any] | None = None, **arguments: Any) -> RunResult:
+        result = api.run(**self.arguments(changes, **arguments))
         require(result.status == "completed", f"It diverged: {result.reason}.")
         return result
 
     @functools.cached_property
-    def plain(self) -> api.RunResult:
+    def plain(self) -> RunResult:
         return self.run()
 
 
@@ -104,7 +107,7 @@ def _learns(subject: _Subject) -> None:
 
 def _has_seeded_noise(subject: _Subject) -> None:
     """Noise must follow the run's seed."""
-    with Resources(subject.given) as resources:
+    with global_seeds.kept(), Resources(subject.given) as resources:
         warning = Trainer(subject.experiment(), resources).noise_warning()
     require(warning is None, str(warning))
 
@@ -116,20 +119,11 @@ def _repeats_on_any_threads(subject: _Subject) -> None:
 
 def _resumes(subject: _Subject) -> None:
     """A resumed run must equal an undisturbed one, so all state belongs in `shared` or `memory`."""
-
-    def interrupt(row: Mapping[str, Any]) -> None:
-        if row["round"] == subject.plain.rounds // 2:
-            raise _InterruptedError
-
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            subject.run({"checkpoint_every": 1}, out=folder, on_round=interrupt)
-        except _InterruptedError:
-            require_close(subject.run(out=folder).weights, subject.plain.weights, 0)
-
-
-class _InterruptedError(Exception):
-    """Stops a run part-way."""
+        with api.start(**subject.arguments(None, out=folder)) as session:
+            for _ in range(subject.plain.rounds // 2):
+                session.step()
+        require_close(subject.run(out=folder).weights, subject.plain.weights, 0)
 
 
 def _survives_a_dropped_client(subject: _Subject) -> None:
@@ -138,7 +132,8 @@ def _survives_a_dropped_client(subject: _Subject) -> None:
     clients[0] = clients[0][0] * 1e30, clients[0][1]
     everyone = {"clients_per_round": len(clients), "data.test_fraction": 0.0}
     # The run has lost a client, so it is no success, but it must reach its end.
-    result = subject.attempt({**everyone, "eval_every": subject.plain.rounds}, data=clients)
+    changes = {**everyone, "eval_every": subject.plain.rounds}
+    result = api.run(**subject.arguments(changes, data=clients))
     require(result.rounds == subject.plain.rounds, f"It stopped: {result.reason}.")
     require_finite(result.weights)
 

@@ -4,10 +4,6 @@ import numpy as np
 import pytest
 
 import federated_opt as fo
-from federated_opt.experiment import settings
-from federated_opt.experiment.given import Given
-from federated_opt.simulation.resources import Resources
-from federated_opt.simulation.trainer import Trainer
 from tests import numpy_rounds, problems
 from tests.helpers import assert_close, assert_identical
 from tests.problems import both_engines, cohorts_of, regression_clients, run
@@ -76,15 +72,16 @@ def test_scaffolds_variates_are_gradients_and_a_dropped_client_changes_none():
     clients = regression_clients(SIZES)
     clients[0][0][0, 0] = 1e30
     tables = {"data": {"test_fraction": 0}, "client": {"batch_size": 9}}
-    experiment = settings.Experiment.parse({**tables, "algorithm": {"name": "scaffold"}})
-    trainer = Trainer(experiment, Resources(Given(clients, problems.linear_model)))
+    tables["algorithm"] = {"name": "scaffold"}
+    trainer, engine = problems.trainer_of(tables, clients, problems.linear_model)
+    state = trainer.first
     for _ in range(3):
-        weight = trainer.weights()[0][:, 0]
-        trainer.step()
-        c_i = trainer.progress.clients.states_of([0, 1, 2]).memory.algorithm[0][..., 0]
+        weight = state.server.weights[0].numpy()[:, 0]
+        state = trainer.step(engine, state)
+        c_i = state.clients.states_of([0, 1, 2]).memory.algorithm[0][..., 0]
         gradients = [problems.gradient(weight, *client) for client in clients[1:]]
         assert_close(c_i, np.array([np.zeros(3), *gradients]), 1e-5)
-        assert_close(trainer.progress.server.shared.algorithm[0][:, 0], SIZES @ c_i / 18, 1e-5)
+        assert_close(state.server.shared.algorithm[0][:, 0], SIZES @ c_i / 18, 1e-5)
 
 
 @both_engines
@@ -95,11 +92,8 @@ def test_fedexp(engine):
     mean = updates.mean(0)
     rate = (updates**2).sum(1).mean() / (2 * (mean @ mean + 0.002))
     assert rate > 2
-    for overrides in (
-        {"server.optimizer": "fedexp", "server.epsilon": 0.002},
-        {"algorithm.name": "FedExP", "algorithm.epsilon": 0.002},
-    ):
-        assert_close(run(clients, overrides, engine=engine).weights[0][:, 0], start - rate * mean)
+    overrides = {"algorithm.name": "FedExP", "algorithm.epsilon": 0.002}
+    assert_close(run(clients, overrides, engine=engine).weights[0][:, 0], start - rate * mean)
     alone = run(clients[:1], algorithm=fo.algorithms.FedExP())
     assert_close(alone.weights[0][:, 0], start - updates[0])
 
@@ -179,7 +173,7 @@ def test_built_in_algorithm_meets_the_contract(name):
         ({"algorithm.epsilon": 0.1}, "epsilon"),
         ({"algorithm.name": "fedexp", "algorithm.epsilon": -1}, r"In \[algorithm\]: `epsilon`"),
         ({"aggregator.weighting": "unifrom"}, "Did you mean 'uniform'"),
-        ({**SCAFFOLD, "server.optimizer": "fedexp"}, "cannot be combined with scaffold"),
+        ({"server.optimizer": "fedexp"}, 'write algorithm.name = "fedexp"'),
         ({"server.optimizer": "FedProx"}, r"write client\.proximal\.mu = "),
         ({"server.optimizer": "q-FedAvg"}, 'write algorithm.name = "qfedavg"'),
         ({"algorithm.name": "FedAdam"}, 'write server.optimizer = "fed_adam"'),
@@ -192,7 +186,7 @@ def test_built_in_algorithm_meets_the_contract(name):
         ({"algorithm.name": "feddyn", "aggregator.weighting": "examples"}, 'weighting "uniform"'),
         ({"algorithm.name": "feddyn", "aggregator.name": "top_k"}, "cannot use the aggregator"),
         ({"algorithm.name": "qfedavg", "aggregator.name": "median"}, "cannot use the aggregator"),
-        ({"server.optimizer": "fedexp", "aggregator.name": "clip"}, "cannot use the aggregator"),
+        ({"algorithm.name": "fedexp", "aggregator.name": "clip"}, "cannot use the aggregator"),
         ({"algorithm.name": "delta_sgd", "client.momentum": 0.9}, r"\[client\]: momentum"),
         ({"aggregator.name": "median", "aggregator.weighting": "examples"}, "one vote"),
         ({**MIME, "client.keep_state": True}, "remove `client.keep_state`"),

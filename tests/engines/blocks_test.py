@@ -9,13 +9,8 @@ import tensorflow as tf
 from hypothesis import strategies
 
 import federated_opt as fo
-from federated_opt.engines import client_side
 from federated_opt.engines.blocks import lockstep
-from federated_opt.experiment import settings
-from federated_opt.experiment.given import Given
 from federated_opt.rounds import graphs
-from federated_opt.simulation.resources import Resources
-from federated_opt.simulation.trainer import Trainer
 from tests import problems
 from tests.helpers import assert_close, assert_identical
 from tests.optimizers.table import BUILDERS
@@ -39,6 +34,7 @@ METHODS = {
     "mime_lite": {"client.momentum": 0.5},
     "fedper": {"aggregator.name": "median"},
     "fedavg": {"aggregator": {"name": "dp", "noise_multiplier": 0.1}},
+    "ditto": {"aggregator.name": "krum", "client.keep_state": True, "client.momentum": 0.5},
     "alone": {"clients_per_round": 7},
     "pooled": {"clients_per_round": 7},
 }
@@ -62,9 +58,9 @@ def assert_blocks_equal_threads(overrides, clients=CLIENTS, model=two_layers, **
     return blocks, threads
 
 
-def is_batched(tables, clients, model=None):
-    experiment = settings.Experiment.parse({"data": {"test_fraction": 0}, **tables})
-    return Trainer(experiment, Resources(Given(clients, model))).engine().is_batched
+def is_batched(tables, *given, **named):
+    tables = {"data": {"test_fraction": 0}, **tables}
+    return problems.trainer_of(tables, *given, **named)[1].is_batched
 
 
 def test_every_algorithm_is_tried():
@@ -74,7 +70,7 @@ def test_every_algorithm_is_tried():
 @pytest.mark.parametrize("name", METHODS)
 def test_algorithm_on_unequal_clients(name):
     overrides = {"algorithm.name": name, **METHODS[name]}
-    if name in ("fedper", "alone"):
+    if name in ("fedper", "ditto", "alone"):
         blocks, threads = assert_blocks_equal_threads({**overrides, "data.test_fraction": 0.3})
         assert_close(blocks.weights_of(4), threads.weights_of(4), 2e-5)
     else:
@@ -186,11 +182,10 @@ def test_algorithm_that_cannot_be_vectorized_stays_on_threads():
             gradient = step.gradient
             return fo.each(lambda g: g * tf.cast(tf.size(tf.unique(g[0])[0]), g.dtype), gradient)
 
-    given = Given(regression_clients([8] * 24), problems.linear_model, algorithm=Sorted())
-    tables = given.load_experiment({"clients_per_round": 24}, {"data.test_fraction": 0}, None)
-    assert not Trainer(settings.Experiment.parse(tables), Resources(given)).engine().is_batched
+    given, tables = (regression_clients([8] * 24), problems.linear_model), {"clients_per_round": 24}
+    assert not is_batched(tables, *given, algorithm=Sorted())
     with pytest.raises(fo.InputError, match="cannot vectorize"):
-        Trainer(settings.Experiment.parse({**tables, "batched": True}), Resources(given)).engine()
+        is_batched({**tables, "batched": True}, *given, algorithm=Sorted())
 
 
 def test_several_blocks_on_two_threads_resume_bit_for_bit(tmp_path):
@@ -206,11 +201,10 @@ def test_several_blocks_on_two_threads_resume_bit_for_bit(tmp_path):
 def test_client_rounds_alike_wherever_it_stands_in_a_block():
     tables = {"batched": True, "clients_per_round": 3, "model": {"units": 13}}
     tables["client"] = {"optimizer": "adamp", "learning_rate": 0.01, "batch_size": 7}
-    trainer = Trainer(settings.Experiment.parse(tables), Resources())
-    pending, clients = trainer.begin_round(), trainer.engine().clients
-    request = client_side.Request(pending.broadcast, pending.cohort)
-    ((_, alone),) = clients.run([request])
-    for _, among_many in clients.run([request] * 16):
+    trainer, engine = problems.trainer_of(tables)
+    cohort = trainer.request(trainer.first).cohort
+    _, [alone] = engine.clients.run([cohort])
+    for among_many in engine.clients.run([cohort] * 16)[1]:
         assert_close(among_many, alone, 1e-14)
 
 

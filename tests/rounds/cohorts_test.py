@@ -6,20 +6,12 @@ import pytest
 from hypothesis import strategies
 
 import federated_opt as fo
-from federated_opt.data.sources.store import DataStore
-from federated_opt.engines import cohorts
-from federated_opt.experiment import settings
+from federated_opt.rounds import cohorts
 from tests import numpy_rounds
 from tests.helpers import assert_close
-from tests.problems import both_engines, cohorts_of, gradient, regression_clients, run
+from tests.problems import both_engines, cohorts_of, draws, gradient, regression_clients, run
 
 CLIENTS = regression_clients([3, 7, 10, 4])
-
-
-def draws(tables, clients=CLIENTS):
-    experiment = settings.Experiment.parse({**tables, "data": {"test_fraction": 0}})
-    data = DataStore(clients).split(experiment.data, experiment.seed)
-    return [cohorts.draw(data, experiment, index) for index in range(experiment.rounds)]
 
 
 @both_engines
@@ -32,7 +24,7 @@ def test_steps_run_across_epochs_and_rounds_and_stragglers_stop_early(engine):
         "client": client,
     }
     weight, counts = np.ones(3), set()
-    for index, (jobs, _) in enumerate(draws(tables)):
+    for index, (jobs, _) in enumerate(draws(CLIENTS, tables)):
         scaled, steps = [], []
         for job, own in zip(jobs, CLIENTS, strict=True):
             batches, local, (_, begin, end) = numpy_rounds.batches(own), weight, job.span
@@ -78,7 +70,7 @@ def test_clients_take_part_drop_out_and_straggle_at_their_rates():
         "cohort": conditions,
         "client": {"batch_size": 1},
     }
-    found = draws(tables, regression_clients([5] * 40))
+    found = draws(regression_clients([5] * 40), tables)
     sizes = [len(jobs) + absent for jobs, absent in found]
     assert np.mean(sizes) == pytest.approx(8, abs=0.3)
     assert np.var(sizes) == pytest.approx(40 * 0.2 * 0.8, rel=0.15)
@@ -90,8 +82,8 @@ def test_clients_take_part_drop_out_and_straggle_at_their_rates():
 @hypothesis.given(*[strategies.integers(1, 12)] * 3, strategies.booleans())
 def test_steps_of_whole_epochs_are_those_epochs(rows, batch_size, epochs, shuffle):
     def work(**length):
-        client = settings.Client(batch_size=batch_size, shuffle=shuffle, **length)
-        order, span = cohorts.work(np.arange(rows), client, np.random.default_rng(0), round_index=3)
+        local = cohorts.LocalSteps(batch_size, shuffle=shuffle, **length)
+        order, span = local.plan(np.arange(rows), np.random.default_rng(0), rounds_done=3)
         return order.tolist(), span
 
     assert work(steps=epochs * -(-rows // batch_size)) == work(epochs=epochs)
@@ -100,3 +92,39 @@ def test_steps_of_whole_epochs_are_those_epochs(rows, batch_size, epochs, shuffl
 def test_steps_beside_epochs_are_refused():
     with pytest.raises(fo.InputError, match="takes the place of"):
         run(CLIENTS, {"client.steps": 3, "client.epochs": 2})
+
+
+SAMPLER = """
+def shifts(round, clients, size, rng):
+    return [] if round == 3 else [round % clients, 2 + rng.integers(2)][: 1 + (round % 4 < 2)]
+"""
+
+
+def test_users_function_chooses_the_cohorts_and_gets_no_epsilon(tmp_path):
+    (tmp_path / "who.py").write_text(SAMPLER)
+    tables = {"rounds": 2, "cohort.sampling": f"{tmp_path}/who.py:shifts"}
+    run(CLIENTS, tables, out=tmp_path / "run")
+    result = run(CLIENTS, {**tables, "rounds": 4}, out=tmp_path / "run")
+    assert [row["clients"] for row in result.history] == [2, 1, 0, 2]
+    options = [
+        numpy_rounds.fedsam(CLIENTS, [[1, first], [2], [0, second]], rho=0)
+        for first in (2, 3)
+        for second in (2, 3)
+    ]
+    assert np.abs(result.weights[0][:, 0] - options).max(1).min() < 1e-5
+
+    private = {**tables, "aggregator.name": "dp"}
+    spent = run(CLIENTS, {**private, "aggregator.noise_multiplier": 0.1}).privacy
+    assert spent["epsilon"] is None and "your own function" in spent["reason"]
+    with pytest.raises(fo.InputError, match="No epsilon holds"):
+        run(CLIENTS, {**private, "aggregator.epsilon": 2})
+    (tmp_path / "who.py").write_text(SAMPLER.replace("== 3", "== 1"))
+    with pytest.raises(fo.InputError, match=r"who\.py has changed"):
+        run(CLIENTS, {**tables, "rounds": 5}, out=tmp_path / "run")
+
+
+@pytest.mark.parametrize("found", [[0, 0], [4], [-1], [0.5], [True, False], 2, None, [[0]], "ab"])
+def test_cohort_that_is_no_set_of_clients_is_refused(found):
+    plan = cohorts.Cohorts(0, 4, 2, cohorts.LocalSteps(2), lambda *_: found)
+    with pytest.raises(fo.InputError, match="different whole numbers from 0 to 3"):
+        plan.draw(np.arange, 0)

@@ -7,9 +7,10 @@ import tensorflow as tf
 from hypothesis import strategies
 
 import federated_opt as fo
-from federated_opt.engines import client_side, cohorts
+from federated_opt.engines.base import Cohort
 from federated_opt.experiment import settings
-from federated_opt.experiment.given import Given
+from federated_opt.rounds import cohorts
+from federated_opt.rounds.state import Broadcast, ClientSettings
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.trainer import Trainer
 from federated_opt.tasks import models
@@ -63,11 +64,13 @@ def test_both_engines_and_tffs_fed_avg_agree(tff):
         tff.learning.optimizers.build_sgdm(0.05),
         tff.learning.optimizers.build_adam(**server),
     )
+    first = [weight.numpy() for weight in plan.first.server.weights]
     state = process.set_model_weights(
-        process.initialize(), tff.learning.models.ModelWeights(plan.weights(), [])
+        process.initialize(), tff.learning.models.ModelWeights(first, [])
     )
     for index in range(3):
-        orders = [job.order for job in cohorts.draw(plan.data, plan.experiment, index).assignments]
+        cohort = plan.request(plan.first._replace(rounds=index)).cohort
+        orders = [job.order for job in cohort.assignments]
         datasets = [tf.data.Dataset.from_tensor_slices((x[o], y[o])).batch(20) for o in orders]
         state = process.next(state, datasets).state
     for engine in ("local", "tff"):
@@ -159,7 +162,6 @@ def test_client_that_sits_out_keeps_its_state_and_proximal_restarts_each_round()
     tables = {
         "rounds": 8,
         "clients_per_round": 1,
-        "data": {"test_fraction": 0},
         "client": {
             "shuffle": False,
             "batch_size": 2,
@@ -168,23 +170,16 @@ def test_client_that_sits_out_keeps_its_state_and_proximal_restarts_each_round()
             "proximal": {"mu": 2},
         },
     }
-    training = Trainer(
-        settings.Experiment.parse(tables), Resources(Given(clients, problems.linear_model))
-    )
-    weight, buffers = START, np.zeros((3, 3))
-    for index in range(8):
-        chosen, start = (
-            cohorts.draw(training.data, training.experiment, index).assignments[0].client,
-            weight,
-        )
+    weight, buffers, sampled = START, np.zeros((3, 3)), problems.cohorts_of(clients, tables)
+    for [chosen] in sampled:
+        start = weight
         for x, y in zip(*(np.split(array, 2) for array in clients[chosen]), strict=True):
             buffers[chosen] = (
                 0.5 * buffers[chosen] + problems.gradient(weight, x, y) + 2 * (weight - start)
             )
             weight = weight - 0.05 * buffers[chosen]
-        training.step()
-    assert len(training.progress.clients.clients()) > 1
-    assert_close(training.weights()[0][:, 0], weight, 1e-5)
+    assert len(np.unique(sampled)) > 1
+    assert_close(run(clients, tables).weights[0][:, 0], weight, 1e-5)
 
 
 def test_servers_average_is_what_is_evaluated_and_returned():
@@ -263,6 +258,8 @@ def test_convolutional_models_learn(name):
     strategies.integers(1, 6),
 )
 def test_threads_differ_by_no_more_than_one_client(sizes, lanes):
-    shares = client_side.balance(sizes, lanes, batch_size=0)
+    jobs = [cohorts.Assignment(0, None, (size, 0, size), 0) for size in sizes]
+    broadcast = Broadcast((), (), None, ClientSettings({}, batch_size=0))
+    shares = Cohort(None, broadcast, jobs, ()).divide(lanes)
     assert sorted(i for share in shares for i in share) == list(range(len(sizes)))
     assert np.ptp([sum(sizes[i] for i in share) for share in shares]) <= max(sizes)

@@ -22,9 +22,9 @@ GRID = {
 @pytest.fixture(scope="module")
 def batch(tmp_path_factory):
     """The sweep, and the most trials that shared a round."""
-    run_together, sizes = local.run_together, []
+    run, sizes = local.LocalEngine.run, []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(local, "run_together", lambda r: (sizes.append(len(r)), run_together(r)))
+        patch.setattr(local.LocalEngine, "run", lambda e, r: sizes.append(len(r)) or run(e, r))
         return fo.sweep.run(GRID, out=tmp_path_factory.mktemp("batch")), max(sizes)
 
 

@@ -14,7 +14,7 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
-from federated_opt.engines.blocks import map_repairs, member_sums
+from federated_opt.engines.blocks import pfor_patches
 
 # Takes a condition, a body and their first arguments, as `tf.while_loop` does.
 Loop: TypeAlias = Callable[[Callable[..., tf.Tensor], Callable[..., Nest], Nest], Nest]
@@ -39,12 +39,7 @@ def vectorized(function: Callable[[Nest, Loop], Nest], stacked: Nest) -> Nest:
     Raises:
         ValueError: If an operation inside a loop has no vectorized form.
     """
-    with (
-        _TRACING,
-        member_sums.in_a_fixed_order(),
-        map_repairs.broadcasting_by_known_ranks(),
-        map_repairs.top_k_member_by_member(),
-    ):
+    with _TRACING, pfor_patches.applied():
         return _Lockstep(function, stacked).run()
 
 

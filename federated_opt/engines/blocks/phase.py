@@ -5,6 +5,7 @@ Every block has the same shapes, so a client's result does not depend on who sha
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -12,8 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.round_part import Nest
+from federated_opt.engines.base import Cohort
 from federated_opt.engines.blocks import lockstep
-from federated_opt.engines.client_side import ClientOutput, Request, Work
+from federated_opt.engines.client_side import ClientOutput, Work
 from federated_opt.rounds.batches import ClientData, RowBatches
 from federated_opt.rounds.graphs import FlatFunction, stacked_specs_of
 from federated_opt.rounds.state import Broadcast, ClientState, zeros
@@ -28,23 +30,24 @@ class _Member(NamedTuple):
     """A client in a block, as the columns of a table.
 
     Attributes:
-        request: The number of its request.
+        cohort: The number of its cohort in the call.
         adds_to: The same, or -1 for a copy that only fills the last block.
         offset: Where its rows begin in the order of all clients' rows.
         epoch_size: With `begin` and `end`, its span.
     """
 
-    request: Nest
-    adds_to: Nest
-    offset: Nest
-    seed: Nest
-    epoch_size: Nest
-    begin: Nest
-    end: Nest
+    cohort: tf.Tensor
+    adds_to: tf.Tensor
+    offset: tf.Tensor
+    seed: tf.Tensor
+    client: tf.Tensor
+    epoch_size: tf.Tensor
+    begin: tf.Tensor
+    end: tf.Tensor
 
 
 class BatchedPhase:
-    """A `Phase` for a small and plain model. Its requests must have the same examples."""
+    """A `Phase` for a small and plain model."""
 
     def __init__(
         self,
@@ -72,26 +75,30 @@ class BatchedPhase:
         self.result = ClientOutput(totals, *stacked_specs_of(rows))
         self._count_of_totals = len(tf.nest.flatten(totals))
 
-    def __call__(self, requests: Sequence[Request]) -> list[ClientOutput]:
-        ends = np.cumsum([0, *(len(request.cohort.assignments) for request in requests)])
+    def __call__(self, cohorts: Sequence[Cohort]) -> list[ClientOutput]:
+        by_examples = itertools.groupby(cohorts, lambda cohort: id(cohort.inputs))
+        return [output for _, group in by_examples for output in self._run(list(group))]
+
+    def _run(self, cohorts: Sequence[Cohort]) -> list[ClientOutput]:
+        ends = np.cumsum([0, *(len(cohort.assignments) for cohort in cohorts)])
         if not ends[-1]:
-            return [zeros(self.result)] * len(requests)
-        totals, rows = self._run_clients(requests)
+            return [zeros(self.result)] * len(cohorts)
+        totals, rows = self._run_clients(cohorts)
         return [
             self._block.pack([*(t[i] for t in totals), *(r[ends[i] : ends[i + 1]] for r in rows)])
-            for i in range(len(requests))
+            for i in range(len(cohorts))
         ]
 
-    def _run_clients(self, requests: Sequence[Request]) -> tuple[_Leaves, _Leaves]:
-        """Returns the totals with a row for each request, and the rest with one for each client."""
-        table, order = _table_of(requests)
+    def _run_clients(self, cohorts: Sequence[Cohort]) -> tuple[_Leaves, _Leaves]:
+        """Returns the totals with a row for each cohort, and the rest with one for each client."""
+        table, order = _table_of(cohorts)
         members = _Member(*table.T)
         # A block takes as long as its longest client, so clients of like length share one.
         longest_first = np.argsort(members.begin - members.end, kind="stable")
         blocks = np.split(longest_first, range(self._block_size, len(table), self._block_size))
-        broadcasts = _by_leaf(np.array, [request.broadcast for request in requests])
-        states = _by_leaf(np.concatenate, [request.cohort.states for request in requests])
-        common = tf.nest.flatten(requests[0].cohort.inputs.tensors)
+        broadcasts = _by_leaf(np.array, [cohort.broadcast for cohort in cohorts])
+        states = _by_leaf(np.concatenate, [cohort.states for cohort in cohorts])
+        common = tf.nest.flatten(cohorts[0].inputs.tensors)
         common += map(tf.constant, [order, *broadcasts])
         rows_by_block: list[_Leaves] = [[] for _ in blocks]
 
@@ -103,8 +110,8 @@ class BatchedPhase:
             return totals
 
         threads = min(self._tasks.threads, len(blocks))
-        shares = [range(first, len(blocks), threads) for first in range(threads)]
-        by_thread = self._tasks.run([functools.partial(run_blocks, share) for share in shares])
+        parts = [range(first, len(blocks), threads) for first in range(threads)]
+        by_thread = self._tasks.run([functools.partial(run_blocks, part) for part in parts])
         in_order = np.argsort(longest_first)
         return (
             [functools.reduce(np.add, parts) for parts in zip(*by_thread, strict=True)],
@@ -134,19 +141,19 @@ class BatchedPhase:
             member, broadcast, state = arguments
             counts = member.epoch_size, member.begin, member.end, member.offset
             epoch_size, begin, end, offset = (tf.cast(count, tf.int32) for count in counts)
-            data = ClientData(examples, order, (), member.seed)
+            data = ClientData(examples, order, (), member.seed, member.client)
             size = broadcast.client_settings.batch_size
             batches = _PaddedBatches(data, epoch_size, begin, end, size, offset, self._task, loop)
             return self._work(self._task, broadcast, batches, state)
 
-        def by_request(rows: tf.Tensor) -> tf.Tensor:
-            requests = tf.size(broadcasts.settings.seed)
-            return tf.math.unsorted_segment_sum(rows, members.adds_to, requests)
+        def by_cohort(rows: tf.Tensor) -> tf.Tensor:
+            cohorts = tf.size(broadcasts.settings.seed)
+            return tf.math.unsorted_segment_sum(rows, members.adds_to, cohorts)
 
         members = _Member(*tf.unstack(table, axis=1))
-        received = tf.nest.map_structure(lambda rows: tf.gather(rows, members.request), broadcasts)
+        received = tf.nest.map_structure(lambda rows: tf.gather(rows, members.cohort), broadcasts)
         output = lockstep.vectorized(for_one, (members, received, states))
-        return output._replace(totals=tf.nest.map_structure(by_request, output.totals))
+        return output._replace(totals=tf.nest.map_structure(by_cohort, output.totals))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,12 +183,12 @@ class _PaddedBatches(RowBatches):
         return last
 
 
-def _table_of(requests: Sequence[Request]) -> tuple[np.ndarray, np.ndarray]:
+def _table_of(cohorts: Sequence[Cohort]) -> tuple[np.ndarray, np.ndarray]:
     """Returns a `_Member` for each client, and all their rows in the order of training."""
     lines, orders, offset = [], [], 0
-    for number, request in enumerate(requests):
-        for job in request.cohort.assignments:
-            lines.append((number, number, offset, job.seed, *job.span))
+    for number, cohort in enumerate(cohorts):
+        for job in cohort.assignments:
+            lines.append((number, number, offset, job.seed, job.client, *job.span))
             orders.append(job.order)
             offset += len(job.order)
     return np.array(lines, np.int64), np.concatenate(orders)

@@ -13,7 +13,7 @@ import numpy as np
 
 from federated_opt.data.examples import FederatedData
 from federated_opt.experiment import settings
-from federated_opt.simulation.progress import Peak
+from federated_opt.rounds.run_state import Peak, RunState, Snapshot
 from federated_opt.simulation.scoring.evaluator import Evaluator, Figures, ScoredWeights
 
 _SPIKE = 2  # Times the untrained model's loss.
@@ -33,11 +33,13 @@ class Yardsticks(NamedTuple):
     Attributes:
         untrained_loss: The loss of the initial weights on some rows.
         rows_in_round: The rows that the clients of a round, counted from 1, stepped on.
+        snapshot: The weights of a state that are evaluated.
     """
 
     evaluator: Evaluator
     untrained_loss: Callable[[np.ndarray], float]
     rows_in_round: Callable[[int], np.ndarray]
+    snapshot: Callable[[RunState], Snapshot]
 
 
 class Watch:

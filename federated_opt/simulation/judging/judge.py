@@ -1,7 +1,6 @@
-"""Decides when a run is scored, which of its weights are kept, and whether it has failed."""
+"""Decides when a run is scored, when it stops, which weights it keeps, and whether it failed."""
 
 import math
-import typing
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,13 +8,14 @@ import numpy as np
 from federated_opt.aggregators import routes
 from federated_opt.core.errors import check_names
 from federated_opt.data.examples import FederatedData
-from federated_opt.experiment import metric_names, settings
-from federated_opt.rounds.definition import Round
+from federated_opt.experiment import metric_names
+from federated_opt.experiment.resolve import RunSpec
+from federated_opt.rounds import drops
+from federated_opt.rounds.run_state import Peak, Row, RunState, Snapshot
+from federated_opt.rounds.sharing import Sharing
 from federated_opt.rounds.state import Measured
-from federated_opt.simulation.judging import drops
 from federated_opt.simulation.judging.divergence import Watch, Yardsticks
 from federated_opt.simulation.personal import personal
-from federated_opt.simulation.progress import Best, Peak, Progress, Row
 from federated_opt.simulation.scoring.evaluator import Figures, ScoredWeights, prefixed
 
 
@@ -28,67 +28,75 @@ class Judge:
 
     def __init__(
         self,
-        experiment: settings.Experiment,
+        spec: RunSpec,
         data: FederatedData,
-        definition: Round,
+        sharing: Sharing,
         yardsticks: Yardsticks,
         test_while_training: bool,
         warn: Callable[[str], None],
     ) -> None:
-        self._experiment, self._data, self._definition = experiment, data, definition
-        self._evaluator, self._test_while_training = yardsticks.evaluator, test_while_training
-        self._warn, self._is_robust = warn, routes.protects(definition.server.aggregator)
-        self.watch = Watch(experiment, data, yardsticks, self._is_robust)
-        self._best_by = metric_for_best(experiment)
-        if self._best_by is not None:
-            name = self._best_by.name.removeprefix("validation_")
+        self._spec, self._experiment, self._data = spec, spec.experiment, data
+        self._sharing, self._evaluator, self._warn = sharing, yardsticks.evaluator, warn
+        self._snapshot, self._test_while_training = yardsticks.snapshot, test_while_training
+        self._is_robust = routes.protects(spec.method.aggregator)
+        self.watch = Watch(spec.experiment, data, yardsticks, self._is_robust)
+        if spec.watched is not None:
+            name = spec.watched.name.removeprefix("validation_")
             check_names("metric in `best_by`", [name], self._evaluator.names)
 
-    def is_over(self, progress: Progress) -> bool:
+    def is_over(self, state: RunState) -> bool:
         """Returns whether no further round is to run."""
-        return progress.rounds >= self._experiment.rounds or progress.divergence is not None
+        is_last = state.rounds >= self._experiment.rounds
+        return is_last or state.divergence is not None or self._has_stalled(state)
 
     def after_round(
-        self,
-        progress: Progress,
-        clients: Sequence[int],
-        measured: Measured,
-        are_finite: bool,
-        latest: Callable[[], Best],
-    ) -> Progress:
-        """Returns the progress with all that its latest round has shown, and fills in its row.
+        self, state: RunState, clients: Sequence[int], measured: Measured, are_finite: bool
+    ) -> RunState:
+        """Returns the state with all that its latest round has shown, and fills in its row.
 
         Args:
-            progress: With the round's states and its row.
+            state: The state after the round.
             clients: Those that trained.
             measured: What was noted of them.
             are_finite: Whether the server's weights are.
-            latest: Returns the round's weights, which takes a copy of all private ones.
         """
-        loss = _median_loss(measured) if self._is_robust else progress.rows[-1]["train_loss"]
-        if math.isfinite(loss) and (progress.peak is None or loss > progress.peak.loss):
-            progress = progress._replace(peak=Peak(loss, progress.rounds))
-        progress = progress._replace(
-            divergence=self._breakdown(progress.rows, are_finite),
-            drops=drops.after_round(progress.drops, clients, measured.reported),
+        loss = _median_loss(measured) if self._is_robust else state.row["train_loss"]
+        if math.isfinite(loss) and (state.peak is None or loss > state.peak.loss):
+            state = state._replace(peak=Peak(loss, state.rounds))
+        state = state._replace(
+            divergence=self._breakdown(state.rows, are_finite),
+            drops=drops.after_round(state.drops, clients, measured.reported),
         )
         is_alarming = measured.reported.any() and self.watch.is_suspicious(loss)
-        if is_alarming or self._is_scheduled(progress) or self.is_over(progress):
-            return self._scored(progress, latest())
-        return progress
+        if is_alarming or self._is_scheduled(state) or self.is_over(state):
+            return self._scored(state)
+        return state
 
-    def reconsidered(self, progress: Progress, last: Best) -> Progress:
-        """Returns the progress of a run that goes on, with only a verdict that would stop it."""
-        are_finite = all(np.isfinite(weight).all() for weight in progress.server.weights)
-        weights = self._weights_of(last)
-        return progress._replace(
-            divergence=self._breakdown(progress.history, are_finite)
-            or self.watch.blow_up(weights, self.figures(weights, "validation"))
-        )
+    def resumed(self, state: RunState, has_result: bool) -> RunState:
+        """Judges a stored state under `rounds` and `patience`, which may have changed since.
 
-    def to_keep(self, progress: Progress, last: Best) -> Best:
+        With more rounds, a run that ended badly may recover. With fewer, it may be over unjudged.
+        """
+        is_last = state.rounds == self._experiment.rounds
+        if not state.rounds or (is_last and (has_result or state.divergence)):
+            return state
+        if state.divergence:
+            are_finite = all(np.isfinite(weight).all() for weight in state.server.weights)
+            latest = self._snapshot(state)
+            reason = self._breakdown(state.history, are_finite)
+            reason = reason or self._blow_up(latest, self.figures_of(latest, "validation"))
+            state = state._replace(divergence=reason)
+        return self._scored(state) if self.is_over(state) and not state.divergence else state
+
+    def kept(self, state: RunState) -> Snapshot:
         """Returns the weights to hand back."""
-        return last if progress.best is None or self._improves(progress) else progress.best
+        return self._snapshot(state) if state.best is None or self._improves(state) else state.best
+
+    def figures_of(self, snapshot: Snapshot, *sets: str) -> Figures:
+        """Like `figures`. If clients have second models, it adds the shared one's as `global_*`."""
+        found = self.figures(personal.weights_of(snapshot, self._sharing), *sets)
+        shared = self.figures(snapshot.weights, *sets) if self._sharing.has_second_model else {}
+        return {**found, **{metric_names.GLOBAL + name: value for name, value in shared.items()}}
 
     def figures(self, weights: ScoredWeights, *sets: str) -> Figures:
         """Returns the figures on those of these held-out sets that the run has."""
@@ -98,82 +106,84 @@ class Judge:
                 found.update(prefixed(name, self._evaluator.evaluate(weights, rows)))
         return found
 
-    def _scored(self, progress: Progress, latest: Best) -> Progress:
-        weights, row = self._weights_of(latest), progress.rows[-1]
-        figures = self.figures(weights, "validation")
-        reason = progress.divergence
-        if reason is None and (reason := self.watch.blow_up(weights, figures)):
-            reason = "; ".join(filter(None, [reason, drops.describe(self._lost(progress))]))
-        progress = progress._replace(divergence=reason)
-        is_over, is_scheduled = self.is_over(progress), self._is_scheduled(progress)
-        if not is_over and not is_scheduled:
-            return progress
-        row.update(figures)
+    def _scored(self, state: RunState) -> RunState:
+        latest = self._snapshot(state)
+        figures = self.figures_of(latest, "validation")
+        if state.divergence is None and (reason := self._blow_up(latest, figures)):
+            reasons = filter(None, [reason, drops.describe(self._lost(state))])
+            state = state._replace(divergence="; ".join(reasons))
+        if not self._is_scheduled(state) and not self.is_over(state):
+            return state
+        state.row.update(figures)
         # A round that is scored only because it is the last must not become a longer run's best.
-        if is_scheduled and self._improves(progress):
-            progress = progress._replace(best=latest)
-        if is_over and reason is None:
-            progress = progress._replace(divergence=self._ending(progress, latest))
+        if self._is_scheduled(state) and self._improves(state):
+            state = state._replace(best=latest)
+        if (is_over := self.is_over(state)) and state.divergence is None:
+            state = state._replace(divergence=self._ending(state))
         if is_over or self._test_while_training:
-            row.update(self.figures(weights, "test"))
-        return progress
+            state.row.update(self.figures_of(latest, "test"))
+        return state
+
+    def _blow_up(self, latest: Snapshot, figures: Figures) -> str | None:
+        reason = self.watch.blow_up(personal.weights_of(latest, self._sharing), figures)
+        if reason or not self._sharing.has_second_model:
+            return reason
+        reason = self.watch.blow_up(latest.weights, metric_names.of_shared_model(figures))
+        return reason and f"for the shared model, {reason}"
 
     def _breakdown(self, rows: Sequence[Row], are_finite: bool) -> str | None:
         """Returns why training cannot go on, if it cannot."""
         if not are_finite:
             return "the weights are not finite"
-        population = len(typing.cast(np.ndarray, self._definition.client_sizes))
-        size, rounds = self._experiment.clients_per_round, self._experiment.rounds
-        if drops.has_lost_everyone(rows, size, population, rounds):
+        plan = self._spec.sampling
+        if drops.has_lost_everyone(rows, plan.clients_per_round, plan.clients, plan.rounds):
             return "every client's update is NaN or infinite"
         return None
 
-    def _ending(self, progress: Progress, last: Best) -> str | None:
+    def _ending(self, state: RunState) -> str | None:
         """Returns why a run that has reached its last round is no success, if it is none."""
-        if reason := drops.describe(lost := self._lost(progress)):
+        if reason := drops.describe(lost := self._lost(state)):
             # Holding out against a few wild clients is what an aggregator that stacks is for.
             is_minority = 2 * len(lost) < self._data.num_clients
-            if not (is_minority and self._definition.server.aggregator.stacks):
+            if not (is_minority and self._spec.method.aggregator.stacks):
                 return reason
             self._warn(f"The aggregator has done without some clients: {reason}.")
-        if self._best_by and progress.best is None and not self._improves(progress):
+        if (metric := self._spec.watched) and min(map(self._cost, state.history)) == math.inf:
             self._warn(
-                f"{self._best_by.name} was never defined, so the last weights are kept, and not "
-                "the best. The validation rows may lack a class; give more of them."
+                f"{metric.name} was never defined, so the last weights are kept, and not the "
+                "best. The validation rows may lack a class; give more of them."
             )
-        kept = self.to_keep(progress, last)
-        row = progress.rows[kept.round - 1]
-        return self.watch.ending(self._weights_of(kept), row, progress.rows, progress.peak)
+        kept = self.kept(state)
+        weights = personal.weights_of(kept, self._sharing)
+        return self.watch.ending(weights, state.rows[kept.round - 1], state.history, state.peak)
 
-    def _lost(self, progress: Progress) -> list[str]:
-        lost = drops.lost_clients(progress.drops, progress.rows)
+    def _lost(self, state: RunState) -> list[str]:
+        lost = drops.lost_clients(state.drops, state.history)
         return [self._data.client_names[client] for client in lost]
 
-    def _improves(self, progress: Progress) -> bool:
+    def _improves(self, state: RunState) -> bool:
         """Returns whether the best weights are to be kept, and are those of the latest round."""
-        if (metric := self._best_by) is None:
+        if self._experiment.keep_weights != "best":
             return False
-        if not math.isfinite(
-            value := progress.rows[progress.rounds - 1].get(metric.name, math.nan)
-        ):
+        earlier = self._cost(state.rows[state.best.round - 1]) if state.best else math.inf
+        return self._cost(state.row) < earlier
+
+    def _has_stalled(self, state: RunState) -> bool:
+        """Returns whether `patience` evaluations have passed since the best one."""
+        patience, every = self._experiment.patience, self._experiment.eval_every
+        if patience is None or not state.rounds or not self._is_scheduled(state):
             return False
-        if progress.best is None:
-            return True
-        earlier = progress.rows[progress.best.round - 1][metric.name]
-        return metric.sign * value < metric.sign * earlier
+        costs = [self._cost(row) for row in state.history[every - 1 :: every]]
+        return min(costs) < math.inf and len(costs) - 1 - int(np.argmin(costs)) >= patience
 
-    def _is_scheduled(self, progress: Progress) -> bool:
-        return progress.rounds % self._experiment.eval_every == 0
+    def _cost(self, row: Row) -> float:
+        """Returns the watched figure such that lower is better, or infinity if there is none."""
+        metric = self._spec.watched
+        value = metric.sign * row.get(metric.name, math.nan) if metric else math.nan
+        return value if math.isfinite(value) else math.inf
 
-    def _weights_of(self, one_round: Best) -> ScoredWeights:
-        return personal.weights_of(one_round, self._definition.client.sharing)
-
-
-def metric_for_best(experiment: settings.Experiment) -> metric_names.Metric | None:
-    """Returns what chooses the best weights, if they are kept."""
-    if experiment.keep_weights != "best":
-        return None
-    return metric_names.for_best_weights(experiment.model.metrics or [], experiment.best_by)
+    def _is_scheduled(self, state: RunState) -> bool:
+        return state.rounds % self._experiment.eval_every == 0
 
 
 def _median_loss(measured: Measured) -> float:

@@ -4,11 +4,13 @@ import dataclasses
 import zlib
 from typing import Any
 
-from federated_opt.aggregators import DP, Sampling, accounting
+from federated_opt.aggregators import Sampling, accounting
 from federated_opt.core.errors import log
 from federated_opt.data.examples import FederatedData
 from federated_opt.data.sources import earlier_run
 from federated_opt.experiment import experiment_file, settings
+from federated_opt.experiment.resolve import RunSpec
+from federated_opt.migrations import older_settings
 from federated_opt.simulation.storage import files
 
 _Run = dict[str, Any]  # A noise multiplier, and the fields of its `Sampling`.
@@ -19,34 +21,39 @@ class _NoEpsilonError(Exception):
 
 
 class Ledger:
-    """Accounts for a run under `dp`.
+    """Asks a run's aggregator what it spends.
 
     Attributes:
-        aggregator: The run's aggregator, with a noise multiplier in place of a target epsilon.
+        reason: Why no epsilon holds although the aggregator adds noise, if that is so.
     """
 
-    def __init__(
-        self, aggregator: DP, experiment: settings.Experiment, data: FederatedData
-    ) -> None:
-        size, kind = experiment.clients_per_round, experiment.cohort.sampling or "fixed"
-        self._sampling = Sampling(data.num_clients, size, experiment.rounds, kind)
-        self.aggregator = aggregator.calibrated(self._sampling)
+    def __init__(self, spec: RunSpec, data: FederatedData) -> None:
+        self._spec = spec
         self._earlier: list[_Run] = []
-        self.reason: str | None = None
-        if aggregator.delta * data.num_clients >= 1:
+        planned = spec.method.aggregator.privacy(spec.sampling)
+        self.reason: str | None = (planned or {}).get("reason")
+        if planned is None or self.reason is not None:
+            return
+        if planned.get("delta", 0) * data.num_clients >= 1:
             log.warning(
                 "`aggregator.delta` is not below 1 over the number of clients, so even "
                 "publishing a random client's data would meet it. Lower it."
             )
         try:
-            self._earlier = _earlier_runs(experiment.model, data, kind)
+            self._earlier = _earlier_runs(spec.experiment.model, data, spec.sampling.kind)
         except _NoEpsilonError as error:
             self.reason = f"it starts from `model.weights`, {error}"
 
-    def after(self, rounds: int) -> dict[str, Any]:
-        """Returns what the weights have cost after this many rounds."""
-        sampling = dataclasses.replace(self._sampling, rounds=rounds)
-        spent = self.aggregator.privacy(sampling)
+    def after(self, rounds: int) -> dict[str, Any] | None:
+        """Returns what the weights have cost after this many rounds, if the aggregator accounts."""
+        sampling = self._spec.sampling
+        # The accounting does not cover an end that the results choose, so all rounds are charged.
+        if self._spec.experiment.patience is None:
+            sampling = dataclasses.replace(sampling, rounds=rounds)
+        if (spent := self._spec.method.aggregator.privacy(sampling)) is None:
+            return None
+        if sampling.rounds != rounds:
+            spent["rounds"] = sampling.rounds
         if self.reason is not None:
             return {**spent, "epsilon": None, "reason": self.reason}
         if not self._earlier:
@@ -82,16 +89,16 @@ def _earlier_runs(model: settings.Model, data: FederatedData, kind: str) -> list
     if (spent := result.get("privacy")) is None:
         raise _NoEpsilonError("which were trained on these clients without privacy")
     recorded = experiment_file.load(folder / "experiment.toml")
-    was_checked = result.get("format_version", 1) >= 3 or "weights" not in recorded["model"]
-    if "reason" in spent or not was_checked:
-        raise _NoEpsilonError("whose own start no epsilon covers")
+    if "reason" in spent or older_settings.began_unchecked(result, recorded):
+        raise _NoEpsilonError("whose own run no epsilon covers")
     if not own.has_same_clients(data.earlier):
         raise _NoEpsilonError("whose run had other clients, as from another `seed` or [data]")
     if spent["sampling"] != kind:
         raise _NoEpsilonError(
             f'whose run had cohort.sampling = "{spent["sampling"]}"; use the same'
         )
-    sampling = Sampling(data.num_clients, recorded["clients_per_round"], result["rounds"], kind)
+    rounds = spent.get("rounds", result["rounds"])
+    sampling = Sampling(data.num_clients, recorded["clients_per_round"], rounds, kind)
     last = {"noise_multiplier": spent["noise_multiplier"], **dataclasses.asdict(sampling)}
     return [*spent.get("earlier", []), last]
 

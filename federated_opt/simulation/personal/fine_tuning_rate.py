@@ -1,6 +1,6 @@
 """Has the client optimizer fine-tune at one constant rate, whatever schedules it has."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -30,7 +30,7 @@ class Rate(NamedTuple):
     def applied_to(self, broadcast: Broadcast) -> Broadcast:
         """Returns the first round's broadcast with these values."""
         own, shared = broadcast.client_settings, broadcast.settings
-        old = own.optimizer_hparams
+        old: Any = own.optimizer_hparams
         new = {name: tf.constant(value, old[name].dtype) for name, value in self.hparams.items()}
         return broadcast._replace(
             client_settings=own._replace(optimizer_hparams=type(old)(old, **new) if new else old),

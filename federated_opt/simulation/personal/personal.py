@@ -1,32 +1,29 @@
-"""Models that differ from client to client: by private weights, or by fine-tuning."""
+"""Models that differ from client to client: by personal weights, or by fine-tuning."""
 
-import bisect
-import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.aggregators import Mean
-from federated_opt.algorithms import FedAvg
-from federated_opt.core import randomness, seeds
+from federated_opt.core import seeds
 from federated_opt.core.errors import InputError, log
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.round_part import Weights
 from federated_opt.data.examples import NO_OWNER, FederatedData
-from federated_opt.engines import cohorts
 from federated_opt.engines.base import Host
-from federated_opt.experiment import descriptions, settings
-from federated_opt.rounds import hooks
+from federated_opt.experiment import settings
+from federated_opt.rounds import steering
 from federated_opt.rounds.batches import ClientData
-from federated_opt.rounds.client_optimizer import ClientOptimizer, zeros_of
-from federated_opt.rounds.definition import Round, sides
+from federated_opt.rounds.cohorts import Assignment, LocalSteps
+from federated_opt.rounds.definition import Federation, Round
 from federated_opt.rounds.graphs import FlatFunction, specs_of
+from federated_opt.rounds.method import Method
+from federated_opt.rounds.run_state import RunState, Snapshot
 from federated_opt.rounds.sharing import Sharing
 from federated_opt.rounds.state import Broadcast, ClientState
 from federated_opt.rounds.task import Rows
 from federated_opt.simulation.personal import fine_tuning_rate
-from federated_opt.simulation.progress import Best
 from federated_opt.simulation.scoring.evaluator import ScoredWeights
 from federated_opt.tasks.keras_task import KerasTask
 from federated_opt.tasks.personal_weights import PersonalWeights
@@ -56,31 +53,34 @@ def check_owners(data: FederatedData, who: str) -> None:
             )
 
 
-def weights_of(kept: Best, sharing: Sharing) -> ScoredWeights:
-    """Returns one round's weights: all clients' alike, or a function that gives each its own."""
-    clients, arrays = kept.private
+def weights_of(kept: Snapshot, sharing: Sharing) -> ScoredWeights:
+    """Returns one round's weights: all clients' alike, or a function that gives each its own.
+
+    A client that has not trained has nothing of its own, and uses the shared model.
+    """
 
     def of_client(client: int) -> Weights:
-        row = bisect.bisect_left(clients, client)
-        if row == len(clients) or clients[row] != client:
+        if client not in kept.clients.by_client:
             return kept.weights
-        return sharing.with_private(kept.weights, [tf.constant(array[row]) for array in arrays])
+        own = kept.clients.state_of(client).personal
+        return sharing.with_personal(kept.weights, list(map(tf.constant, own)))
 
-    return of_client if sharing.private else kept.weights
+    return of_client if sharing.personal else kept.weights
 
 
 def handed_over(
-    kept: Best, sharing: Sharing, task: KerasTask, data: FederatedData
+    kept: Snapshot, sharing: Sharing, task: KerasTask, data: FederatedData
 ) -> PersonalWeights:
-    """Returns the private weights by the clients' names."""
-    clients, arrays = kept.private
-    if sharing.private and (idle := data.num_clients - len(clients)):
+    """Returns the personal weights by the clients' names."""
+    clients, states = kept.clients.stacked()
+    if sharing.personal and (idle := data.num_clients - len(clients)):
         log.warning(
-            "%d clients were never chosen, so they are scored with untrained private weights. "
-            "Raise `rounds` or `clients_per_round`.",
+            "%d clients were never chosen, so they are scored with %s. Raise `rounds` or "
+            "`clients_per_round`.",
             idle,
+            "the shared model" if sharing.has_second_model else "untrained personal weights",
         )
-    by_place = dict(zip(task.places_in_set_weights(sharing.private), arrays, strict=True))
+    by_place = dict(zip(task.places_in_set_weights(sharing.personal), states.personal, strict=True))
     return PersonalWeights([data.client_names[client] for client in clients], by_place)
 
 
@@ -90,38 +90,45 @@ class FineTuning:
     def __init__(
         self, experiment: settings.Experiment, optimizer: Optimizer, task: KerasTask, host: Host
     ) -> None:
-        self._experiment = experiment
-        rate = fine_tuning_rate.of(experiment, optimizer)
-        # Schedules that count rounds stand still within a round.
-        fresh = ClientOptimizer(optimizer, rate.clock is not None, zeros=zeros_of(optimizer))
-        work, server = sides(task, fresh, optimizer, FedAvg(), Mean())  # The server never steps.
-        one_round = Round(work, server, experiment.seed, experiment.client.batch_size, None, None)
-        start = one_round.start(task, task.read())
-        self._broadcast = rate.applied_to(start.broadcast)
+        self._experiment, self._task, self._host = experiment, task, host
+        self._rate = fine_tuning_rate.of(experiment, optimizer)
+        # The server never steps, and schedules that count rounds stand still within a round.
+        method = Method(optimizer, optimizer, schedule_by_round=self._rate.clock is not None)
+        federation = Federation(experiment.seed, experiment.client.batch_size)
+        self._round = Round.of(method, federation, task, task.read())
+        self._start = self._round.start(task, task.read())
 
-        def train(broadcast: Broadcast, data: ClientData) -> Weights:
-            with randomness.seeded(data.seed, hooks.Noise.CLIENT):
-                return work.train(task, broadcast, data.batches(broadcast), ClientState()).weights
-
-        self._train = host.graphs.get(
-            ("fine tuning", task, descriptions.graph_keys(one_round, start)),
-            lambda: FlatFunction(train, specs_of(start.broadcast), ClientData.specs(task.specs)),
-        )
-
-    def of(self, final: ScoredWeights, data: FederatedData, examples: Rows) -> ScoredWeights:
+    def of(
+        self, final: ScoredWeights, state: RunState, data: FederatedData, examples: Rows
+    ) -> ScoredWeights:
         """Returns a function that fine-tunes a client's model each time it is called."""
-        experiment = self._experiment
+        experiment, start = self._experiment, self._start
         if not (steps := experiment.fine_tune.steps):
             return final
-        length = dataclasses.replace(experiment.client, epochs=1, steps=steps)
+        local = LocalSteps(experiment.client.batch_size, 1, steps, experiment.client.shuffle)
+        hparams = start.hparams._replace(client=state.hparams.client)
+        broadcast = self._rate.applied_to(self._round.broadcast(start.server, 0, hparams))
+        one_round = self._round.without_terms(steering.always_zero(self._round.method, state))
+        train = self._host.graphs.get(
+            ("fine tuning", self._task, one_round.graph_key("client", start)),
+            lambda: FlatFunction(
+                functools.partial(_train, one_round, self._task),
+                specs_of(start.broadcast),
+                ClientData.specs(self._task.specs),
+            ),
+        )
 
         def of_client(client: int) -> Sequence[tf.Tensor]:
             weights = final(client) if callable(final) else final
             if client >= data.num_clients:
                 return weights
             rng = seeds.generator(experiment.seed, seeds.Stream.FINE_TUNING, client)
-            order, span = cohorts.work(data.rows_of(client), length, rng)
-            own = ClientData(examples, order, np.array(span, np.int32), rng.integers(2**62))
-            return self._train(self._broadcast._replace(weights=tuple(weights)), own)
+            job = Assignment(client, *local.plan(data.rows_of(client), rng), rng.integers(2**62))
+            return train(broadcast._replace(weights=tuple(weights)), ClientData.of(examples, job))
 
         return of_client
+
+
+def _train(one_round: Round, task: KerasTask, broadcast: Broadcast, data: ClientData) -> Weights:
+    batches = data.batches(broadcast)
+    return one_round.client.train_alone(task, broadcast, batches, ClientState()).weights

@@ -1,25 +1,24 @@
 """The Ray workers that train one run's clients. They keep the data, and nothing else."""
 
-import collections
-import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from federated_opt.core.errors import InputError, log
+from federated_opt.core.errors import InputError
 from federated_opt.experiment import settings
 from federated_opt.simulation import process
-from federated_opt.simulation.remote import cluster
+from federated_opt.simulation.remote import cluster, pool
 
 if TYPE_CHECKING:
-    from federated_opt.engines.ray import Share
+    from federated_opt.engines.base import Engine
     from federated_opt.simulation.resources import Resources
     from federated_opt.simulation.trainer import Trainer
 
 _LOSS_TOLERANCE = 1e-3  # Another kind of processor rounds differently.
 
 
-class ClientWorker(cluster.Worker):
+class ClientWorker(pool.Worker):
     """The Ray actor."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -27,115 +26,89 @@ class ClientWorker(cluster.Worker):
         process.tune_for_command()
 
     def load(
-        self, shipment: cluster.Shipment, experiment: settings.Experiment, workers: int
+        self,
+        shipment: cluster.Shipment,
+        experiment: settings.Experiment,
+        workers: int,
+        zeros: tuple[str, ...],
     ) -> float:
         """Builds the run as the driver did, and returns `Trainer.first_loss`."""
+        from federated_opt.engines import choose
         from federated_opt.simulation.trainer import Trainer
 
-        self._trainer = Trainer(experiment, shipment.unpack(), cohorts_a_call=1 / workers)
-        self._trainer.engine()
-        return self._trainer.first_loss()
+        trainer = Trainer(experiment, shipment.unpack())
+        built = trainer.engine(functools.partial(choose.for_one_worker, workers), zeros)
+        self._clients, self._inputs = built.clients, trainer.inputs
+        return trainer.first_loss()
 
-    def run(self, common: Any, share: "Share") -> Any:
-        """See `ray.serve`."""
-        from federated_opt.engines import ray
+    def run(self, phase: str, broadcast: Any, part: Any) -> Any:
+        """Returns the output of some clients, as NumPy arrays."""
+        import numpy as np
+        import tensorflow as tf
 
-        return ray.serve(self._trainer.engine(), self._trainer.inputs, common, share)
+        from federated_opt.engines.base import Cohort
 
-
-class _Call(NamedTuple):
-    """A call under way: the number of its share, or none while its worker loads."""
-
-    actor: Any
-    share: int | None
+        broadcast = tf.nest.map_structure(tf.constant, broadcast)
+        [output] = getattr(self._clients, phase)([Cohort(self._inputs, broadcast, *part)])
+        return tf.nest.map_structure(np.asarray, output)
 
 
-class ClientWorkers:
-    """The `ray.Workers` of a run. Each share goes to whichever worker is free.
+class _ClientWorkers:
+    """The `ray.Workers` of a run. Each part of a cohort goes to whichever worker is free.
 
     Attributes:
-        count: The number of shares in a round. It stays when workers die, so rounding does too.
+        count: The number of parts in a round. It stays when workers die, so rounding does too.
     """
 
-    def __init__(
-        self,
-        nodes: cluster.Cluster,
-        experiment: settings.Experiment,
-        trainer: "Trainer",
-        resources: "Resources",
-    ) -> None:
-        self._nodes, self._experiment, self._first_loss = nodes, experiment, trainer.first_loss()
-        self.count = min(nodes.capacity, trainer.experiment.clients_per_round)
-        self._shipment = nodes.ray.put(cluster.Shipment.of(resources, [trainer.experiment]))
-        self._calls: dict[Any, _Call] = {}
-        self._idle: list[Any] = []
-        self._failed_starts = 0
-        for _ in range(self.count):
-            self._start_worker()
+    def __init__(self, workers: pool.Pool, count: int) -> None:
+        self._pool, self.count = workers, count
 
-    def run(self, common: Any, shares: Sequence["Share"]) -> list[Any]:
-        """Returns the answer to each share."""
-        stored = self._nodes.ray.put(common)  # It then travels once to each node.
-        waiting, deaths = collections.deque(range(len(shares))), collections.Counter[int]()
-        answers: dict[int, Any] = {}
-        while len(answers) < len(shares):
-            while waiting and self._idle:
-                actor, number = self._idle.pop(), waiting.popleft()
-                self._calls[actor.run.remote(stored, shares[number])] = _Call(actor, number)
-            finished = self._nodes.first_finished(self._calls)
-            actor, share = self._calls.pop(finished)
-            try:
-                answer = self._nodes.answer(finished, actor)
-            except cluster.WorkerDiedError as error:
-                self._replace_worker(share, deaths, error)
-                waiting.extend([] if share is None else [share])
-                continue
-            if share is None:
-                self._check_first_loss(answer)
-            else:
-                answers[share] = answer
-            self._idle.append(actor)
-        return [answers[number] for number in range(len(shares))]
-
-    def _start_worker(self) -> None:
-        actor = self._nodes.start_worker()
-        call = actor.load.remote(self._shipment, self._experiment, self.count)
-        self._calls[call] = _Call(actor, None)
-
-    def _replace_worker(
-        self, share: int | None, deaths: collections.Counter[int], error: cluster.WorkerDiedError
-    ) -> None:
+    def run(self, phase: str, broadcast: Any, parts: Sequence[Any]) -> list[Any]:
+        stored = self._pool.ray.put(broadcast)  # It then travels once to each node.
+        answers: list[Any] = [None] * len(parts)
         # One lost node takes many workers with it, so each may die before the run gives up.
-        most = self.count + cluster.ATTEMPTS - 1
-        if share is None:
-            self._failed_starts += 1
-            if self._failed_starts >= most:
-                raise cluster.cannot_start(error) from error
-        else:
-            deaths[share] += 1
-            if deaths[share] >= most:
-                raise ConnectionError(
-                    f"Ray's workers died {most} times on the same clients. {error}"
-                ) from error
-            log.warning("A Ray worker died. Its clients are trained again by another.")
-        self._start_worker()
+        attempts = self.count + pool.ATTEMPTS - 1
 
-    def _check_first_loss(self, loss: float) -> None:
-        self._failed_starts = 0
-        expected = self._first_loss
-        both_undefined = math.isnan(loss) and math.isnan(expected)
-        if not both_undefined and not math.isclose(loss, expected, rel_tol=_LOSS_TOLERANCE):
-            raise InputError(
-                f"The untrained model's loss is {loss:.6g} on a Ray worker, but {expected:.6g} "
-                "here. Install the same versions on every node, and seed any random numbers that "
-                "the model function draws for other than its weights."
+        def give_up(error: Exception) -> None:
+            message = f"Ray's workers died {attempts} times on the same clients. {error}"
+            raise ConnectionError(message) from error
+
+        errands = (
+            pool.Errand(
+                ("run", phase, stored, part),
+                functools.partial(answers.__setitem__, number),
+                give_up,
+                attempts,
             )
+            for number, part in enumerate(parts)
+        )
+        self._pool.work(lambda: next(errands, None))
+        return answers
 
 
-@contextlib.contextmanager
-def started(
-    address: str, experiment: settings.Experiment, trainer: "Trainer", resources: "Resources"
-) -> Iterator[ClientWorkers]:
+def engine(
+    address: str,
+    written: settings.Experiment,
+    trainer: "Trainer",
+    resources: "Resources",
+    zeros: tuple[str, ...],
+) -> "Engine":
     """Starts the workers for a trainer that was built from this experiment."""
-    with cluster.connected(address, ClientWorker, experiment.threads or 1) as nodes:
-        yield ClientWorkers(nodes, experiment, trainer, resources)
+    from federated_opt.engines import ray
+
+    workers = resources.enter_context(pool.connected(address, ClientWorker, written.threads or 1))
+    count = min(workers.capacity, trainer.experiment.clients_per_round)
+    shipment = workers.ray.put(cluster.Shipment.of(resources, [trainer.experiment]))
+    check = functools.partial(_check_first_loss, trainer.first_loss())
+    workers.start(count, ("load", shipment, written, count, zeros), check)
+    return trainer.engine(functools.partial(ray.on_workers, _ClientWorkers(workers, count)), zeros)
+
+
+def _check_first_loss(expected: float, loss: float) -> None:
+    both_undefined = math.isnan(loss) and math.isnan(expected)
+    if not both_undefined and not math.isclose(loss, expected, rel_tol=_LOSS_TOLERANCE):
+        raise InputError(
+            f"The untrained model's loss is {loss:.6g} on a Ray worker, but {expected:.6g} "
+            "here. Install the same versions on every node, and seed any random numbers that "
+            "the model function draws for other than its weights."
+        )

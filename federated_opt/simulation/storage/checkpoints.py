@@ -1,4 +1,4 @@
-"""A run's whole progress in one NPZ file: named arrays, and a JSON record. No pickle."""
+"""A `RunState` in one NPZ file: named arrays, and a JSON record. No pickle."""
 
 import json
 import zipfile
@@ -13,9 +13,9 @@ import tensorflow as tf
 from federated_opt.core import structures
 from federated_opt.core.errors import InputError
 from federated_opt.migrations import formats, older_checkpoints
-from federated_opt.rounds.state import ByPart, ClientState, ServerState
-from federated_opt.simulation.judging.drops import Drops
-from federated_opt.simulation.progress import Best, Peak, Private, Progress
+from federated_opt.rounds.drops import Drops
+from federated_opt.rounds.run_state import Change, Peak, RunState, Snapshot
+from federated_opt.rounds.state import ByPart, ClientState, Hparams, ServerState
 from federated_opt.simulation.storage import files
 
 SIGNS_OF_DAMAGE = (
@@ -36,21 +36,22 @@ class Checkpoint(NamedTuple):
     arrays: dict[str, np.ndarray]
 
 
-def save(path: Path, progress: Progress, identity: Mapping[str, Any]) -> None:
+def save(path: Path, state: RunState, identity: Mapping[str, Any]) -> None:
     """Replaces the checkpoint. `identity` is what a resumed run has to match."""
-    clients = progress.clients.clients()
+    best = state.best
     record = {
         "format_version": formats.NEWEST,
         **identity,
-        "history": progress.history,
-        "divergence": progress.divergence,
-        "peak": progress.peak,
-        "drops": list(progress.drops.items()),
-        "clients_with_state": clients,
-        "best_round": progress.best and progress.best.round,
-        "best_clients": progress.best and progress.best.private.clients,
+        "history": state.history,
+        "changes": state.changes,
+        "divergence": state.divergence,
+        "peak": state.peak,
+        "drops": list(state.drops.items()),
+        "clients_with_state": sorted(state.clients.by_client),
+        "best_round": best and best.round,
+        "best_clients": best and sorted(best.clients.by_client),
     }
-    stored = _stored(progress.server, progress.clients.states_of(clients), progress.best)
+    stored = _stored(state, record)
     named = zip(structures.labels("state", stored), tf.nest.flatten(stored), strict=True)
     files.write_npz(
         path, {"record": np.frombuffer(json.dumps(record).encode(), np.uint8), **dict(named)}
@@ -70,55 +71,66 @@ def load(path: Path) -> Checkpoint:
     return Checkpoint(path, record, arrays)
 
 
-def restore(checkpoint: Checkpoint, fresh: Progress) -> Progress:
-    """Returns the stored progress, in the structures of a run that has not begun."""
-    path, record, arrays = checkpoint
-    clients = record["clients_with_state"]
-    best = None
+def restore(checkpoint: Checkpoint, first: RunState) -> RunState:
+    """Returns the stored state, in the structures of the run's first one."""
+    record, best = checkpoint.record, None
     if best_round := record.get("best_round"):
-        owners = record.get("best_clients") or []
-        private = Private(owners, fresh.clients.states_of(owners).private)
-        best = Best(best_round, fresh.server.weights, private)
-    template = _stored(fresh.server, fresh.clients.states_of(clients), best)
-    tensors = []
-    for name, like in zip(
-        structures.labels("state", template), tf.nest.flatten(template), strict=True
-    ):
-        # A process of TFF may start late, and its state may grow.
-        is_open = name.startswith("state['processes']")
-        array = arrays.get(name, like if is_open or 0 in like.shape else None)
-        if array is None or not (is_open or array.shape == like.shape):
-            raise _damaged(path)
-        tensor = tf.convert_to_tensor(array)
-        tensors.append(tensor if tensor.dtype == like.dtype else tf.cast(tensor, like.dtype))
-    stored = tf.nest.pack_sequence_as(template, tensors)
+        best = Snapshot(best_round, first.server.weights, first.clients.personal())
+    stored = _filled(_stored(first._replace(best=best), record), checkpoint)
     shared, held = ByPart(**stored["shared"]), stored["client_optimizer"]
-    server = ServerState(stored["weights"], stored["server"], shared, held, stored["processes"])
-    states = ClientState(stored["clients"], ByPart(**stored["memory"]), stored["private"])
-    rows = list(record["history"])
-    store = fresh.clients.with_states(clients, states)
+    memory, second = ByPart(**stored["memory"]), stored["second_optimizer"]
+    states = ClientState(stored["clients"], memory, second, stored["private"])
     if best is not None:
-        private = best.private._replace(arrays=tuple(map(np.asarray, stored["best_private"])))
-        best = Best(best.round, stored["best"], private)
-    peak = record["peak"] and Peak(*record["peak"])
-    drops = {client: Drops(*own) for client, own in record["drops"]}
-    return Progress(server, store, rows, len(rows), record["divergence"], best, peak, drops)
+        personal = ClientState(personal=stored["best_private"])
+        clients = best.clients.with_states(record.get("best_clients") or [], personal)
+        best = Snapshot(best.round, stored["best"], clients)
+    return RunState(
+        ServerState(stored["weights"], stored["server"], shared, held, stored["processes"]),
+        first.clients.with_states(record["clients_with_state"], states),
+        Hparams(**stored["hparams"]) if record["changes"] else first.hparams,
+        rows=list(record["history"]),
+        rounds=len(record["history"]),
+        changes=tuple(Change(*change) for change in record["changes"]),
+        divergence=record["divergence"],
+        best=best,
+        peak=record["peak"] and Peak(*record["peak"]),
+        drops={client: Drops(*own) for client, own in record["drops"]},
+    )
 
 
-def _stored(server: ServerState, clients: ClientState, best: Best | None) -> dict[str, Any]:
+def _stored(state: RunState, record: Mapping[str, Any]) -> dict[str, Any]:
     """The paths in this structure name the arrays, so they are part of the format."""
+    server, best = state.server, state.best
+    clients = state.clients.states_of(record["clients_with_state"])
+    in_best = best.clients.states_of(record.get("best_clients") or []) if best else ClientState()
     return {
         "weights": server.weights,
         "server": server.optimizer,
         "shared": server.shared._asdict(),
         "client_optimizer": server.client_optimizer,
         "processes": server.processes,
+        "hparams": state.hparams._asdict() if record["changes"] else (),
         "clients": clients.optimizer,
+        "second_optimizer": clients.second_optimizer,
         "memory": clients.memory._asdict(),
-        "private": clients.private,
+        "private": clients.personal,
         "best": best.weights if best else (),
-        "best_private": best.private.arrays if best else (),
+        "best_private": in_best.personal,
     }
+
+
+def _filled(template: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns the template with the checkpoint's arrays in the place of its own."""
+    tensors, names = [], structures.labels("state", template)
+    for name, like in zip(names, tf.nest.flatten(template), strict=True):
+        # A process of TFF may start late, and its state may grow.
+        is_open = name.startswith("state['processes']")
+        array = checkpoint.arrays.get(name, like if is_open or 0 in like.shape else None)
+        if array is None or not (is_open or array.shape == like.shape):
+            raise _damaged(checkpoint.path)
+        tensor = tf.convert_to_tensor(array)
+        tensors.append(tensor if tensor.dtype == like.dtype else tf.cast(tensor, like.dtype))
+    return tf.nest.pack_sequence_as(template, tensors)
 
 
 def _damaged(path: Path) -> InputError:

@@ -127,7 +127,8 @@ def claim(folder: Path, marker: str, outputs: Collection[str]) -> Iterator[None]
         lock.acquire(timeout=0)
     except filelock.Timeout as error:
         raise InputError(
-            f"Another process is using {folder}; wait for it, or choose another `--out`."
+            f"Another process is using {folder}, or a session that was not closed. Wait for it, "
+            "or choose another `--out`."
         ) from error
     try:
         present = [name for name in outputs if (folder / name).exists()]

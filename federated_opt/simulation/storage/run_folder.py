@@ -12,17 +12,17 @@ import numpy as np
 import tensorflow as tf
 
 import federated_opt
-from federated_opt.core.errors import log
 from federated_opt.data import row_keys
 from federated_opt.data.examples import FederatedData
 from federated_opt.experiment import experiment_file, moves, names, settings
 from federated_opt.experiment.code_record import CodeRecord
-from federated_opt.migrations import formats
-from federated_opt.simulation.progress import Progress, Row
+from federated_opt.migrations import formats, older_checkpoints
+from federated_opt.rounds.run_state import Row, RunState
 from federated_opt.simulation.storage import checkpoints, code_copies, files
 from federated_opt.tasks import personal_weights
 
 CHECKPOINT = "checkpoint.npz"
+CHANGES = "hparam_changes.csv"
 MODEL = "model.json"
 _OUTPUTS = (
     "experiment.toml",
@@ -31,13 +31,14 @@ _OUTPUTS = (
     "weights.npz",
     "data.json",
     "clients.csv",
+    CHANGES,
     MODEL,
     row_keys.IN_RUN_FOLDER,
     personal_weights.IN_RUN_FOLDER,
     code_copies.FOLDER,
 )
 # Fine-tuning comes after the last round, so a finished run can be given one, or another.
-_FREE_KEYS = (*settings.FREE_KEYS, *dict(settings.FineTune.keys()))
+_FREE_KEYS = (*settings.FREE_KEYS, "patience", *dict(settings.FineTune.keys()))
 # Unless `checkpoint_every` is set, training runs this many times as long as a checkpoint took.
 _TRAINING_PER_CHECKPOINT = 50
 _SHORTEST_PAUSE_SECONDS = 1.0
@@ -58,17 +59,16 @@ class Identity(NamedTuple):
     noise_multiplier: float | None
 
 
-def claim(folder: Path) -> contextlib.AbstractContextManager[None]:
-    """Locks a folder that is new, or holds a run."""
-    return files.claim(folder, CHECKPOINT, _OUTPUTS)
-
-
 class RunFolder(contextlib.ExitStack):
-    """Records a run in a claimed folder. Call `resume`, `begin`, `record` and then `finish`."""
+    """Locks a folder and records a run in it. Call `resume`, `begin`, `record` and `finish`.
+
+    Closing it saves the rounds since the last checkpoint.
+    """
 
     def __init__(self, folder: Path, identity: Identity, metrics: Sequence[str]) -> None:
         super().__init__()
-        self._folder, self._identity = folder, identity
+        self.path, self._identity = folder, identity
+        self._unsaved: RunState | None = None
         self._stored_identity: dict[str, Any] = {
             "experiment": identity.experiment.to_dict(),
             "data": identity.data.fingerprint(),
@@ -83,31 +83,30 @@ class RunFolder(contextlib.ExitStack):
         self._columns += ["bytes_up", "bytes_down"]
         if identity.experiment.cohort.varies_in_size:
             self._columns += ["clients", "absent_clients"]
+        self.enter_context(files.claim(folder, CHECKPOINT, _OUTPUTS))
+        self.callback(self._save_the_rest)
 
-    def resume(self, fresh: Progress, has_own_loss: bool) -> Progress:
-        """Returns the progress that the folder holds, if any, and refuses that of another run."""
-        if not (self._folder / CHECKPOINT).exists():
-            return fresh
-        checkpoint = checkpoints.load(self._folder / CHECKPOINT)
-        files.refuse_changes(self._folder, "run", self._changes(checkpoint.record))
-        progress = checkpoints.restore(checkpoint, fresh)
-        # An earlier release may have reported other metrics for this model.
-        earlier = (column for row in progress.rows for column in row)
-        self._columns = list(dict.fromkeys([*self._columns, *earlier]))
-        if checkpoint.record["format_version"] == 1 and has_own_loss:
-            log.warning(
-                "The rounds in %s were trained with the default loss, and further ones use the "
-                "model's own. For a run with that loss alone, choose another `--out`.",
-                self._folder,
-            )
-        return progress
+    @property
+    def has_result(self) -> bool:
+        """Whether the run in it has been finished."""
+        return (self.path / "result.json").exists()
 
-    def begin(self, progress: Progress, is_finished: bool) -> None:
-        """Brings every file up to this progress."""
-        folder, experiment = self._folder, self._identity.experiment
+    def resume(self, first: RunState, has_own_loss: bool) -> RunState:
+        """Returns the state that the folder holds, if any, and refuses that of another run."""
+        if not (self.path / CHECKPOINT).exists():
+            return first
+        checkpoint = checkpoints.load(self.path / CHECKPOINT)
+        files.refuse_changes(self.path, "run", self._differences(checkpoint.record))
+        if has_own_loss:
+            older_checkpoints.warn_of_default_loss(checkpoint.record, self.path)
+        return checkpoints.restore(checkpoint, first)
+
+    def begin(self, state: RunState, is_over: bool) -> None:
+        """Brings every file up to this state."""
+        folder, experiment = self.path, self._identity.experiment
         # The checkpoint comes first: it marks the folder as a run, and all else derives from it.
-        self.checkpoint(progress)
-        if not is_finished:
+        self.record_changes(state)
+        if not is_over:
             (folder / "result.json").unlink(missing_ok=True)
         code_copies.write(folder, self._identity.code)
         files.write_text(
@@ -115,53 +114,73 @@ class RunFolder(contextlib.ExitStack):
         )
         files.write_json(folder / "data.json", self._identity.data.summary())
         files.write_npz(folder / row_keys.IN_RUN_FOLDER, self._identity.data.row_keys()._asdict())
-        rows = [self._columns, *map(self._cells, progress.history)]
-        files.write_text(folder / "metrics.csv", files.csv_lines(rows))
+        self._write_metrics(state.history)
         self._board = self._open_board() if experiment.tensorboard else None
-        for row in progress.history:
+        for row in state.history:
             self._write_scalars(row)
 
-    def record(self, progress: Progress, is_finished: bool) -> None:
+    def record(self, state: RunState, is_over: bool) -> None:
         """Adds the latest round, and checkpoints if that is due."""
-        row = progress.rows[progress.rounds - 1]
-        with (self._folder / "metrics.csv").open("a", newline="") as file:
-            file.write(files.csv_lines([self._cells(row)]))
-        self._write_scalars(row)
+        self._unsaved = state
+        if state.row.keys() <= set(self._columns):
+            with (self.path / "metrics.csv").open("a", newline="") as file:
+                file.write(files.csv_lines([self._cells(state.row)]))
+        else:
+            self._write_metrics(state.history)
+        self._write_scalars(state.row)
         every = self._identity.experiment.checkpoint_every
-        due = row["round"] % every == 0 if every else time.perf_counter() >= self._next_checkpoint
-        if due or is_finished:
-            self.checkpoint(progress)
+        due = state.rounds % every == 0 if every else time.perf_counter() >= self._next_checkpoint
+        if due or is_over:
+            self._checkpoint(state)
 
-    def checkpoint(self, progress: Progress) -> None:
-        """Saves the progress now."""
-        start = time.perf_counter()
-        checkpoints.save(self._folder / CHECKPOINT, progress, self._stored_identity)
-        pause = _TRAINING_PER_CHECKPOINT * (time.perf_counter() - start)
-        self._next_checkpoint = time.perf_counter() + max(pause, _SHORTEST_PAUSE_SECONDS)
+    def record_changes(self, state: RunState) -> None:
+        """Checkpoints at once, since no resumed run could repeat a change of hyperparameters."""
+        self._checkpoint(state)
+        if changes := [change.to_dict() for change in state.changes]:
+            rows = [changes[0].keys(), *(change.values() for change in changes)]
+            files.write_text(self.path / CHANGES, files.csv_lines(rows))
 
     def finish(
         self,
         weights: list[np.ndarray],
-        private: personal_weights.PersonalWeights,
+        personal: personal_weights.PersonalWeights,
         model: dict[str, Any],
         clients: list[dict[str, Any]],
         result: dict[str, Any],
     ) -> None:
         """Writes the results, and last `result.json`, whose presence says the run is over."""
-        files.write_json(self._folder / MODEL, model)
+        files.write_json(self.path / MODEL, model)
         # NaN, the figure of a client with no test rows, is the one value that differs from itself.
         rows = [[cell if cell == cell else "" for cell in row.values()] for row in clients]
-        files.write_text(self._folder / "clients.csv", files.csv_lines([clients[0], *rows]))
+        files.write_text(self.path / "clients.csv", files.csv_lines([clients[0], *rows]))
         digits = max(3, len(str(len(weights))))
         named = {f"weight_{index:0{digits}}": weight for index, weight in enumerate(weights)}
-        files.write_npz(self._folder / "weights.npz", named)
-        if private.by_place:
-            files.write_npz(self._folder / personal_weights.IN_RUN_FOLDER, private.to_arrays())
+        files.write_npz(self.path / "weights.npz", named)
+        if personal.by_place:
+            files.write_npz(self.path / personal_weights.IN_RUN_FOLDER, personal.to_arrays())
             result = {**result, "has_private_weights": True}
         record = {"format_version": formats.NEWEST, **result, "versions": versions()}
-        files.write_json(self._folder / "result.json", record)
+        files.write_json(self.path / "result.json", record)
 
-    def _changes(self, record: dict[str, Any]) -> list[str]:
+    def _checkpoint(self, state: RunState) -> None:
+        start, self._unsaved = time.perf_counter(), state
+        checkpoints.save(self.path / CHECKPOINT, state, self._stored_identity)
+        pause = _TRAINING_PER_CHECKPOINT * (time.perf_counter() - start)
+        self._next_checkpoint = time.perf_counter() + max(pause, _SHORTEST_PAUSE_SECONDS)
+        self._unsaved = None
+
+    def _save_the_rest(self) -> None:
+        if self._unsaved is not None:
+            with contextlib.suppress(OSError):  # The last checkpoint still stands.
+                self._checkpoint(self._unsaved)
+
+    def _write_metrics(self, history: Sequence[Row]) -> None:
+        """Adds any column that the rows have brought, such as a logged value's."""
+        self._columns = list(dict.fromkeys([*self._columns, *(n for row in history for n in row)]))
+        rows = [self._columns, *map(self._cells, history)]
+        files.write_text(self.path / "metrics.csv", files.csv_lines(rows))
+
+    def _differences(self, record: dict[str, Any]) -> list[str]:
         """Describes how this run differs from the one in a checkpoint's record."""
         now = self._stored_identity
         moved = moves.find(record["experiment"], now["experiment"])
@@ -170,7 +189,7 @@ class RunFolder(contextlib.ExitStack):
         differences = experiment_file.changes(before, after, _FREE_KEYS)
         changes = list(differences.values())
         if not changes:
-            changes = code_copies.edits(self._folder, record.get("code"), self._identity.code)
+            changes = code_copies.edits(self.path, record.get("code"), self._identity.code)
             changes += [f"the {p} has changed" for p in ("data", "model") if record[p] != now[p]]
         if not changes and record.get("noise_multiplier") != now["noise_multiplier"]:
             changes.append(
@@ -184,7 +203,7 @@ class RunFolder(contextlib.ExitStack):
         return [row.get(column, "") for column in self._columns]
 
     def _open_board(self) -> Any:
-        folder = self._folder / "tensorboard"
+        folder = self.path / "tensorboard"
         for stale in folder.glob("events.out.tfevents.*.fedopt"):
             stale.unlink()  # They may run past the checkpoint; the history replaces them.
         writer = tf.summary.create_file_writer(

@@ -9,7 +9,7 @@ from typing import Any
 
 from federated_opt.core.errors import InputError, listing
 from federated_opt.core.protocol import Optimizer
-from federated_opt.experiment import builders, settings, user_code
+from federated_opt.experiment import resolve, settings, user_code
 from federated_opt.experiment.given import Given
 from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.execution.trial_runner import SweepError
@@ -56,7 +56,7 @@ class Pipeline:
     def __call__(
         self, experiment: settings.Experiment, outcome: Outcome
     ) -> Generator[None, None, None]:
-        experiment, method = builders.build(experiment, Given())
+        experiment, method = resolve.without_data(experiment, Given())
         if len(outcome.curves) == 1:
             outcome.experiment = pipelines.settings_of(experiment, str(self.sweep.pipeline))
         params = copy.deepcopy(experiment.params or {})

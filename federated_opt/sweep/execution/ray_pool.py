@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from federated_opt.simulation import process
-from federated_opt.simulation.remote import cluster
+from federated_opt.simulation.remote import cluster, pool
 from federated_opt.sweep.results.outcomes import Outcome
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Job(NamedTuple):
     training: Callable[["Resources"], "Training"]
 
 
-class TrialWorker(cluster.Worker):
+class TrialWorker(pool.Worker):
     """The Ray actor."""
 
     def load(self, job: "Job") -> None:
@@ -45,49 +45,23 @@ class TrialWorker(cluster.Worker):
 
 def run(address: str, queue: "TrialQueue", job: Job, cores: int) -> None:
     """Runs the queue's trials, one per `cores` cores of the cluster at a time."""
-    with cluster.connected(address, TrialWorker, cores) as nodes:
-        payload = nodes.ray.put(job)
-        # Each call in flight, with its actor, its trial if it has one, and the deaths so far.
-        calls: dict[Any, tuple[Any, Outcome | None, int]] = {}
 
-        def launch(trial: Outcome | None, deaths: int) -> None:
-            actor = nodes.start_worker()
-            calls[actor.load.remote(payload)] = actor, trial, deaths
+    def next_errand() -> pool.Errand | None:
+        if (trial := queue.ask()) is None:
+            return None
 
-        for _ in range(min(nodes.capacity, queue.most_at_once)):
-            launch(None, 0)
-        idle: list[Any] = []
-        while calls:
-            call = nodes.first_finished(calls)
-            actor, trial, deaths = calls.pop(call)
-            try:
-                answer = nodes.answer(call, actor)
-            except cluster.WorkerDiedError as error:
-                if trial is not None and idle and deaths + 1 < cluster.ATTEMPTS:
-                    actor = idle.pop()  # A new one might find no free core.
-                    calls[actor.start.remote(trial)] = actor, trial, deaths + 1
-                    continue
-                if deaths + 1 < cluster.ATTEMPTS:
-                    launch(trial, deaths + 1)
-                    continue
-                if trial is None:
-                    raise cluster.cannot_start(error) from error
-                answer, actor = trial, None
-                trial.status, trial.reason = "failed", f"its worker died {cluster.ATTEMPTS} times"
+        def reply(answer: Any) -> pool.Call | None:
             if isinstance(answer, Outcome):
                 queue.finish(answer)
-                trial = None
-            if actor is None:
-                launch(None, 0)
-            elif trial is None:
-                idle.append(actor)
-            elif answer is None:  # This actor has just taken the place of one that died.
-                calls[actor.start.remote(trial)] = actor, trial, deaths
-            else:
-                reason = queue.should_prune(trial.name, answer)
-                calls[actor.advance.remote(reason)] = actor, trial, deaths
-            while idle and (trial := queue.ask()):
-                actor = idle.pop()
-                calls[actor.start.remote(trial)] = actor, trial, 0
-            if idle and not any(trial for _, trial, _ in calls.values()):
-                break  # No trial is left or running, so actors that are still starting are spare.
+                return None
+            return "advance", queue.should_prune(trial.name, answer)
+
+        def give_up(error: Exception) -> None:
+            trial.status, trial.reason = "failed", f"its worker died {pool.ATTEMPTS} times"
+            queue.finish(trial)
+
+        return pool.Errand(("start", trial), reply, give_up)
+
+    with pool.connected(address, TrialWorker, cores) as workers:
+        workers.start(min(workers.capacity, queue.most_at_once), ("load", workers.ray.put(job)))
+        workers.work(next_errand)

@@ -2,18 +2,20 @@
 
 import contextlib
 import dataclasses
-import math
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from federated_opt.simulation import progress_bars
+from federated_opt.core import progress_bars
+from federated_opt.engines import choose
+from federated_opt.rounds import steering
 from federated_opt.simulation.remote import cluster
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.trainer import Trainer
 from federated_opt.sweep.execution import batched_pool, confirmation, local_pool, ray_pool
 from federated_opt.sweep.execution.search import Search
+from federated_opt.sweep.execution.simulated import Simulation
 from federated_opt.sweep.execution.trial_runner import Training, TrialQueue
 from federated_opt.sweep.planning.plan import Plan
 from federated_opt.sweep.results.outcomes import Outcome
@@ -81,8 +83,9 @@ class Stages:
                     self.on_trial(sweep_folder.trial_rows([outcome], self.plan.keys)[0])
 
             queue.on_finish = show
-            if self.ray is None and self._is_batched():
-                batched_pool.run(queue, self.training(self.resources))
+            training = self.training(self.resources)
+            if self.ray is None and isinstance(training, Simulation) and self._is_batched():
+                batched_pool.run(queue, training)
             elif self.ray is None:
                 local_pool.run(queue, self.resources, self.training, self.plan.can_run_side_by_side)
             elif queue.most_at_once:
@@ -97,7 +100,8 @@ class Stages:
         if not self.plan.has_many_independent_trials or not self.search.most_at_once:
             return False
         try:
-            trainer = Trainer(self.plan.probes()[0], self.resources, cohorts_a_call=math.inf)
-            return trainer.engine().is_batched
+            trainer = Trainer(self.plan.probes()[0], self.resources)
+            zeros = steering.always_zero(trainer.spec.method, trainer.first)
+            return trainer.engine(choose.for_many_runs, zeros).is_batched
         except Exception:  # Its trial will fail with that error, and the others go on.
             return False

@@ -2,15 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Generator, Iterator
+from typing import NamedTuple, Protocol, TypeAlias
 
 from federated_opt.core.errors import InputError
 from federated_opt.experiment import settings, user_code
 from federated_opt.sweep.results.outcomes import Outcome
-
-if TYPE_CHECKING:
-    from federated_opt.engines.base import PendingRound
 
 
 class SweepError(InputError):
@@ -23,7 +20,7 @@ class Observation(NamedTuple):
     curve: list[list[float]]
 
 
-Answer: TypeAlias = "Observation | PendingRound | Outcome"
+Answer: TypeAlias = Observation | Outcome
 
 
 class TrialQueue(Protocol):
@@ -58,11 +55,8 @@ class Training(Protocol):
 
     def __call__(
         self, experiment: settings.Experiment, outcome: Outcome
-    ) -> Generator["PendingRound | None", None, None]:
-        """Pauses after each round, and adds to the outcome's last curve, its rounds and scores.
-
-        Before a round it may offer that round, to be run together with those of other trials.
-        """
+    ) -> Generator[None, None, None]:
+        """Pauses after each round, and adds to the outcome's last curve, its rounds and scores."""
 
 
 class TrialRunner:
@@ -72,50 +66,60 @@ class TrialRunner:
         interrupted: Set from another thread to raise `KeyboardInterrupt` before the next round.
     """
 
-    def __init__(self, training: Training, seeds: int, offers_rounds: bool = False) -> None:
-        """With `offers_rounds`, it also pauses at each round that the training offers."""
-        self._training, self._seeds, self._offers_rounds = training, seeds, offers_rounds
-        self.interrupted = False
+    def __init__(self, training: Training, seeds: int) -> None:
+        self._training, self._seeds, self.interrupted = training, seeds, False
 
     def start(self, trial: Outcome) -> Answer:
         """Runs a trial, given its name, point and experiment, up to the first pause."""
-        self._outcome = Outcome(trial.name, trial.point, trial.experiment, rounds=0)
+        self._outcome = unstarted(trial)
         self._steps = self._train(self._outcome)
         return self.advance(reason_to_stop=None)
 
     def advance(self, reason_to_stop: str | None) -> Answer:
         """Runs on to the next pause or to the end, unless told to stop."""
-        outcome = self._outcome
-        try:
-            with user_code.exit_is_failure():
-                if reason_to_stop is None:
-                    return next(self._steps, outcome)
-                self._steps.close()
-                outcome.status, outcome.reason = "pruned", reason_to_stop
-        except (ConnectionError, MemoryError, SweepError):
-            raise  # This is no fault of the trial's, so it stays open, to be resumed.
-        except Exception as error:
-            outcome.status = "failed"
-            outcome.reason = " ".join(f"{type(error).__name__}: {error}".split())[:500]
+        with failing(outcome := self._outcome):
+            if reason_to_stop is None:
+                return next(self._steps, outcome)
+            self._steps.close()
+            outcome.status, outcome.reason = "pruned", reason_to_stop
         return outcome
 
-    def _train(self, outcome: Outcome) -> Generator[Answer, None, None]:
-        tables = {name: table for name, table in outcome.experiment.items() if name != "sweep"}
-        first = settings.Experiment.parse(tables)
-        for repeat in range(self._seeds):
-            experiment = dataclasses.replace(first, seed=(first.seed + repeat) % 2**31)
-            curve: list[list[float]] = []
-            outcome.curves.append(curve)
+    def _train(self, outcome: Outcome) -> Generator[Observation, None, None]:
+        for experiment in seeds_of(outcome, self._seeds):
             with contextlib.closing(self._training(experiment, outcome)) as rounds:
-                number = 0
-                for pending in rounds:
+                for number, _ in enumerate(rounds, 1):
                     if self.interrupted:
                         raise KeyboardInterrupt
-                    if pending is not None:
-                        yield from [pending] if self._offers_rounds else []
-                        continue
-                    number += 1
-                    if repeat == 0 and curve and curve[-1][0] == number < experiment.rounds:
+                    curve, is_first_seed = outcome.curves[-1], len(outcome.curves) == 1
+                    is_running = outcome.status == "completed" and not outcome.scores
+                    is_evaluated = curve and curve[-1][0] == number < experiment.rounds
+                    if is_first_seed and is_running and is_evaluated:
                         yield Observation(list(curve))
-            if outcome.status != "completed":
-                return
+
+
+def unstarted(trial: Outcome) -> Outcome:
+    """Returns the outcome to which a trial's training adds."""
+    return Outcome(trial.name, trial.point, trial.experiment, rounds=0)
+
+
+def seeds_of(outcome: Outcome, count: int) -> Iterator[settings.Experiment]:
+    """Yields a trial's experiment for each seed, and opens its curve, until one goes wrong."""
+    tables = {name: table for name, table in outcome.experiment.items() if name != "sweep"}
+    first = settings.Experiment.parse(tables)
+    for repeat in range(count):
+        if outcome.status == "completed":
+            outcome.curves.append([])
+            yield dataclasses.replace(first, seed=(first.seed + repeat) % 2**31)
+
+
+@contextlib.contextmanager
+def failing(outcome: Outcome) -> Iterator[None]:
+    """Has an error fail this trial, and not the sweep."""
+    try:
+        with user_code.exit_is_failure():
+            yield
+    except (ConnectionError, MemoryError, SweepError):
+        raise  # This is no fault of the trial's, so it stays open, to be resumed.
+    except Exception as error:
+        outcome.status = "failed"
+        outcome.reason = " ".join(f"{type(error).__name__}: {error}".split())[:500]

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from federated_opt.algorithms import FedAvg
 from federated_opt.core.errors import InputError
 from federated_opt.experiment import experiment_file, settings
-from federated_opt.experiment.builders import Method
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.planning.dimensions import Sweep
 
@@ -26,15 +24,6 @@ def check_keys(tables: Mapping[str, Any], sweep: Sweep) -> None:
                 f"The pipeline does its own training, so `{key}` would have no effect. Remove it, "
                 f"or call it `params.{name or table}` and read it from `trial.params`."
             )
-
-
-def check_method(method: Method) -> None:
-    """Refuses an algorithm that was named as the server's optimizer."""
-    if type(method.algorithm) is not FedAvg:
-        raise InputError(
-            f"{method.algorithm.name} is more than an optimizer, so a pipeline cannot be handed "
-            "it. Give it to `fo.learning.build_process` inside the pipeline."
-        )
 
 
 def settings_of(experiment: settings.Experiment, pipeline: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from federated_opt.core.errors import InputError, log
-from federated_opt.experiment import experiment_file, metric_names, user_code
+from federated_opt.experiment import experiment_file, metric_names, resolve, user_code
 from federated_opt.experiment.given import Given
 from federated_opt.experiment.settings import VALIDATION_FRACTION_IN_SWEEPS, Experiment
 from federated_opt.simulation import trainer
@@ -203,10 +203,15 @@ def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
 def is_valid(tables: Mapping[str, Any], given: Given) -> bool:
     """Returns whether an experiment's settings are in their ranges."""
     try:
-        trainer.prepare(Experiment.parse(tables), given)
+        _resolved(tables, given)
     except InputError:
         return False
     return True
+
+
+def _resolved(tables: Mapping[str, Any], given: Given) -> Experiment:
+    trainer.check_installed(written := Experiment.parse(tables))
+    return resolve.without_data(written, given)[0]
 
 
 def _sampler(sweep: Sweep, is_a_grid: bool) -> str:
@@ -225,9 +230,9 @@ def _sampler(sweep: Sweep, is_a_grid: bool) -> str:
 
 
 def _check(tables: Mapping[str, Any], sweep: Sweep, given: Given) -> None:
-    checked, method = trainer.prepare(Experiment.parse(tables), given)
+    checked = _resolved(tables, given)
     if sweep.pipeline is not None:
-        return pipelines.check_method(method)
+        return
     if checked.fine_tune.steps is not None and sweep.score_window > 1:
         raise InputError("A trial is scored once, after [fine_tune]; remove `sweep.score_window`.")
     if not given.has_validation(checked.data):
@@ -239,7 +244,7 @@ def _check(tables: Mapping[str, Any], sweep: Sweep, given: Given) -> None:
 
 def _with_defaults(candidate: Candidate, given: Given) -> Candidate:
     try:
-        resolved, _ = trainer.prepare(Experiment.parse(candidate.base), given)
+        resolved = _resolved(candidate.base, given)
     except InputError:  # A keyword may be required, and given in the space only.
         return candidate
     values = dict(experiment_file.flatten(resolved.to_dict()))

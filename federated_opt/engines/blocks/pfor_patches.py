@@ -1,34 +1,48 @@
-"""Makes a vectorized sum round the same for a member, wherever it stands in its block.
+"""Replaces private parts of `tf.vectorized_map` while a block is traced.
 
-Eigen adds along a middle axis in an order that depends on the result's place in memory. Along the
-last axis it does not, so the axes to add along are moved there.
+A client's sums must round the same wherever it stands in its block. Eigen adds along a middle axis
+in an order that depends on the result's place in memory, so we move such axes to the end.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 import tensorflow as tf
-from tensorflow.python.ops.parallel_for.pfor import _pfor_converter_registry, wrap
+from tensorflow.python.ops.parallel_for.pfor import _pfor_converter_registry, _PforInput, wrap
+
+_usual_broadcast = _PforInput.expanddim_inputs_for_broadcast
 
 
 @contextlib.contextmanager
-def in_a_fixed_order() -> Iterator[None]:
-    """Replaces the forms that `tf.vectorized_map` gives to sums, and adds one that it lacks."""
+def applied() -> Iterator[None]:
+    """Puts TensorFlow's own parts back afterwards."""
     registry = _pfor_converter_registry
-    usual = dict(registry)
-    registry.update(
-        Sum=functools.partial(_reduction, tf.reduce_sum, usual["Sum"]),
-        Mean=functools.partial(_reduction, tf.reduce_mean, usual["Mean"]),
-        BiasAddGrad=_bias_gradient,
-        L2Loss=_half_sum_of_squares,
-    )
-    try:
+    sums = {
+        "Sum": functools.partial(_reduction, tf.reduce_sum, registry["Sum"]),
+        "Mean": functools.partial(_reduction, tf.reduce_mean, registry["Mean"]),
+        "BiasAddGrad": _bias_gradient,
+        "L2Loss": _half_sum_of_squares,
+    }
+    with (
+        patch.dict(registry, sums),
+        patch.object(_PforInput, "expanddim_inputs_for_broadcast", _broadcast),
+    ):
+        registry.pop("TopKV2", None)  # In current TensorFlow it fails if clients differ in `k`.
         yield
-    finally:
-        del registry["L2Loss"]
-        registry.update(usual)
+
+
+def _broadcast(call: Any) -> None:
+    """Lines up operands while tracing. TensorFlow 2.14 adds ten operations for each instead."""
+    if any(operand.t.shape.rank is None for operand in call.inputs):
+        _usual_broadcast(call)
+        return
+    own_ranks = [operand.t.shape.rank - operand.is_stacked for operand in call.inputs]
+    for index, rank in enumerate(own_ranks):
+        for _ in range(max(own_ranks) - rank if call.inputs[index].is_stacked else 0):
+            call.inputs[index] = wrap(tf.expand_dims(call.inputs[index].t, 1), True)
 
 
 def _reduction(reduce: Callable[..., tf.Tensor], usual: Callable[[Any], Any], call: Any) -> Any:

@@ -11,12 +11,22 @@ from federated_opt.core.layers import Split
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.rounds.client_optimizer import ClientOptimizer
+from federated_opt.rounds.definition import Round
 
 
-def for_clients(
-    clients: ClientOptimizer, steps: np.ndarray | None = None, rounds: int = 1
+def of(
+    definition: Round, steps: np.ndarray | None = None, rounds: int | None = None
 ) -> Iterator[str]:
-    """Yields warnings about clients that each take so many steps a round, if that is known."""
+    """Yields warnings, given each client's steps in a round and the rounds, if they are known."""
+    yield from _for_clients(definition.client.optimizer, steps, rounds or 1)
+    if isinstance(server := definition.method.server, RuleOptimizer):
+        yield from _wrong_role(server, "server")
+        idle, cause = _slow_start(server)
+        if rounds and rounds <= idle:
+            yield f"{cause}, and the server takes one step a round. Raise `rounds`."
+
+
+def _for_clients(clients: ClientOptimizer, steps: np.ndarray | None, rounds: int) -> Iterator[str]:
     if not isinstance(optimizer := clients.optimizer, RuleOptimizer):
         return
     yield from _wrong_role(optimizer, "client")
@@ -52,15 +62,6 @@ def for_fine_tuning(optimizer: Optimizer, steps: int | None) -> Iterator[str]:
         idle, cause = _slow_start(optimizer)
         if steps <= idle:
             yield f"{cause}, and fine-tuning starts anew. Raise `fine_tune.steps`."
-
-
-def for_server(server: Optimizer, rounds: int | None = None) -> Iterator[str]:
-    """Yields warnings about the server of a run of so many rounds, if that is known."""
-    if isinstance(server, RuleOptimizer):
-        yield from _wrong_role(server, "server")
-        idle, cause = _slow_start(server)
-        if rounds and rounds <= idle:
-            yield f"{cause}, and the server takes one step a round. Raise `rounds`."
 
 
 def _wrong_role(optimizer: RuleOptimizer, role: str) -> Iterator[str]:

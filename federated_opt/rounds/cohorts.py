@@ -1,0 +1,131 @@
+"""Draws a round's clients and the order of their examples. Every engine trains on this."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from federated_opt.core import seeds
+from federated_opt.core.errors import InputError
+
+# Takes the round from 1, the number of all clients, `clients_per_round` and a generator.
+Sampler: TypeAlias = Callable[[int, int, int, np.random.Generator], Iterable[int]]
+
+
+def fixed(round: int, clients: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """Returns `size` different clients."""
+    return rng.choice(clients, size, replace=False)
+
+
+def poisson(round: int, clients: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """Has each client take part by itself, which makes their number binomial."""
+    return fixed(round, clients, rng.binomial(clients, size / clients), rng)
+
+
+SAMPLERS: dict[str, Sampler] = {"fixed": fixed, "poisson": poisson}
+
+
+class Assignment(NamedTuple):
+    """What one client trains on in one round.
+
+    Attributes:
+        client: The client's index.
+        order: Row numbers in the order of training, for whole epochs end to end.
+        span: As in `ClientData`.
+        seed: Seeds dropout and other random layers.
+    """
+
+    client: int
+    order: np.ndarray
+    span: tuple[int, int, int]
+    seed: int
+
+
+class Draw(NamedTuple):
+    """The clients that train in a round, and the number that were chosen but never report."""
+
+    assignments: list[Assignment]
+    absent: int
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalSteps:
+    """How a client goes through its examples. The fields are keys of `[client]`."""
+
+    batch_size: int
+    epochs: int = 1
+    steps: int | None = None
+    shuffle: bool = True
+
+    def count(self, examples: int | np.ndarray) -> int | np.ndarray:
+        """Returns the steps in a round of a client with so many examples."""
+        return self.steps or self.epochs * -(-examples // self.batch_size)
+
+    def plan(
+        self, rows: np.ndarray, rng: np.random.Generator, rounds_done: int = 0, done: float = 1.0
+    ) -> tuple[np.ndarray, tuple[int, int, int]]:
+        """Returns the `order` and the `span` of a client that gets this fraction `done`."""
+        per_epoch, steps = math.ceil(len(rows) / self.batch_size), int(self.count(len(rows)))
+        # In a fixed order, a client with few steps would otherwise never reach its later rows.
+        first = 0 if self.shuffle else rounds_done * steps % per_epoch
+        order = rows[None].repeat(math.ceil((first + steps) / per_epoch), axis=0)
+        order = rng.permuted(order, axis=1) if self.shuffle else order
+        if done < 1:
+            steps = 1 + int(done * (steps - 1))
+
+        def position(batches: int) -> int:
+            return batches // per_epoch * len(rows) + batches % per_epoch * self.batch_size
+
+        return order.reshape(-1), (len(rows), position(first), position(first + steps))
+
+
+@dataclasses.dataclass(frozen=True)
+class Cohorts:
+    """How a run draws its cohorts. A draw depends on the seed and the round alone."""
+
+    seed: int
+    clients: int
+    size: int
+    local: LocalSteps
+    sampler: Sampler = fixed
+    drop_rate: float = 0.0
+    straggler_rate: float = 0.0
+
+    def draw(self, rows_of: Callable[[int], np.ndarray], rounds_done: int) -> Draw:
+        """Returns the next round's cohort, given a function from a client to its rows."""
+
+        def generator(stream: seeds.Stream) -> np.random.Generator:
+            return seeds.generator(self.seed, stream, rounds_done)
+
+        clients = self._sample(rounds_done + 1, generator(seeds.Stream.COHORT))
+        size = len(clients)
+        fractions = np.ones(size)
+        if self.straggler_rate:
+            is_slow, part = generator(seeds.Stream.STRAGGLERS).random((2, size))
+            fractions = np.where(is_slow < self.straggler_rate, part, 1)
+
+        rng, jobs = generator(seeds.Stream.BATCHES), []
+        for client, seed, done in zip(
+            clients, rng.integers(2**62, size=size).tolist(), fractions.tolist(), strict=True
+        ):
+            order, span = self.local.plan(rows_of(client), rng, rounds_done, done)
+            jobs.append(Assignment(client, order, span, seed))
+        if self.drop_rate:
+            # They are left out last, so that the others train as they would have.
+            reports = generator(seeds.Stream.DROPOUTS).random(size) >= self.drop_rate
+            jobs = [job for job, does_report in zip(jobs, reports, strict=True) if does_report]
+        return Draw(jobs, size - len(jobs))
+
+    def _sample(self, number: int, rng: np.random.Generator) -> list[int]:
+        found = self.sampler(number, self.clients, self.size, rng)
+        chosen = np.array(list(found) if isinstance(found, Iterable) else None)
+        if chosen.ndim == 1 and (chosen.dtype.kind in "iu" or not chosen.size):
+            valid = np.unique(chosen[(chosen >= 0) & (chosen < self.clients)])
+            if len(valid) == len(chosen):
+                return valid.tolist()
+        raise InputError(
+            f"`cohort.sampling` must return different whole numbers from 0 to {self.clients - 1}, "
+            f"but in round {number} it gave {found!r:.80}."
+        )

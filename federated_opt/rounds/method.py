@@ -1,0 +1,113 @@
+"""What trains: two optimizers, an algorithm and an aggregator."""
+
+import dataclasses
+import json
+from collections.abc import Hashable
+
+import tensorflow as tf
+
+from federated_opt.aggregators import Aggregator, Mean
+from federated_opt.algorithms import Algorithm, FedAvg, Setup
+from federated_opt.algorithms.base import defines
+from federated_opt.core import config, curves, declarations, hparams
+from federated_opt.core.errors import InputError
+from federated_opt.core.protocol import Optimizer
+from federated_opt.core.round_part import RoundPart
+from federated_opt.core.rule import OptimizerPart
+from federated_opt.core.rule_optimizer import RuleOptimizer
+from federated_opt.rounds.client_optimizer import first_hparams
+from federated_opt.rounds.state import Hparams
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """The first four fields are called after their tables in an experiment.
+
+    Attributes:
+        schedule_by_round: Whether the client optimizer's schedules count rounds, and not steps.
+        keep_state: Whether each client keeps its optimizer's state between its rounds.
+    """
+
+    client: Optimizer
+    server: Optimizer
+    algorithm: Algorithm = dataclasses.field(default_factory=FedAvg)
+    aggregator: Aggregator = dataclasses.field(default_factory=Mean)
+    schedule_by_round: bool = False
+    keep_state: bool = False
+
+    @property
+    def has_server(self) -> bool:
+        """Whether anything is sent. A baseline trains without a server."""
+        return self.algorithm.baseline is None
+
+    def check(self) -> None:
+        """Refuses a combination that would compute the wrong thing, or void an epsilon."""
+        algorithm, aggregator = self.algorithm, self.aggregator
+        if self.schedule_by_round and not isinstance(self.client, RuleOptimizer):
+            raise InputError('schedule_by = "round" needs a client optimizer of federated_opt.')
+        if algorithm.weighting not in (None, aggregator.weighting):
+            raise InputError(
+                f'{algorithm.name} is defined with the weighting "{algorithm.weighting}"; remove '
+                "the aggregator's `weighting`."
+            )
+        remembers = any(defines(algorithm, n) for n in ("memory", "private", "personal_gradient"))
+        if aggregator.is_private and (self.keep_state or remembers):
+            keeper = "`client.keep_state`" if self.keep_state else algorithm.name
+            raise InputError(
+                f"The accounting of {aggregator.name} holds for clients that keep nothing "
+                f"between rounds, so it cannot go with {keeper}. Do without it, or choose another "
+                "aggregator."
+            )
+        algorithm.check_setup(
+            Setup(self.client, self.server, aggregator, self.keep_state, not self.schedule_by_round)
+        )
+
+    def first_hparams(self) -> Hparams:
+        """Returns the hyperparameters that it was built with."""
+        client = tf.nest.map_structure(tf.convert_to_tensor, first_hparams(self.client))
+        return Hparams(client, _levels(self.algorithm), _levels(self.aggregator))
+
+    def graph_key(self, role: str, is_float64: bool) -> Hashable:
+        """Returns a key that is equal for methods whose "client" or "server" can share a graph.
+
+        Hyperparameters are a graph's inputs, so they are no part of it.
+        """
+        key = _part_key(self.algorithm), _part_key(self.aggregator)
+        client = _optimizer_key(self.client, is_float64), self.schedule_by_round, self.keep_state
+        if role == "client":
+            return key, client
+        server_holds_state = defines(self.algorithm, "client_optimizer_gradient")
+        return key, _optimizer_key(self.server, is_float64), server_holds_state and client
+
+
+def check_built(role: str, optimizer: object) -> None:
+    """Refuses a builder, or anything else, in the place of an optimizer."""
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(f"`{role}_optimizer` must be built already, as by `build_adamw(1e-3)`.")
+
+
+def _levels(part: RoundPart) -> dict[str, hparams.Value]:
+    by_name = curves.curves_of(part)
+    return {name: hparams.store(curve.valid, curve.level) for name, curve in by_name.items()}
+
+
+def _part_key(part: RoundPart) -> Hashable:
+    return type(part), repr(declarations.options_only(part)), tuple(curves.curves_of(part))
+
+
+def _optimizer_key(optimizer: Optimizer, is_float64: bool) -> Hashable:
+    if not isinstance(optimizer, RuleOptimizer):
+        return optimizer
+    try:
+        optimizer.get_config()
+    except InputError:  # It holds a function, which cannot be compared with another.
+        return optimizer
+
+    def key_of(part: OptimizerPart) -> Hashable:
+        table = config.split_fields(part)[0]
+        # Float64 maths reads the builder's own digits, which a graph then holds.
+        for name in () if is_float64 else table.keys() & part.declarations().keys():
+            table[name] = {**table[name], "value": None} if isinstance(table[name], dict) else None
+        return type(part), json.dumps(table, sort_keys=True)
+
+    return tuple(map(key_of, optimizer.parts))

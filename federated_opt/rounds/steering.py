@@ -1,0 +1,148 @@
+"""Reads and changes a run's hyperparameters between its rounds."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from federated_opt.core import curves, hparams, validation
+from federated_opt.core.declarations import Declared
+from federated_opt.core.errors import InputError, check_names, errors_in
+from federated_opt.core.protocol import Optimizer
+from federated_opt.core.round_part import Nest, RoundPart
+from federated_opt.core.rule_optimizer import RuleOptimizer
+from federated_opt.rounds.client_optimizer import zeros_of
+from federated_opt.rounds.definition import Round
+from federated_opt.rounds.graphs import trace
+from federated_opt.rounds.method import Method
+from federated_opt.rounds.run_state import Change, RunState
+from federated_opt.rounds.state import Hparams
+
+Tables: TypeAlias = dict[str, dict[str, float]]
+_Declared = TypeVar("_Declared", bound=Declared)
+
+
+def get_hparams(method: Method, state: RunState) -> Tables:
+    """Returns the hyperparameters in force, as plain numbers."""
+    server = method.server.get_hparams(state.server.optimizer) if method.has_server else {}
+    own = state.hparams
+    tables = {"client": own.client, "server": server, **own._asdict()}
+    return {table: {n: _plain(v) for n, v in values.items()} for table, values in tables.items()}
+
+
+def set_hparams(definition: Round, state: RunState, asked: Mapping[str, Any]) -> RunState:
+    """Returns the state with these hyperparameters, if all of them are valid."""
+    method, server = definition.method, state.server
+    new = _differences(get_hparams(method, state), asked)
+    with errors_in("client"):
+        client = method.client.initialize(())
+        client = _set_in(method.client, client, {**state.hparams.client, **new["client"]})
+    with errors_in("server"):
+        server = server._replace(optimizer=_set_in(method.server, server.optimizer, new["server"]))
+    levels = Hparams(
+        method.client.get_hparams(client),
+        _levels("algorithm", method.algorithm, state.hparams.algorithm, new),
+        _levels("aggregator", method.aggregator, state.hparams.aggregator, new),
+    )
+    if (clients := definition.client.optimizer).is_held_by_server:
+        held = clients.with_hparams(server.client_optimizer, levels.client)
+        server = server._replace(client_optimizer=held)
+
+    added = [Change(state.rounds, table, n, v) for table in new for n, v in new[table].items()]
+    changes = (*state.changes, *added)
+    changed = _as_if_built_with(method, changes)
+    changed.check()
+    if new["aggregator"]:
+        changed.aggregator.check_cohort(definition.federation.clients_per_round or 1)
+    return state._replace(server=server, hparams=levels, changes=changes)
+
+
+def always_zero(method: Method, state: RunState) -> tuple[str, ...]:
+    """Returns which of momentum and the like the clients have never had on."""
+    touched = {change.name for change in state.changes if change.table == "client"}
+    return tuple(name for name in zeros_of(method.client) if name not in touched)
+
+
+def following_variables(method: Method) -> list[str]:
+    """Returns the hyperparameters that read a `tf.Variable`, and so change without a record."""
+    found, step = [], tf.TensorSpec([], tf.float64)
+    for table in ("client", "server", "algorithm", "aggregator"):
+        built = getattr(method, table)
+        for part in built.parts if isinstance(built, RuleOptimizer) else [built]:
+            own = curves.curves_of(part) if isinstance(part, Declared) else {}
+            for name, curve in own.items():
+                if curve.factor and trace(curve.factor, step).variables:
+                    found.append(f"{table}.{name}")
+    return found
+
+
+def _differences(current: Tables, asked: Mapping[str, Any]) -> Tables:
+    """Checks names and kinds, and returns the numbers that differ from those in force."""
+    if not isinstance(asked, Mapping):
+        raise InputError('Give hyperparameters by table, as in {"server": {"learning_rate": 0.1}}.')
+    check_names("table of hyperparameters", asked, current)
+    new: Tables = {table: {} for table in current}
+    for table, values in asked.items():
+        values = validation.check(table, values, dict)
+        if values and not current[table]:
+            raise InputError(f"In this run, [{table}] has no hyperparameter; leave it out.")
+        check_names(f"hyperparameter in [{table}]", values, current[table])
+        for name, value in values.items():
+            old = current[table][name]
+            number = validation.check(f"{table}.{name}", value, type(old), validation.FINITE)
+            if number != old:
+                new[table][name] = number
+    return new
+
+
+def _set_in(optimizer: Optimizer, state: Nest, values: Mapping[str, Any]) -> Nest:
+    """Returns an optimizer's state with these values, and with the dtypes that it had."""
+    current = optimizer.get_hparams(state)
+    for name, value in values.items():
+        # Another library's optimizer declares no ranges, but a change of sign is never meant.
+        if not isinstance(optimizer, RuleOptimizer) and current[name] >= 0:
+            hparams.NONNEGATIVE.check(name, value)
+    changed = optimizer.set_hparams(state, type(current)(current, **values))
+    return tf.nest.map_structure(
+        lambda new, old: tf.convert_to_tensor(new, tf.convert_to_tensor(old).dtype), changed, state
+    )
+
+
+def _levels(table: str, part: RoundPart, old: Mapping[str, Any], new: Tables) -> dict[str, Any]:
+    levels, by_name = dict(old), curves.curves_of(part)
+    for name, value in new[table].items():
+        if name in part.fixed_hparams:
+            raise InputError(f"{part.name} needs one `{name}` for a whole run; start another.")
+        valid = by_name[name].valid
+        levels[name] = hparams.store(valid, valid.check(f"{table}.{name}", value))
+    return levels
+
+
+def _as_if_built_with(method: Method, changes: Sequence[Change]) -> Method:
+    """Returns a method that is only for checking the combination of these values."""
+
+    def rebuilt(table: str, part: _Declared) -> _Declared:
+        numbers = [name for name in part.declarations() if not callable(getattr(part, name))]
+        values = {c.name: c.value for c in changes if c.table == table and c.name in numbers}
+        return dataclasses.replace(part, **values) if values else part
+
+    def optimizer(role: str, built: Optimizer) -> Optimizer:
+        if type(built) is not RuleOptimizer:
+            return built
+        return RuleOptimizer(rebuilt(role, built.rule), [rebuilt(role, w) for w in built.wrappers])
+
+    return dataclasses.replace(
+        method,
+        client=optimizer("client", method.client),
+        server=optimizer("server", method.server),
+        algorithm=rebuilt("algorithm", method.algorithm),
+        aggregator=rebuilt("aggregator", method.aggregator),
+    )
+
+
+def _plain(value: Any) -> float:
+    array = np.asarray(value)
+    # Through `str`, a float32 0.1 stays 0.1.
+    return float(str(array)) if array.dtype.kind == "f" else array.item()

@@ -1,0 +1,143 @@
+"""Scores the weights that a run keeps, and hands them over."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from federated_opt.core.errors import log
+from federated_opt.experiment import metric_names
+from federated_opt.rounds.run_state import RunState, Snapshot
+from federated_opt.simulation.personal import personal
+from federated_opt.simulation.scoring.evaluator import Figures, ScoredWeights
+from federated_opt.simulation.storage.run_folder import RunFolder
+from federated_opt.simulation.trained import model_record
+from federated_opt.simulation.trainer import Trainer
+from federated_opt.tasks import model_call
+from federated_opt.tasks.personal_weights import PersonalWeights
+
+
+@dataclasses.dataclass(frozen=True)
+class RunResult:
+    """What a run ended with.
+
+    Attributes:
+        status: "completed" or "diverged".
+        rounds: The number of rounds run.
+        metrics: The figures of `weights`, such as `test_loss` and `test_accuracy`.
+        reason: Why the run counts as diverged, if it does.
+        history: The rows of `metrics.csv`.
+        weights: The last weights or the best, in the model's order, ready for `model.set_weights`.
+        folder: The run folder, if there is one.
+        weights_round: The round that `weights` are from.
+        baseline: The test figures of the trivial predictor: the majority class, or the mean.
+        clients: The rows of `clients.csv`: each client's examples and test figures.
+        privacy: Under `dp`, what the weights have cost: `epsilon`, `delta`, `sampling`,
+            `accountant` and `noise_multiplier`. After `model.weights`, also the `earlier` runs
+            that epsilon includes. If it is `None`, also the `reason`.
+        stopped_early: Whether `patience` ended it before its last round.
+        hparam_changes: What `set_hparams` changed: `after_round`, `hparam` and `value`.
+    """
+
+    status: str
+    rounds: int
+    metrics: dict[str, float]
+    reason: str | None
+    history: list[dict[str, Any]] = dataclasses.field(repr=False)
+    weights: list[np.ndarray] = dataclasses.field(repr=False)
+    folder: Path | None
+    weights_round: int = 0
+    baseline: dict[str, float] = dataclasses.field(default_factory=dict)
+    clients: list[dict[str, Any]] = dataclasses.field(default_factory=list, repr=False)
+    privacy: dict[str, Any] | None = None
+    stopped_early: bool = False
+    hparam_changes: list[dict[str, Any]] = dataclasses.field(default_factory=list, repr=False)
+    _personal: PersonalWeights = dataclasses.field(default=PersonalWeights([], {}), repr=False)
+
+    def history_frame(self) -> pd.DataFrame:
+        """Returns `history` as a DataFrame."""
+        return pd.DataFrame(self.history)
+
+    def weights_of(self, client: str | int) -> list[np.ndarray]:
+        """Returns the weights of a client, by its name, if the algorithm left each with its own."""
+        return self._personal.of(client, self.weights)
+
+
+class Ending(NamedTuple):
+    """The weights that a run keeps, with their figures.
+
+    Attributes:
+        tuned: Under `[fine_tune]`, each client's weights after it. Its figures are `fine_tuned_*`.
+        divergence: As in the state, unless fine-tuning has blown up.
+    """
+
+    kept: Snapshot
+    figures: Figures
+    tuned: ScoredWeights | None
+    divergence: str | None
+
+
+def ending_of(trainer: Trainer, state: RunState) -> Ending:
+    """Scores a run that is over."""
+    judge, held_out = trainer.judge, trainer.data.held_out
+    kept, reason = judge.kept(state), state.divergence
+    row = state.rows[kept.round - 1]
+    if not all(f"{name}_loss" in row for name in held_out):
+        row = judge.figures_of(kept, *held_out)
+    figures = metric_names.held_out(row)
+    if trainer.fine_tuning is None or reason:
+        return Ending(kept, figures, None, reason)
+    final = personal.weights_of(kept, trainer.definition.client.sharing)
+    tuned = trainer.fine_tuning.of(final, state, trainer.data, trainer.inputs.tensors)
+    with model_call.failing_on_data():
+        later = judge.figures(tuned, "validation")
+        reason = judge.watch.blow_up(tuned, later)
+        later.update(judge.figures(tuned, "test"))
+    figures.update({metric_names.FINE_TUNED + name: value for name, value in later.items()})
+    return Ending(kept, figures, tuned, reason and f"after [fine_tune], {reason}")
+
+
+def hand_over(trainer: Trainer, state: RunState, folder: RunFolder | None) -> RunResult:
+    """Returns the result of a run that is over, and writes it to any folder."""
+    kept, metrics, tuned, reason = ending_of(trainer, state)
+    evaluator, sharing = trainer.evaluator, trainer.definition.client.sharing
+    clients = evaluator.by_client(personal.weights_of(kept, sharing))
+    for row, later in zip(clients, evaluator.by_client(tuned) if tuned else [], strict=False):
+        names = [f"test_{name}" for name in evaluator.names]
+        row.update({metric_names.FINE_TUNED + name: later[name] for name in names})
+    if not reason and all(math.isnan(row["train_loss"]) for row in state.history):
+        log.warning(
+            "No client reported in any round, so nothing was learned. Raise `rounds` or "
+            "`clients_per_round`, or lower `cohort.drop_rate`."
+        )
+    result: dict[str, Any] = {
+        "status": "diverged" if reason else "completed",
+        "rounds": state.rounds,
+        "metrics": metrics,
+        "reason": reason,
+        "weights_round": kept.round,
+        "baseline": metric_names.of_set("test", evaluator.trivial_figures),
+    }
+    optional = {
+        "privacy": trainer.ledger.after(state.rounds),
+        "stopped_early": not reason and state.rounds < trainer.experiment.rounds,
+        "hparam_changes": [change.to_dict() for change in state.changes],
+    }
+    result.update({name: value for name, value in optional.items() if value})
+    task = trainer.tasks.task
+    weights = task.for_set_weights(kept.weights)
+    own = personal.handed_over(kept, sharing, task, trainer.data)
+    if folder is not None:
+        described = model_record.describe(task, trainer.experiment, trainer.data)
+        folder.finish(weights, own, described, clients, result)
+    return RunResult(
+        **result,
+        history=list(map(dict, state.history)),
+        weights=weights,
+        folder=None if folder is None else folder.path,
+        clients=clients,
+        _personal=own,
+    )
