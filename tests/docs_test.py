@@ -178,6 +178,32 @@ def test_pipeline_example_tunes_stock_tff(tff, monkeypatch, capsys, tmp_path):
     assert all(float(row["score"]) > 0.3 for row in read_csv(tmp_path / "trials.csv"))
 
 
+def printed_by(name, capsys, *arguments):
+    runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](*arguments)
+    return capsys.readouterr().out
+
+
+def test_cuts_on_a_plateau_help(capsys, tmp_path):
+    printed = printed_by("plateau", capsys, tmp_path)
+    with_cuts, constant = map(float, re.findall(r"test loss (\S+)", printed))
+    assert with_cuts < constant
+    assert read_csv(tmp_path / "hparam_changes.csv")[0]["value"] == "0.15"
+
+
+def test_population_finds_better_rates(capsys):
+    winner, untuned = map(float, re.findall(r"accuracy (\S+)", printed_by("population", capsys)))
+    assert winner > 0.85 > untuned
+
+
+def test_attack_breaks_the_mean_alone(capsys):
+    lines = re.findall(r"(\w+): (\w+), accuracy ([\d.]+)", printed_by("attack", capsys))
+    assert [(name, status, float(accuracy) > 0.85) for name, status, accuracy in lines] == [
+        ("mean", "diverged", False),
+        ("median", "completed", True),
+        ("krum", "completed", True),
+    ]
+
+
 def test_benchmark_contender_serves_a_round():
     command = [sys.executable, ROOT / "simulations/benchmarks/contenders.py", "--model=linear"]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)

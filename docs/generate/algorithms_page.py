@@ -53,7 +53,7 @@ protection, or the run is refused before it trains, on every engine and in `fo.l
 
 - `mean`, `quantize` and `top_k` protect nothing, and all is averaged. So it is with TFF's
   `MeanFactory`, `UnweightedMeanFactory` and `SumFactory`.
-- Under `median` and `trimmed_mean`, all but the update is combined by its median in each
+- Under `median`, `trimmed_mean` and `krum`, all but the update is combined by its median in each
   coordinate.
 - Under `clip`, and a TFF factory such as `robust_aggregator()`, it is too, since a norm that suits
   the update would distort the rest. That needs cohorts of 3. If fewer clients report, zeros take

@@ -21,8 +21,8 @@ def upgraded(record: dict[str, Any], arrays: _Arrays) -> tuple[dict[str, Any], _
         arrays = _with_process_of_update(arrays)
         record = {**record, "peak": _peak(record["history"]), "drops": []}
     if record["format_version"] < 4:
-        arrays = older_methods.in_checkpoint(record["experiment"], arrays)
-        record = {**record, "changes": []}
+        missing = older_methods.missing_arrays(record["experiment"])
+        record = {**record, "changes": [], "missing_arrays": missing}
     return older_settings.upgraded(record), arrays
 
 

@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 _IDLE_KEYWORDS = {"momentum": 0.0, "nesterov": False, "weight_decay": 0.0}
 
 
 def in_file(tables: Mapping[str, Any]) -> dict[str, Any]:
     """Returns an experiment that names the algorithm in its own table."""
-    if not _names_it(tables) or tables.get("algorithm"):
+    if not _names_it(tables) or tables.get("algorithm", {}) not in ({}, {"name": "fedavg"}):
         return dict(tables)
     server = {**tables["server"], "optimizer": "sgdm"}
     keywords = {"epsilon": server.pop("epsilon")} if "epsilon" in server else {}
@@ -25,12 +23,10 @@ def in_record(tables: Mapping[str, Any]) -> dict[str, Any]:
     return upgraded
 
 
-def in_checkpoint(tables: Mapping[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    """Adds what SGD has in its state, and never uses without momentum or decay."""
-    if not _names_it(tables):
-        return arrays
-    idle = {f"state['server']['{name}']": np.float32(0) for name in ("momentum", "weight_decay")}
-    return {**idle, **arrays}
+def missing_arrays(tables: Mapping[str, Any]) -> list[str]:
+    """Returns how the names begin of what SGD has in its state, and never uses without momentum."""
+    idle = ("momentum", "weight_decay", "accumulator") if _names_it(tables) else ()
+    return [f"state['server']['{name}']" for name in idle]
 
 
 def _names_it(tables: Mapping[str, Any]) -> bool:

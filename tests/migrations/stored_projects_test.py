@@ -92,6 +92,14 @@ def test_states_of_algorithms_and_aggregators_resume(methods, name):
     assert_close(resumed.weights, run().weights, 1e-5)
 
 
+def test_fedexp_as_a_server_optimizer_continues_as_the_algorithm(tmp_path):
+    project = shutil.copytree(ROOT / "tests/stored/server-rule-3", tmp_path / "project")
+    for out in (project / "run", None):
+        result = fo.simulation.run(project / "experiment.toml", overrides={"rounds": 4}, out=out)
+        assert_close(result.weights[0], np.load(project / "continued.npz")["run"], 1e-5)
+    assert '[algorithm]\nname = "fedexp"' in (project / "run/experiment.toml").read_text()
+
+
 def test_personal_model_predicts_what_it_did(methods):
     predicted = fo.simulation.load(methods / "runs/fedper", client="a").predict(
         methods / "table.csv"

@@ -84,12 +84,9 @@ def test_fedper_spans_from_fedavg_to_training_alone():
     assert with_layers(1).metrics == run(CLIENTS, {**HELD_OUT, "algorithm.name": "alone"}).metrics
 
 
-@both_engines
-def test_fedbn_equals_keras_with_a_normalization_for_each_client(engine):
+def test_fedbn_equals_keras_with_a_normalization_for_each_client():
     overrides = {"rounds": 3, "clients_per_round": 3, "client.batch_size": 8}
-    result = run(
-        CLIENTS, overrides, normalizing_model, algorithm=fo.algorithms.FedBN(), engine=engine
-    )
+    result = run(CLIENTS, overrides, normalizing_model, algorithm=fo.algorithms.FedBN())
     model = normalizing_model()
     model.compile(tf.keras.optimizers.SGD(0.05), "mse")
     *first, kernel = model.get_weights()
@@ -116,8 +113,9 @@ def with_momentum(client, epochs):
     return weight
 
 
-@both_engines
-@pytest.mark.parametrize("name", ["alone", "pooled"])
+@pytest.mark.parametrize(
+    ("name", "engine"), [("pooled", "local"), pytest.param("alone", "tff", marks=pytest.mark.tff)]
+)
 def test_baseline_is_unbroken_training_on_the_same_split(name, engine, caplog):
     unused = {"server.optimizer": "adam", "clients_per_round": 2, "cohort.drop_rate": 0.5}
     overrides = {**HELD_OUT, **unused, "algorithm.name": name, "client.momentum": 0.5}

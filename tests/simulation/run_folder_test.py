@@ -9,7 +9,6 @@ import pytest
 import tensorflow as tf
 
 import federated_opt as fo
-from federated_opt.simulation.storage import run_folder
 from tests import problems
 from tests.helpers import ROOT, assert_close, assert_identical, read_csv, read_weights, snapshot
 
@@ -133,7 +132,8 @@ def test_changed_data_or_model_is_refused(tmp_path):
 
 
 def test_folder_in_use_or_with_foreign_files_is_refused(folder, tmp_path):
-    with run_folder.claim(folder), pytest.raises(fo.InputError, match="Another process"):
+    in_use = fo.simulation.start(TABLES, out=folder)
+    with in_use, pytest.raises(fo.InputError, match="Another process"):
         run(folder)
     (tmp_path / "experiment.toml").write_text("# mine")
     with pytest.raises(fo.InputError, match=r"holds experiment.toml"):

@@ -11,7 +11,7 @@ import tensorflow as tf
 import federated_opt as fo
 from tests import numpy_rounds
 from tests.helpers import assert_close, assert_identical, read_csv
-from tests.problems import both_engines, gradient, regression_clients, run, start
+from tests.problems import both_engines, gradient, linear_model, regression_clients, run, start
 
 CLIENTS = regression_clients([4, 6, 10])
 SIZES = [4, 6, 10]
@@ -184,8 +184,15 @@ def test_changes_are_recorded_and_outlast_a_kill_and_a_continuation(tmp_path, ca
     assert resumed.hparam_changes == changes
     assert json.loads((killed / "result.json").read_text())["hparam_changes"] == changes
     assert [row["value"] for row in read_csv(killed / "hparam_changes.csv")] == ["0.5", "0.1"]
-    with pytest.raises(fo.InputError, match="pass `data=`"):
-        fo.simulation.run(killed / "experiment.toml")
+    fo.simulation.start(killed / "experiment.toml", data=CLIENTS, model=linear_model).close()
+    assert "only the first settings" in caplog.text
+
+
+def test_run_that_is_cut_short_by_fewer_rounds_is_judged(tmp_path):
+    small = [(x, y / 1000) for x, y in CLIENTS]
+    stepped(start(small, {"rounds": 50, "client.learning_rate": 1e-3}, out=tmp_path), 2).close()
+    result = run(small, {"rounds": 2, "client.learning_rate": 1e-3}, out=tmp_path)
+    assert result.status == "diverged" and "far above the trivial" in result.reason
 
 
 def test_variable_in_a_rate_is_warned_of_beside_a_folder(tmp_path, caplog):

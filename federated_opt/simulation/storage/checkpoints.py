@@ -122,10 +122,12 @@ def _stored(state: RunState, record: Mapping[str, Any]) -> dict[str, Any]:
 def _filled(template: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the template with the checkpoint's arrays in the place of its own."""
     tensors, names = [], structures.labels("state", template)
+    missing = tuple(checkpoint.record.get("missing_arrays", ()))  # A migration may list some.
     for name, like in zip(names, tf.nest.flatten(template), strict=True):
         # A process of TFF may start late, and its state may grow.
         is_open = name.startswith("state['processes']")
-        array = checkpoint.arrays.get(name, like if is_open or 0 in like.shape else None)
+        may_lack = is_open or 0 in like.shape or name.startswith(missing)
+        array = checkpoint.arrays.get(name, like if may_lack else None)
         if array is None or not (is_open or array.shape == like.shape):
             raise _damaged(checkpoint.path)
         tensor = tf.convert_to_tensor(array)
