@@ -32,9 +32,11 @@ def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
     if name == "__all__" or not name.startswith("_"):
-        api = importlib.import_module(f"{__name__}._api")
-        if name == "__all__" or name in api.__all__:
-            return getattr(api, name)
+        api = vars(importlib.import_module(f"{__name__}._api"))
+        if name == "__all__":
+            return sorted(public for public in api if not public.startswith("_"))
+        if name in api:
+            return api[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -11,10 +11,13 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
+from typing_extensions import dataclass_transform
 
 from federated_opt.core import config, hparams
 from federated_opt.core.curves import Schedule
 from federated_opt.core.errors import InputError
+from federated_opt.core.hparams import COUNT, FRACTION, NONNEGATIVE, REQUIRED
+from federated_opt.core.validation import option
 
 __all__ = [
     "Constant",
@@ -34,65 +37,59 @@ _STEPS = hparams.Range(integer=True)
 CYCLE_LENGTH = hparams.Range(low=10, integer=True)
 
 
-def _registered(schedule: type[_S]) -> type[_S]:
-    config.SCHEDULES[schedule.name] = schedule
+@dataclass_transform(frozen_default=True)
+def _schedule(schedule: type[_S]) -> type[_S]:
+    """Makes a schedule a frozen dataclass that configs can name."""
+    config.SCHEDULES[schedule.name] = dataclasses.dataclass(frozen=True)(schedule)
     return schedule
 
 
-def _check(schedule: Schedule, **ranges: hparams.Range) -> None:
-    vars(schedule).update(config.checked_options(schedule))
-    for name, valid in {"value": hparams.NONNEGATIVE, **ranges}.items():
-        object.__setattr__(schedule, name, valid.check(name, getattr(schedule, name)))
+@dataclasses.dataclass(frozen=True)
+class _FromValue(Schedule):
+    """A schedule that is given its highest value, and checks each field against its range."""
+
+    value: float = option(REQUIRED, NONNEGATIVE)
+
+    def __post_init__(self) -> None:
+        vars(self).update(config.checked_options(self))
+        for field in dataclasses.fields(self):
+            if valid := field.metadata.get("valid"):
+                vars(self)[field.name] = valid.check(field.name, getattr(self, field.name))
 
 
 def _periods(step: tf.Tensor, decay_steps: int, staircase: bool) -> tf.Tensor:
     return tf.floor(step / decay_steps) if staircase else step / decay_steps
 
 
-@_registered
-@dataclasses.dataclass(frozen=True)
-class Constant(Schedule):
+@_schedule
+class Constant(_FromValue):
     """Always `value`."""
 
     name = "constant"
-    value: float
-
-    def __post_init__(self) -> None:
-        _check(self)
 
     def factor(self, step: tf.Tensor) -> tf.Tensor:
         return tf.ones_like(step)
 
 
-@_registered
-@dataclasses.dataclass(frozen=True)
-class Warmup(Schedule):
+@_schedule
+class Warmup(_FromValue):
     """Rises in equal steps to `value`, then holds: `value * min(1, (n + 1) / warmup_steps)`."""
 
     name = "warmup"
-    value: float
-    warmup_steps: int
-
-    def __post_init__(self) -> None:
-        _check(self, warmup_steps=hparams.COUNT)
+    warmup_steps: int = option(REQUIRED, COUNT)
 
     def factor(self, step: tf.Tensor) -> tf.Tensor:
         return tf.minimum((step + 1) / self.warmup_steps, 1)
 
 
-@_registered
-@dataclasses.dataclass(frozen=True)
-class Cosine(Schedule):
+@_schedule
+class Cosine(_FromValue):
     """After a warm-up as in `Warmup`, half a cosine down to `alpha * value` in `decay_steps`."""
 
     name = "cosine"
-    value: float
-    decay_steps: int
-    alpha: float = 0.0
-    warmup_steps: int = 0
-
-    def __post_init__(self) -> None:
-        _check(self, decay_steps=hparams.COUNT, alpha=hparams.FRACTION, warmup_steps=_STEPS)
+    decay_steps: int = option(REQUIRED, COUNT)
+    alpha: float = option(0.0, FRACTION)
+    warmup_steps: int = option(0, _STEPS)
 
     def factor(self, step: tf.Tensor) -> tf.Tensor:
         progress = tf.clip_by_value((step - self.warmup_steps) / self.decay_steps, 0, 1)
@@ -100,45 +97,34 @@ class Cosine(Schedule):
         return decayed * tf.minimum((step + 1) / max(self.warmup_steps, 1), 1)
 
 
-@_registered
-@dataclasses.dataclass(frozen=True)
-class Exponential(Schedule):
+@_schedule
+class Exponential(_FromValue):
     """`value * decay_rate ** (n / decay_steps)`. With `staircase` the quotient is rounded down."""
 
     name = "exponential"
-    value: float
-    decay_rate: float
-    decay_steps: int = 1
+    decay_rate: float = option(REQUIRED, FRACTION)
+    decay_steps: int = option(1, COUNT)
     staircase: bool = False
-
-    def __post_init__(self) -> None:
-        _check(self, decay_rate=hparams.FRACTION, decay_steps=hparams.COUNT)
 
     def factor(self, step: tf.Tensor) -> tf.Tensor:
         periods = _periods(step, self.decay_steps, self.staircase)
         return tf.pow(hparams.as_float64(self.decay_rate), periods)
 
 
-@_registered
-@dataclasses.dataclass(frozen=True)
-class InverseTime(Schedule):
+@_schedule
+class InverseTime(_FromValue):
     """`value / (1 + decay_rate * n / decay_steps)`. With `staircase`, as in `Exponential`."""
 
     name = "inverse_time"
-    value: float
-    decay_rate: float
-    decay_steps: int = 1
+    decay_rate: float = option(REQUIRED, NONNEGATIVE)
+    decay_steps: int = option(1, COUNT)
     staircase: bool = False
-
-    def __post_init__(self) -> None:
-        _check(self, decay_rate=hparams.NONNEGATIVE, decay_steps=hparams.COUNT)
 
     def factor(self, step: tf.Tensor) -> tf.Tensor:
         return 1 / (1 + self.decay_rate * _periods(step, self.decay_steps, self.staircase))
 
 
-@_registered
-@dataclasses.dataclass(frozen=True)
+@_schedule
 class Piecewise(Schedule):
     """`values[0]` at first, and `values[i + 1]` once `boundaries[i]` steps have been taken."""
 
@@ -148,7 +134,7 @@ class Piecewise(Schedule):
 
     def __post_init__(self) -> None:
         boundaries = tuple(_STEPS.check("boundaries", b) for b in tf.nest.flatten(self.boundaries))
-        values = tuple(hparams.NONNEGATIVE.check("values", v) for v in tf.nest.flatten(self.values))
+        values = tuple(NONNEGATIVE.check("values", v) for v in tf.nest.flatten(self.values))
         if len(values) != len(boundaries) + 1:
             raise InputError(f"`values` needs {len(boundaries) + 1} entries, found {list(values)}.")
         if any(first >= second for first, second in itertools.pairwise(boundaries)):
@@ -174,27 +160,21 @@ def one_cycle_factors(step: tf.Tensor, cycle_length: Any) -> tuple[tf.Tensor, tf
     return (0.1 + 0.9 * height) * tail, 1 - height * (0.1 / 0.95)
 
 
-@_registered
-@dataclasses.dataclass(frozen=True)
-class OneCycle(Schedule):
+@_schedule
+class OneCycle(_FromValue):
     """Up from a tenth of `value` for 10% of the cycle, level for 40%, back down for 50%.
 
     Past the cycle it decays exponentially, by a factor of about e per cycle length.
     """
 
     name = "one_cycle"
-    value: float
-    cycle_length: int
-
-    def __post_init__(self) -> None:
-        _check(self, cycle_length=CYCLE_LENGTH)
+    cycle_length: int = option(REQUIRED, CYCLE_LENGTH)
 
     def factor(self, step: tf.Tensor) -> tf.Tensor:
         return one_cycle_factors(step, self.cycle_length)[0]
 
 
-@_registered
-@dataclasses.dataclass(frozen=True)
+@_schedule
 class OneCycleMomentum(OneCycle):
     """The mirror of `OneCycle`: with a `value` of 0.95, down to 0.85 while the rate is highest."""
 

@@ -1,13 +1,12 @@
 """Joins small tensors, whose cost is the count of operations, so one call updates many."""
 
 import collections
-import dataclasses
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
-SMALL = 4096  # Elements. Up to here, copying a tensor is cheaper than a call of its own.
+SMALL = 4096  # Up to this many elements, copying a tensor is cheaper than a call of its own.
 _FEWEST_STACKED = 4
 _FEWEST_CHAINED = 12
 
@@ -22,8 +21,7 @@ class Leaf(NamedTuple):
     slots: Slots
 
 
-@dataclasses.dataclass(frozen=True)
-class Batch:
+class Bundle(NamedTuple):
     """Leaves joined into one: alone, stacked along a new first axis, or flattened end to end."""
 
     kind: Literal["single", "stacked", "chained"]
@@ -31,7 +29,7 @@ class Batch:
     leaf: Leaf
 
     def split(self, tensor: tf.Tensor) -> dict[int, tf.Tensor]:
-        """Returns each member's part of a tensor that is laid out like `leaf.weight`."""
+        """Returns each leaf's part of a tensor that is laid out like `leaf.weight`."""
         if self.kind == "chained":
             flat = tf.split(tensor, [shape.num_elements() for shape in self.shapes.values()])
             parts = map(_reshape, flat, self.shapes.values())
@@ -40,7 +38,7 @@ class Batch:
         return dict(zip(self.shapes, parts, strict=True))
 
 
-def join(leaves: Mapping[int, Leaf], elementwise: bool, joinable: bool) -> list[Batch]:
+def join(leaves: Mapping[int, Leaf], elementwise: bool, joinable: bool) -> list[Bundle]:
     """Stacks small leaves of one shape and, for elementwise maths, chains the other small ones."""
     small = collections.defaultdict(list)
     for index, leaf in leaves.items():
@@ -50,19 +48,19 @@ def join(leaves: Mapping[int, Leaf], elementwise: bool, joinable: bool) -> list[
     loose = [index for group in small.values() if len(group) < _FEWEST_STACKED for index in group]
     chain = loose if elementwise and len(loose) >= _FEWEST_CHAINED else []
 
-    def batch(kind: Literal["single", "stacked", "chained"], indices: list[int]) -> Batch:
+    def bundle(kind: Literal["single", "stacked", "chained"], indices: list[int]) -> Bundle:
         combine = {
             "single": lambda tensor: tensor,
             "stacked": lambda *tensors: tf.stack(tensors),
             "chained": lambda *tensors: tf.concat([_flat(tensor) for tensor in tensors], 0),
         }[kind]
         leaf = tf.nest.map_structure(combine, *[leaves[index] for index in indices])
-        return Batch(kind, {index: leaves[index].weight.shape for index in indices}, leaf)
+        return Bundle(kind, {index: leaves[index].weight.shape for index in indices}, leaf)
 
     joined = set(chain).union(*stacks)
-    batches = [batch("single", [index]) for index in leaves if index not in joined]
-    batches += [batch("stacked", indices) for indices in stacks]
-    return [*batches, batch("chained", chain)] if chain else batches
+    bundles = [bundle("single", [index]) for index in leaves if index not in joined]
+    bundles += [bundle("stacked", indices) for indices in stacks]
+    return [*bundles, bundle("chained", chain)] if chain else bundles
 
 
 def _flat(tensor: tf.Tensor) -> tf.Tensor:

@@ -17,22 +17,25 @@ _T = TypeVar("_T")
 SCHEDULES: dict[str, type[Schedule]] = {}
 
 
-def describe(item: Any) -> dict[str, Any]:
+def describe(item: object) -> dict[str, Any]:
     """Returns the fields of a declared object or a schedule, leaving out those that are `None`."""
-    names = inspect.signature(type(item)).parameters
-    return {n: plain(n, getattr(item, n)) for n in names if getattr(item, n) is not None}
+    return {name: plain(name, value) for name, value in _given_fields(item).items()}
 
 
-def split_fields(item: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def split_fields(item: object) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the fields that JSON can hold, as `describe` does, and then the others."""
     plain_values, others = {}, {}
-    for name in inspect.signature(type(item)).parameters:
-        if (value := getattr(item, name)) is not None:
-            try:
-                plain_values[name] = plain(name, value)
-            except InputError:
-                others[name] = value
+    for name, value in _given_fields(item).items():
+        try:
+            plain_values[name] = plain(name, value)
+        except InputError:
+            others[name] = value
     return plain_values, others
+
+
+def _given_fields(item: object) -> dict[str, object]:
+    names = inspect.signature(type(item)).parameters
+    return {name: getattr(item, name) for name in names if getattr(item, name) is not None}
 
 
 def plain(name: str, value: Any) -> Any:
@@ -75,7 +78,7 @@ def revive(name: str, value: Any) -> Any:
 
 
 def checked_options(item: Any) -> dict[str, Any]:
-    """Returns the options whose defaults show their type, and refuses `amsgrad="false"`."""
+    """Checks each option against the type of its default, so `amsgrad="false"` is refused."""
     return {
         field.name: validation.check_field(
             field.name, getattr(item, field.name), type(field.default), field

@@ -1,6 +1,7 @@
 """Splits whatever is given for a hyperparameter into a level and a shape over time."""
 
 import abc
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -85,12 +86,10 @@ def _function_of_step(function: Callable[..., Any]) -> Callable[[tf.Tensor], tf.
 
 def _first_value(evaluate: Callable[[tf.Tensor], tf.Tensor]) -> Any:
     """Returns the value at step 0, or `None` if it depends on a tensor of the enclosing graph."""
-    if not tf.executing_eagerly():
-        evaluate(tf.zeros((), tf.float64))  # Lets a fault of the function itself raise.
-        # The level must be the same wherever the optimizer is built, so leave the graph.
-        with tf.__internal__.eager_context.eager_mode():
-            try:
-                return tf.get_static_value(evaluate(tf.zeros((), tf.float64)))
-            except (TypeError, RuntimeError):
-                return None
-    return evaluate(tf.zeros((), tf.float64)).numpy()
+    first = evaluate(tf.zeros((), tf.float64))  # A fault in the function itself raises here.
+    if tf.executing_eagerly():
+        return first.numpy()
+    # The level must be the same wherever the optimizer is built, so leave the graph.
+    with tf.__internal__.eager_context.eager_mode(), contextlib.suppress(TypeError, RuntimeError):
+        return tf.get_static_value(evaluate(tf.zeros((), tf.float64)))
+    return None

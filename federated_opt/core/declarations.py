@@ -58,7 +58,7 @@ def mask_fields(declared: Declared) -> list[str]:
 
 
 def options_only(declared: _Declared) -> _Declared:
-    """Returns a copy without hyperparameters and masks, which equals others of the same maths."""
+    """Returns a copy without hyperparameters and masks. Copies with the same maths are equal."""
     return bind(declared, dict.fromkeys([*declared.declarations(), *mask_fields(declared)]))
 
 

@@ -1,7 +1,7 @@
 """Masks choose tensors by shape or position, since TFF drops variable names."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,7 +10,7 @@ import tensorflow as tf
 from federated_opt.core.errors import InputError, check_names
 
 # "matrices", "vectors", booleans in the structure of the weights, or a function of a TensorSpec.
-Mask: TypeAlias = Any
+Mask: TypeAlias = str | Sequence[object] | Mapping[Any, object] | Callable[[tf.TensorSpec], bool]
 
 _NAMED: dict[str, Callable[[tf.TensorSpec], bool]] = {
     "matrices": lambda spec: spec.shape.rank >= 2,
@@ -40,12 +40,12 @@ def check(name: str, mask: Mask) -> Mask:
 
 def select(name: str, mask: Mask, weights: Sequence[tf.Tensor | tf.TensorSpec]) -> list[bool]:
     """Returns, for each of the flat `weights`, whether the checked mask `name` chooses it."""
-    if isinstance(mask, tuple):
-        if len(mask) != len(weights):
-            raise InputError(
-                f"`{name}` has {len(mask)} entries but there are {len(weights)} weight tensors. "
-                "Give one boolean per trainable tensor. Inside a partition, only that side's count."
-            )
-        return list(mask)
     chooses = _NAMED[mask] if isinstance(mask, str) else mask
-    return [bool(chooses(tf.TensorSpec(w.shape, w.dtype))) for w in weights]
+    if callable(chooses):
+        return [bool(chooses(tf.TensorSpec(w.shape, w.dtype))) for w in weights]
+    if len(chooses) != len(weights):
+        raise InputError(
+            f"`{name}` has {len(chooses)} entries but there are {len(weights)} weight tensors. "
+            "Give one boolean per trainable tensor. Inside a partition, only that side's count."
+        )
+    return list(map(bool, chooses))

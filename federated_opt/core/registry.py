@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from federated_opt.core import config as configs
-from federated_opt.core import overrides, wrapper_config, wrapper_order
+from federated_opt.core import overrides, validation, wrapper_order
 from federated_opt.core.declarations import is_built_in
-from federated_opt.core.errors import InputError, errors_in, unknown_name
+from federated_opt.core.errors import InputError, errors_in, listing, unknown_name
 from federated_opt.core.layers import Split
 from federated_opt.core.round_part import RoundPart
 from federated_opt.core.rule import RULES, Rule, overrides_method
@@ -73,13 +73,11 @@ def register(declared: Any) -> Any:
 
 
 def _builder(rule: type[Rule]) -> Callable[..., RuleOptimizer]:
-    signature = inspect.signature(rule).replace(return_annotation=RuleOptimizer)
-
     def build(*args: Any, **kwargs: Any) -> RuleOptimizer:
-        for keyword in kwargs.keys() - signature.parameters.keys():
-            raise TypeError(unknown_name(f"{rule.name} keyword", keyword, signature.parameters))
+        _check_keywords(rule, kwargs)
         return RuleOptimizer(rule(*args, **kwargs))
 
+    signature = inspect.signature(rule).replace(return_annotation=RuleOptimizer)
     build.__name__ = build.__qualname__ = f"build_{rule.name}"
     build.__module__ = rule.__module__
     build.__doc__ = (inspect.getdoc(rule) or "") + _SHARED_DOC
@@ -88,19 +86,22 @@ def _builder(rule: type[Rule]) -> Callable[..., RuleOptimizer]:
 
 
 def _wrap_function(wrapper: type[Wrapper]) -> Callable[..., RuleOptimizer]:
-    keywords = inspect.signature(wrapper).parameters
-
     def apply(optimizer: RuleOptimizer, *args: Any, **kwargs: Any) -> RuleOptimizer:
-        for keyword in kwargs.keys() - keywords.keys():
-            raise TypeError(unknown_name(f"{wrapper.name} keyword", keyword, keywords))
+        _check_keywords(wrapper, kwargs)
         return wrap(optimizer, wrapper(*args, **kwargs))
 
-    own = inspect.signature(apply)
+    own, keywords = inspect.signature(apply), inspect.signature(wrapper).parameters
     signature = own.replace(parameters=[own.parameters["optimizer"], *keywords.values()])
     apply.__name__ = apply.__qualname__ = wrapper.name
     apply.__module__, apply.__doc__ = wrapper.__module__, inspect.getdoc(wrapper)
     vars(apply).update(__signature__=signature, wrapper=wrapper)
     return apply
+
+
+def _check_keywords(part: type[Rule | Wrapper], given: Mapping[str, object]) -> None:
+    keywords = inspect.signature(part).parameters
+    for keyword in given.keys() - keywords.keys():
+        raise TypeError(unknown_name(f"{part.name} keyword", keyword, keywords))
 
 
 def wrap(optimizer: RuleOptimizer, wrapper: Wrapper) -> RuleOptimizer:
@@ -117,23 +118,12 @@ def wrap(optimizer: RuleOptimizer, wrapper: Wrapper) -> RuleOptimizer:
     if wrapper.name in (*inspect.signature(type(optimizer.rule)).parameters, "optimizer"):
         raise InputError(f"{optimizer.rule.name} has a keyword `{wrapper.name}` of its own.")
     if wrapper.changes_weights or overrides_method(wrapper, Wrapper, "after"):
-        for part in optimizer.parts:
-            if isinstance(part, Rule) and overrides_method(part, Rule, "evaluation_weight"):
+        for rule in optimizer.rules:
+            if overrides_method(rule, Rule, "evaluation_weight"):
                 raise InputError(
-                    f"{part.name} keeps its own average of the weights; drop {wrapper.name}."
+                    f"{rule.name} keeps its own average of the weights; drop {wrapper.name}."
                 )
-    wrappers = list(optimizer.wrappers)
-    place = len(wrappers)
-    while place and 0 <= _fixed_rank(wrapper) < _fixed_rank(wrappers[place - 1]):
-        place -= 1
-    wrappers.insert(place, wrapper)
-    return RuleOptimizer(optimizer.rule, wrappers)
-
-
-def _fixed_rank(wrapper: Wrapper) -> int:
-    """Returns a wrapper's place among those that have a fixed order, or -1 for any other."""
-    is_fixed = is_built_in(type(wrapper)) and wrapper.name in wrapper_order.FIXED
-    return wrapper_order.FIXED.index(wrapper.name) if is_fixed else -1
+    return RuleOptimizer(optimizer.rule, [*optimizer.wrappers, wrapper])
 
 
 def from_config(config: Mapping[str, Any]) -> RuleOptimizer:
@@ -158,11 +148,19 @@ def build_from(
     """Like `from_config`, for a rule that is already chosen. `build_other` serves a partition."""
     # A rule's keyword wins over a wrapper of its name, so that a new wrapper breaks no config.
     own_keys = inspect.signature(rule).parameters
-    own = {key: value for key, value in config.items() if key in own_keys}
-    rest = {key: value for key, value in config.items() if key not in ("optimizer", *own)}
-    wrappers, unknown = wrapper_config.read(rest, find_wrapper)
-    optimizer = RuleOptimizer(configs.construct(rule, rule.name, {**own, **unknown}))
-    for wrapper, keywords in wrappers.items():
+    rest = {key: value for key, value in config.items() if key not in own_keys}
+    wrappers = _wrappers_in(rest, find_wrapper)
+    taken = {"optimizer", wrapper_order.KEY, *WRAPPERS.all(), *(w.name for w in wrappers)}
+    own = {key: value for key, value in config.items() if key in own_keys or key not in taken}
+    optimizer = RuleOptimizer(configs.construct(rule, rule.name, own))
+    for wrapper in wrappers:
+        if (keywords := rest.get(wrapper.name, True)) is False:
+            continue
+        keywords = {} if keywords is True else keywords
+        if not isinstance(keywords, Mapping):
+            first = next(iter(inspect.signature(wrapper).parameters), None)
+            form = f"a table, as in {wrapper.name}.{first} = ..." if first else "true or false."
+            raise InputError(f"`{wrapper.name}` takes {form}")
         if issubclass(wrapper, Split) and "otherwise" in keywords:
             if not isinstance(other := keywords["otherwise"], Mapping):
                 raise InputError('`otherwise` takes a table, as in otherwise.optimizer = "adamw".')
@@ -170,3 +168,26 @@ def build_from(
                 keywords = {**keywords, "otherwise": build_other(other)}
         optimizer = wrap(optimizer, configs.construct(wrapper, wrapper.name, keywords))
     return optimizer
+
+
+def _wrappers_in(
+    config: Mapping[str, object], find: Callable[[str], type[Wrapper]]
+) -> list[type[Wrapper]]:
+    """Returns the wrappers of a config, from the innermost on."""
+    key = wrapper_order.KEY
+    # Finding a listed wrapper may register it, so that comes first.
+    listed = [find(name) for name in validation.check(key, config.get(key, []), list)]
+    known = WRAPPERS.all()
+    used = [known[name] for name in config if name in known and config[name] is not False]
+    if key in config:
+        for name in {wrapper.name for wrapper in used} - {wrapper.name for wrapper in listed}:
+            raise InputError(f"`{key}` lacks {name}. List every wrapper, innermost first.")
+        return listed
+    if all(map(is_built_in, used)):
+        return sorted(used, key=lambda wrapper: wrapper_order.USUAL.index(wrapper.name))
+    if len(used) > 1:
+        raise InputError(
+            f"In which order do {listing(wrapper.name for wrapper in used)} apply? List them, "
+            f"innermost first, as `{key} = [...]`."
+        )
+    return used

@@ -47,7 +47,7 @@ class OptimizerPart(Declared):
 
     Attributes:
         elementwise: Whether each element's update ignores the others and the tensor's shape.
-            Small tensors are then joined. A user's declaration is checked against the maths.
+            A built-in rule then joins small tensors of any shapes. A user's rule never does.
         compilable: Set it to false if the maths uses an operation that XLA lacks.
     """
 
@@ -94,14 +94,14 @@ class Rule(OptimizerPart):
     source: ClassVar[str] = ""
     differences: ClassVar[str] = ""
     is_anchored: ClassVar[bool] = False
-    # A slot that stays as it is while a hyperparameter is zero, so a loop need not carry it.
+    # While one of these hyperparameters is zero, its slot never changes and a loop can omit it.
     _idle_slot_at_zero: ClassVar[Mapping[str, str]] = {}
 
     _: dataclasses.KW_ONLY
     clipnorm: hparams.Value = hparams.hparam(None, hparams.POSITIVE)
     clipvalue: hparams.Value = hparams.hparam(None, hparams.POSITIVE)
     global_clipnorm: hparams.Value = hparams.hparam(None, hparams.POSITIVE)
-    weight_decay_mask: masks.Mask = masks.field(None)
+    weight_decay_mask: masks.Mask | None = masks.field(None)
 
     def update(
         self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace

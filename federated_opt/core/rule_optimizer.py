@@ -3,25 +3,23 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core import config, layers, masks, structures, wrapper_config, zero_weights
-from federated_opt.core.declarations import bind, mask_fields
+from federated_opt.core import config, layers, masks, structures, wrapper_order, zero_weights
+from federated_opt.core.declarations import bind, is_built_in, mask_fields
 from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.core.hparams import as_float64, store
-from federated_opt.core.layer import Entries, Work
-from federated_opt.core.members import Member, Place
+from federated_opt.core.members import Entries, Member, Side, Tensors
 from federated_opt.core.protocol import Optimizer
-from federated_opt.core.rule import RULES, Namespace, OptimizerPart, Rule, overrides_method
-from federated_opt.core.rule_layer import skipped_at_zero
-from federated_opt.core.wrapper import Wrapper
+from federated_opt.core.rule import RULES, OptimizerPart, Rule, overrides_method
+from federated_opt.core.wrapper import WRAPPERS, Wrapper
 
 State: TypeAlias = collections.OrderedDict[str, Any]
-_Member: TypeAlias = Member[OptimizerPart]
+_Part = TypeVar("_Part", bound=OptimizerPart)
 
 # This class builds its own control flow, so AutoGraph would only slow tracing down.
 _without_autograph = tf.autograph.experimental.do_not_convert
@@ -38,33 +36,30 @@ class RuleOptimizer(Optimizer):
     def __init__(self, rule: Rule, wrappers: Sequence[Wrapper] = ()) -> None:
         self._rule = _checked(rule)
         self._wrappers = tuple(_checked(wrapper) for wrapper in wrappers)
-        self._layer = layers.arrange(self._rule, self._wrappers, Place())
-        members = self._members = self._layer.members
+        self._layer = layers.arrange(self._rule, self._wrappers, Side())
+        members = self._members = wrapper_order.as_in_state(
+            self._layer.members, lambda m: m.part.name if is_built_in(type(m.part)) else ""
+        )
         self._curves = {m.key(name): curve for m in members for name, curve in m.curves.items()}
         self._model_slots = [key for m in members for key in m.model_slot_keys.values()]
+        self._slots = [key for m in members for key in m.slot_keys.values()]
+        self._keys = [*self._curves, "step", *self._model_slots, *self._slots]
         self._starters = [m for m in members if overrides_method(m.part, OptimizerPart, "start")]
-        self._warnings: set[str] = set()
-        keys = [
-            m.key(name)
-            for m in members
-            for name in (*m.part.declarations(), *m.part.model_slots(), *m.part.slots())
-        ]
-        if repeated := [
-            k for k, count in collections.Counter([*keys, "step"]).items() if count > 1
-        ]:
-            raise InputError(
-                f"The state of {rule.name} would hold {repeated[0]!r} twice; rename it."
-            )
+        self._without_tensors: set[Member[OptimizerPart]] = set()
+        declared = [m.key(name) for m in members for name in m.part.declarations()]
+        for key, count in collections.Counter(
+            [*declared, "step", *self._model_slots, *self._slots]
+        ).items():
+            if count > 1:
+                raise InputError(f"The state of {rule.name} would hold {key!r} twice; rename it.")
         if rule.weight_decay_mask is not None and "weight_decay" not in members[0].curves:
             raise InputError(f"{rule.name} has no weight decay; remove `weight_decay_mask`.")
 
     def __repr__(self) -> str:
         return f"RuleOptimizer({', '.join(map(repr, (self._rule, *self._wrappers)))})"
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> "RuleOptimizer":
+    def __call__(self, learning_rate: object = None) -> NoReturn:
         """Refuses to stand in for a function of the learning rate, which some of TFF wants."""
-        if not (arguments or keywords):
-            return self  # Programs write `optimizer() if callable(optimizer) else optimizer`.
         raise TypeError(
             "This optimizer is built already, but a function of the learning rate is wanted here. "
             f"Pass `lambda rate: fo.build_{self._rule.name}(rate)`."
@@ -83,7 +78,7 @@ class RuleOptimizer(Optimizer):
     @property
     def parts(self) -> list[OptimizerPart]:
         """Every rule and wrapper, on both sides of any partition."""
-        return [member.part for member in self._members]
+        return [member.part for member in self._layer.members]
 
     @property
     def rules(self) -> list[Rule]:
@@ -93,33 +88,26 @@ class RuleOptimizer(Optimizer):
     @property
     def skipped_at_zero(self) -> list[str]:
         """The hyperparameters whose arithmetic is left out while they are zero."""
-        return [member.key(name) for member in self._members for name in skipped_at_zero(member)]
+        return [member.key(name) for member in self._members for name in member.skipped_at_zero]
 
     @_without_autograph
     def initialize(self, specs: Any) -> State:
         """Returns the initial state for weights with these shapes and dtypes."""
-        flat = []
-        for label, spec in zip(
-            structures.labels("specs", specs), tf.nest.flatten(specs), strict=True
-        ):
+        flat = tf.nest.flatten(specs)
+        for label, spec in zip(structures.labels("specs", specs), flat, strict=True):
             if not tf.TensorShape(spec.shape).is_fully_defined():
                 raise InputError(f"{label} has shape {spec.shape}; give its full shape.")
-            flat.append(tf.TensorSpec(spec.shape, spec.dtype))
+        flat = [tf.TensorSpec(spec.shape, spec.dtype) for spec in flat]
 
-        state = collections.OrderedDict(
-            (name, store(curve.valid, curve.level)) for name, curve in self._curves.items()
-        )
-        state["step"] = np.int32(0)
-        state.update(dict.fromkeys(self._model_slots, np.float64(0)))
+        entries = {key: store(curve.valid, curve.level) for key, curve in self._curves.items()}
+        entries.update(dict.fromkeys(self._model_slots, np.float64(0)), step=np.int32(0))
         for member in self._members:
-            own = [flat[i] for i in member.place.initial_positions(flat)]
-            if not own and len(flat) > 1 and isinstance(member.part, Rule):
-                self._warn_once(f"The partition's `mask` leaves {member.part.name} no tensor.")
+            own = self._own_specs(member, flat)
             for name, key in member.slot_keys.items():
-                state[key] = tuple(map(_zeros, _slot_specs(member, name, own)))
+                entries[key] = _zeros(member.slot_specs(name, own))
             if member in self._starters:
-                state.update(_start(member, state, map(_zeros, own)))
-        return state
+                entries.update(member.start(entries, _zeros(own)))
+        return self._state(entries)
 
     @_without_autograph
     def next(
@@ -154,10 +142,8 @@ class RuleOptimizer(Optimizer):
             entries.update(self._started_if(tf.equal(taken, 0), entries, flat))
 
         skipped = self._skipped(flat)
-        active = [
-            i for i, gradient in enumerate(dense) if gradient is not None and i not in skipped
-        ]
-        work = Work(
+        active = [i for i in range(len(flat)) if dense[i] is not None and i not in skipped]
+        step = layers.Step(
             specs=[tf.TensorSpec(weight.shape, weight.dtype) for weight in flat],
             structure=weights,
             weights={i: _promote(flat[i]) for i in active},
@@ -165,15 +151,10 @@ class RuleOptimizer(Optimizer):
             steps_taken=taken,
             clock=clock,
         )
-        changes, stepped = self._layer.step(entries, work)
+        entries, stepped = self._layer.take(entries, step)
         for i, weight in stepped.items():
             flat[i] = tf.cast(weight, flat[i].dtype)
-
-        entries.update(changes, step=taken + 1)
-        for key in self._slot_keys():
-            entries[key] = tuple(slot for _, slot in sorted(entries[key].items()))
-        new_state = collections.OrderedDict((key, entries[key]) for key in self._keys())
-        return new_state, tf.nest.pack_sequence_as(weights, flat)
+        return self._state({**entries, "step": taken + 1}), tf.nest.pack_sequence_as(weights, flat)
 
     def get_hparams(self, state: State) -> State:
         """Returns the hyperparameters. For a scheduled one this is the scale of its curve."""
@@ -191,7 +172,7 @@ class RuleOptimizer(Optimizer):
         """
         self._check_keys(state)
         check_names("hyperparameter", hparams, self._curves)
-        changed = collections.OrderedDict((key, state[key]) for key in self._keys())
+        changed = collections.OrderedDict((key, state[key]) for key in self._keys)
         for name, value in hparams.items():
             if callable(value):
                 raise InputError(f"The state holds numbers; give `{name}` its schedule at build.")
@@ -206,13 +187,12 @@ class RuleOptimizer(Optimizer):
         entries = self._entries(state, weights, flat)
         for member in self._members:
             if overrides_method(member.part, OptimizerPart, "evaluation_weight"):
-                for i in member.place.positions(flat):
-                    own = Namespace(**{name: entries[k][i] for name, k in member.slot_keys.items()})
-                    promoted = _promote(flat[i])
-                    bound = member.bound(state, state["step"], promoted.dtype)
-                    result = tf.cast(bound.evaluation_weight(promoted, own), flat[i].dtype)
+                for i, weight in member.side.among(flat).items():
+                    bound = member.bound(state, state["step"], structures.maths_dtype(weight.dtype))
+                    result = bound.evaluation_weight(_promote(weight), member.slots_of(entries, i))
                     # Slots learn the starting weights only on the first step.
-                    flat[i] = tf.where(tf.equal(state["step"], 0), flat[i], result)
+                    is_new = tf.equal(state["step"], 0)
+                    flat[i] = tf.where(is_new, weight, tf.cast(result, weight.dtype))
         return tf.nest.pack_sequence_as(weights, flat)
 
     @_without_autograph
@@ -221,8 +201,8 @@ class RuleOptimizer(Optimizer):
         flat, restarted = structures.flatten_weights(weights), collections.OrderedDict(state)
         for member in self._starters:
             if isinstance(member.part, Wrapper) and member.part.per_round:
-                own = [flat[i] for i in member.place.positions(flat)]
-                restarted.update(_start(member, state, own))
+                for key, slot in member.start(state, member.side.among(flat)).items():
+                    restarted[key] = tuple(slot.values())
         return restarted
 
     @_without_autograph
@@ -250,22 +230,41 @@ class RuleOptimizer(Optimizer):
         Raises:
             InputError: If an argument is a function, a Keras schedule or a symbolic tensor.
         """
-        name = RULES.name_of(type(self._rule))
-        wrappers = wrapper_config.describe(self._wrappers)
-        return {"optimizer": name, **config.describe(self._rule), **wrappers}
+        table = {"optimizer": RULES.name_of(type(self._rule)), **config.describe(self._rule)}
+        for wrapper in self._wrappers:
+            if isinstance(wrapper, layers.Split):
+                mask = config.plain("mask", wrapper.mask)
+                table[wrapper.name] = {"mask": mask, "otherwise": wrapper.otherwise.get_config()}
+            else:
+                # An empty table would be lost among dotted keys.
+                table[wrapper.name] = config.describe(wrapper) or True
+        names = [WRAPPERS.name_of(type(wrapper)) for wrapper in self._wrappers]
+        is_usual = names == [name for name in wrapper_order.USUAL if name in names]
+        if not (is_usual and all(is_built_in(type(wrapper)) for wrapper in self._wrappers)):
+            table[wrapper_order.KEY] = names
+        return table
 
-    def _warn_once(self, warning: str) -> None:
-        if warning not in self._warnings:
-            self._warnings.add(warning)
-            log.warning(warning)
+    def _own_specs(self, member: Member[OptimizerPart], specs: Sequence[tf.TensorSpec]) -> Tensors:
+        try:
+            own = member.side.among(specs)
+        except InputError:
+            # TFF passes one scalar spec just to read the hyperparameters. No mask has to fit it.
+            if [spec.shape.rank for spec in specs] not in ([], [0]):
+                raise
+            return {}
+        is_idle_rule = not own and len(specs) > 1 and isinstance(member.part, Rule)
+        if is_idle_rule and member not in self._without_tensors:
+            self._without_tensors.add(member)
+            log.warning("The partition's `mask` leaves %s no tensor.", member.part.name)
+        return own
 
     def _skipped(self, weights: Sequence[tf.Tensor]) -> set[int]:
         skipped: set[int] = set()
         for member in self._members:
             if isinstance(member.part, Wrapper):
-                positions = member.place.positions(weights)
-                flags = member.part.skips([weights[i] for i in positions])
-                skipped.update(i for i, flag in zip(positions, flags, strict=True) if flag)
+                own = member.side.among(weights)
+                flags = member.part.skips(list(own.values()))
+                skipped.update(i for i, flag in zip(own, flags, strict=True) if flag)
         return skipped
 
     def _started_if(
@@ -276,34 +275,32 @@ class RuleOptimizer(Optimizer):
         def started() -> Entries:
             slots = dict(kept)
             for member in self._starters:
-                positions = member.place.positions(weights)
-                for key, slot in _start(member, entries, [weights[i] for i in positions]).items():
-                    slots[key] = dict(zip(positions, slot, strict=True))
+                slots.update(member.start(entries, member.side.among(weights)))
             return slots
 
         return tf.cond(is_first, started, lambda: kept)
 
-    def _entries(self, state: State, weights: Any, flat: Sequence[tf.Tensor]) -> Entries:
+    def _entries(self, state: State, weights: object, flat: Sequence[tf.Tensor]) -> Entries:
         """Returns the state as layers take it, checked against the weights."""
         self._check_keys(state)
         entries = {key: state[key] for key in self._curves}
         entries.update({key: as_float64(state[key]) for key in self._model_slots})
         for member in self._members:
-            positions = member.place.positions(flat)
+            own = member.side.among(flat)
             for name, key in member.slot_keys.items():
-                specs = _slot_specs(member, name, [flat[i] for i in positions])
-                expected = dict(zip(positions, specs, strict=True))
+                expected = member.slot_specs(name, own)
                 entries[key] = structures.read_slot(key, state[key], expected, weights)
         return entries
 
-    def _slot_keys(self) -> list[str]:
-        return [key for member in self._members for key in member.slot_keys.values()]
-
-    def _keys(self) -> list[str]:
-        return [*self._curves, "step", *self._model_slots, *self._slot_keys()]
+    def _state(self, entries: Entries) -> State:
+        """Undoes `_entries`. Each slot is a tuple, which `Dataset.reduce` needs."""
+        state = collections.OrderedDict((key, entries[key]) for key in self._keys)
+        for key in self._slots:
+            state[key] = tuple(slot for _, slot in sorted(entries[key].items()))
+        return state
 
     def _check_keys(self, state: State) -> None:
-        if isinstance(state, Mapping) and (odd := set(state) ^ set(self._keys())):
+        if isinstance(state, Mapping) and (odd := set(state) ^ set(self._keys)):
             raise InputError(
                 f"This state is not from this {self._rule.name} optimizer: they disagree on "
                 f"{sorted(odd)}. Build the optimizer with the options that made the state."
@@ -314,32 +311,11 @@ def _promote(tensor: tf.Tensor) -> tf.Tensor:
     return tf.cast(tensor, structures.maths_dtype(tensor.dtype))
 
 
-def _zeros(spec: tf.TensorSpec) -> tf.Tensor:
-    return tf.zeros(spec.shape, structures.maths_dtype(spec.dtype))
+def _zeros(specs: Mapping[int, tf.TensorSpec]) -> Tensors:
+    return {i: tf.zeros(s.shape, structures.maths_dtype(s.dtype)) for i, s in specs.items()}
 
 
-def _slot_specs(member: _Member, name: str, weights: Sequence[Any]) -> list[tf.TensorSpec]:
-    return [
-        tf.TensorSpec(member.part.slot_shape(name, tuple(w.shape)), structures.maths_dtype(w.dtype))
-        for w in weights
-    ]
-
-
-def _start(
-    member: _Member, state: Mapping[str, Any], weights: Iterable[tf.Tensor]
-) -> dict[str, tuple[tf.Tensor, ...]]:
-    """Returns those of a member's slots that do not start at zero."""
-    promoted = [_promote(weight) for weight in weights]
-    dtypes = dict.fromkeys(weight.dtype for weight in promoted)
-    bound = {dtype: member.bound(state, 0, dtype) for dtype in dtypes}
-    slots = collections.defaultdict(list)
-    for weight in promoted:
-        for name, slot in bound[weight.dtype].start(weight).items():
-            slots[member.key(name)].append(slot)
-    return {key: tuple(slot) for key, slot in slots.items()}
-
-
-def _checked(part: Any) -> Any:
+def _checked(part: _Part) -> _Part:
     """Checks the options of a rule or wrapper, and returns it with its masks normalized."""
     given = [name for name in mask_fields(part) if getattr(part, name) is not None]
     checked_masks = {name: masks.check(name, getattr(part, name)) for name in given}

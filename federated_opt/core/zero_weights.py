@@ -56,12 +56,7 @@ def check(
         small = _small_specs(members, weights)
         keys = keys or _differing_keys(initialize, step, small, _STEPS_TAKEN, tolerance=1e-12)
     if keys:
-        slots = [
-            f"`{key}` of {member.part.name}"
-            for member in members
-            for key in (*member.slot_keys.values(), *member.model_slot_keys.values())
-            if key in keys
-        ]
+        slots = [f"`{k}` of {m.part.name}" for m in members for k in m.kept_keys if k in keys]
         raise _refusal(
             "advances the optimizer's state with all-zero weights, so it would compute the wrong "
             + listing(slots)
@@ -101,7 +96,13 @@ def _differing_keys(
         feeds = zip(tf.nest.flatten(inputs), tf.nest.flatten(values), strict=True)
         return session.run(advanced, dict(feeds))
 
-    with tf.compat.v1.Session(graph=graph) as one, tf.compat.v1.Session(graph=graph) as other:
+    options = tf.compat.v1.ConfigProto()
+    # Optimizing the graph would take longer than these few steps do.
+    options.graph_options.rewrite_options.disable_meta_optimizer = True
+    with (
+        tf.compat.v1.Session(graph=graph, config=options) as one,
+        tf.compat.v1.Session(graph=graph, config=options) as other,
+    ):
         state, _ = one.run(initial), other.run(initial)
         if state.get("learning_rate") == 0:  # TFF's scheduled form replaces the rate.
             state["learning_rate"] = 0.1

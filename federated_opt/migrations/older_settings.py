@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from federated_opt.migrations import older_wrappers
+
 # Before format 3, a metric's direction was guessed from the ending of its name.
 _RISING = "accuracy|acc|auc|f1|f1_score|fbeta_score|precision|recall|r2|r2_score|io_u|iou"
 _FALLING = "loss|rmse|mae|mse|mape|msle|error|crossentropy|hinge|poisson|divergence|logcosh"
@@ -22,6 +24,8 @@ def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
         names = [entry.rpartition(":")[2] for entry in (*metrics, "loss")]
         name = next(name for name in names if guessed_to_rise(name) is not None)
         experiment["best_by"] = f"{'highest' if guessed_to_rise(name) else 'lowest'} {name}"
+    if version < 4:
+        experiment = older_wrappers.upgraded(experiment)
     return {**record, "experiment": experiment}
 
 
@@ -34,6 +38,7 @@ def carry_over(tables: dict[str, Any], recorded: Mapping[str, Any]) -> None:
         model.setdefault("origin", "unchecked")
     if tables.get("keep_weights") == "best" and "best_by" in recorded:
         tables.setdefault("best_by", recorded["best_by"])
+    older_wrappers.carry_over(tables, recorded)
 
 
 def guessed_to_rise(name: str) -> bool | None:

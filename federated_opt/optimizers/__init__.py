@@ -1,39 +1,7 @@
 """The rules and wrappers. Importing this package registers all of them."""
 
-from federated_opt.optimizers import (  # noqa: F401
-    accumulate,
-    adabelief,
-    adadelta,
-    adafactor,
-    adagrad,
-    adam,
-    adamax,
-    adamp,
-    adan,
-    ademamix,
-    adopt,
-    cautious,
-    dog,
-    fedopt,
-    keras_adapter,
-    lamb,
-    lars,
-    lion,
-    madgrad,
-    muon,
-    nadam,
-    novograd,
-    one_cycle,
-    partition,
-    prodigy,
-    radam,
-    rmsprop,
-    scale_rate,
-    schedule_free,
-    sgdm,
-    signum,
-    sm3,
-    soap,
-    wrappers,
-    yogi,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -18,6 +18,10 @@ class _FedOpt(Rule):
     def slots(self) -> tuple[str, ...]:
         return moments.moment_slots()
 
+    def start(self, weight: tf.Tensor) -> dict[str, tf.Tensor]:
+        # Each subclass declares `tau` itself, since its place among the arguments differs.
+        return {"preconditioner": tf.fill(weight.shape, tf.square(vars(self)["tau"]))}
+
     def _step(
         self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, denominator: tf.Tensor
     ) -> tf.Tensor:
@@ -27,10 +31,6 @@ class _FedOpt(Rule):
 
 def _tau() -> Value:
     return hparam(1e-3, server=(1e-6, 1e-1))
-
-
-def _from_tau(weight: tf.Tensor, tau: tf.Tensor) -> dict[str, tf.Tensor]:
-    return {"preconditioner": tf.fill(weight.shape, tf.square(tau))}
 
 
 class FedAdam(_FedOpt):
@@ -67,9 +67,6 @@ class FedAdam(_FedOpt):
     def slots(self) -> tuple[str, ...]:
         return moments.moment_slots(self.amsgrad)
 
-    def start(self, weight: tf.Tensor) -> dict[str, tf.Tensor]:
-        return _from_tau(weight, self.tau)
-
     def update(
         self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace
     ) -> tf.Tensor:
@@ -104,9 +101,6 @@ class FedYogi(_FedOpt):
     beta_2: Value = hparam(0.99, BELOW_ONE)
     tau: Value = _tau()
 
-    def start(self, weight: tf.Tensor) -> dict[str, tf.Tensor]:
-        return _from_tau(weight, self.tau)
-
     def update(
         self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace
     ) -> tf.Tensor:
@@ -138,9 +132,6 @@ class FedAdagrad(_FedOpt):
 
     beta_1: Value = hparam(0.0, BELOW_ONE)
     tau: Value = _tau()
-
-    def start(self, weight: tf.Tensor) -> dict[str, tf.Tensor]:
-        return _from_tau(weight, self.tau)
 
     def update(
         self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace

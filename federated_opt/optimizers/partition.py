@@ -4,12 +4,7 @@ from federated_opt.core import masks, registry
 from federated_opt.core.layers import Split
 from federated_opt.core.rule_optimizer import RuleOptimizer
 
-
-class _Partition(Split):
-    name = "partition"
-
-
-registry.register(_Partition)
+registry.register(Split)
 
 
 def partition(
@@ -31,4 +26,4 @@ def partition(
     """
     if isinstance(mask, RuleOptimizer):
         raise TypeError("The mask comes first: `partition(mask, optimizer, otherwise)`.")
-    return registry.wrap(optimizer, _Partition(mask, otherwise))
+    return registry.wrap(optimizer, Split(mask, otherwise))

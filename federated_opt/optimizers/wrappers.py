@@ -1,4 +1,4 @@
-"""The four wrappers that have a fixed order among themselves."""
+"""The wrappers that see one tensor at a time."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ class Freeze(Wrapper):
     mask: masks.Mask = masks.field()
 
     def skips(self, weights: Sequence[tf.Tensor]) -> list[bool]:
-        return masks.select("mask", masks.check("mask", self.mask), weights)
+        return masks.select("mask", self.mask, weights)
 
 
 class Proximal(Wrapper):

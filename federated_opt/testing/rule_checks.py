@@ -8,19 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core import inspection, protocol, randomness, registry
-from federated_opt.core.batching import Leaf
-from federated_opt.core.declarations import bind
+from federated_opt.core import protocol, randomness, registry
 from federated_opt.core.errors import InputError
-from federated_opt.core.maths import Maths, Scalars
-from federated_opt.core.rule import ModelTensor, Namespace, Time
-from federated_opt.core.rule_layer import sees_whole_model
 from federated_opt.core.rule_optimizer import RuleOptimizer, State
 from federated_opt.testing import checklist
 from federated_opt.testing.checklist import require, require_close, require_finite
 
-# Small tensors are joined, those of one shape are stacked, and large ones are compiled.
-_SHAPES = ((), (5,), (5,), (4, 3), (4, 3), (3, 3, 2, 4))
+_SHAPES = ((), (5,), (4, 3), (3, 3, 2, 4))
 _LARGE_SHAPE = (1000, 1000)
 _STEPS = 3
 _TOLERANCE = 1e-4
@@ -55,7 +49,6 @@ def check_rule(build: Callable[..., RuleOptimizer], **keywords: Any) -> None:
         _keeps_its_structure,
         _agrees_in_a_graph,
         _is_elementwise_if_it_says_so,
-        _ignores_joining,
         _compiles,
         _follows_set_hparams,
         _uses_its_rate,
@@ -86,37 +79,17 @@ def _agrees_in_a_graph(optimizer: RuleOptimizer) -> None:
 
 def _is_elementwise_if_it_says_so(optimizer: RuleOptimizer) -> None:
     """`elementwise = True` must be true."""
-    rule, state = optimizer.rule, optimizer.initialize([tf.TensorSpec((3,))])
-    values = {name: tf.cast(v, tf.float64) for name, v in optimizer.get_hparams(state).items()}
-    first_step = Time(tf.ones((), tf.float64), tf.zeros((), tf.float64))
-    slots = Namespace(**{name: tf.cast(state[name][0], tf.float64) for name in rule.slots()})
-    model_slots = Namespace(**dict.fromkeys(rule.model_slots(), tf.zeros((), tf.float64)))
-    ones = tf.ones(3, tf.float64)
-    tensors = [ModelTensor(ones, ones, slots, Namespace(**values))]
-    coefficients = {
-        **bind(rule, values).coefficients(first_step),
-        **bind(rule, values).model_coefficients(first_step, model_slots, tensors),
-    }
-    scalars = tf.nest.map_structure(
-        lambda value: tf.cast(value, tf.float32), Scalars(values, [coefficients])
-    )
-    leaves = [Leaf(weight, weight, {}) for weight in _tensors(_SHAPES)]
-    maths = Maths.of(optimizer.rule, ())
-    objection = inspection.verified(maths, leaves, scalars, optimizer.skipped_at_zero).objection
-    require(objection is None, f"The update {objection}; remove the declaration.")
-
-
-def _ignores_joining(optimizer: RuleOptimizer) -> None:
-    """A tensor's step must not depend on the tensors that are updated with it."""
-    reads_all = optimizer.rule.global_clipnorm is not None or sees_whole_model(optimizer.rule)
-    if reads_all or randomness.draws(_graph(optimizer)):
+    # Clipping and masks act on whole tensors, and they are not the rule's own maths.
+    rule = dataclasses.replace(optimizer.rule, clipnorm=None, weight_decay_mask=None)
+    if not rule.elementwise or randomness.draws(_graph(bare := RuleOptimizer(rule))):
         return
-    weights = _tensors(_SHAPES)
-    gradients = [_tensors(_SHAPES, seed) for seed in range(1, _STEPS + 1)]
-    _, together = _descend(optimizer, weights, gradients)
-    for i in range(len(weights)):
-        only_one = [[g if j == i else None for j, g in enumerate(step)] for step in gradients]
-        require_close(_descend(optimizer, weights, only_one)[1][i], together[i], _TOLERANCE)
+
+    def joined(tensors: _Weights) -> _Weights:
+        return [tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)]
+
+    weights, *gradients = (_tensors(_SHAPES, seed) for seed in range(_STEPS + 1))
+    _, together = _descend(bare, joined(weights), list(map(joined, gradients)))
+    require_close(together, joined(_descend(bare, weights, gradients)[1]), _TOLERANCE)
 
 
 def _compiles(optimizer: RuleOptimizer) -> None:
