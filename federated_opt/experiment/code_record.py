@@ -10,8 +10,6 @@ from federated_opt.experiment import user_code
 from federated_opt.experiment.code_files import Modules
 from federated_opt.experiment.definitions import Definition
 
-_DATA = "\n# The data that this code refers to:\n"
-
 
 class CodeFile(NamedTuple):
     """One file, or one definition from a program.
@@ -20,19 +18,13 @@ class CodeFile(NamedTuple):
         origin: What a message calls it.
         digest: A hash that changes with the code.
         text: A copy to keep.
+        unchecked: The names of what the code uses, but `text` does not hold.
     """
 
     origin: str
     digest: str
     text: bytes
-
-    def has_digest(self, stored: str) -> bool:
-        """Compares with a folder's digest. An older one covers the code without its data."""
-        return stored in (self.digest, self.digest.partition("+")[0])
-
-    def has_text(self, copy: bytes) -> bool:
-        """Compares with a folder's copy in the same way."""
-        return copy in (self.text, self.text.partition(_DATA.encode())[0])
+    unchecked: tuple[str, ...] = ()
 
 
 # By a relative path that does not depend on where the project is.
@@ -59,13 +51,15 @@ def collect(references: Iterable[str], objects: Mapping[str, Any]) -> CodeRecord
         definition = Definition(given)
         if definition.files:
             origin = f"the code of the {purpose} in {' or '.join(definition.files)}"
-            data = _DATA + "".join(definition.data) if definition.data else ""
-            text = ("\n".join(definition.sources) + data).encode()
+            text = "\n".join(definition.sources).encode()
+            digest = f"source {hashlib.sha256(text).hexdigest()}"
             name = "".join(c if c.isalnum() else "_" for c in purpose.lower())
-            record[f"from_python/{name}.txt"] = CodeFile(origin, definition.digest(), text)
+            record[f"from_python/{name}.txt"] = CodeFile(
+                origin, digest, text, (*definition.unchecked,)
+            )
         for module in definition.modules:
             _add_modules(record, user_code.snapshot_of(module))
-        for module in definition.homes:
+        for module in definition.homes:  # Ray's workers must be able to import them.
             user_code.snapshot_of(module)
     return record
 

@@ -1,10 +1,10 @@
-"""Describes a function, class or object that a program gave, as far as it decides a result.
+"""Finds the source of a function, class or object that a program gave.
 
-The program's file is no measure of that: raising `rounds` edits it too. So this follows the
-definition to the helpers, constants and modules that it uses.
+The program's whole file would be no measure, since raising `rounds` edits it too. So only the
+definition counts, with the functions, classes, constants and modules that it names.
 """
 
-import argparse
+import ast
 import contextlib
 import dis
 import functools
@@ -12,14 +12,10 @@ import hashlib
 import inspect
 import sys
 import types
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from federated_opt.core import libraries
-from federated_opt.experiment import data_values, variable_uses
+from federated_opt.core.libraries import is_library
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 
@@ -28,169 +24,130 @@ class Definition:
     """What was found.
 
     Attributes:
-        files: The files that hold the definitions.
-        homes: The modules that hold them.
-        modules: The user's modules that the definitions use as a whole.
-        sources: The text of each function, and each constant, for people to read.
-        data: The same for tables, paths and the like, which older folders have no record of.
+        files: The files that hold the functions.
+        homes: The modules that hold the functions and classes.
+        modules: The modules that they use.
+        sources: The text of each function, without comments or layout, and each constant.
+        unchecked: The names of what they use that has no such text.
     """
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: object) -> None:
         self.files: dict[str, None] = {}
         self.homes: dict[str, None] = {}
         self.modules: dict[str, None] = {}
         self.sources: list[str] = []
-        self.data: list[str] = []
-        self._facts: list[str] = []
-        self._data_facts: list[str] = []
-        self._seen: dict[object, Any] = {}
-        self._visit("given", given)
-
-    def digest(self) -> str:
-        """Returns a hash of the code that runs, which comments and layout do not change.
-
-        If the code refers to any `data`, a plus sign and a hash of that follow.
-        """
-        parts = [self._facts, self._data_facts] if self.data else [self._facts]
-        return "+".join(hashlib.sha256("\n".join(facts).encode()).hexdigest() for facts in parts)
+        self.unchecked: dict[str, None] = {}
+        self._seen: set[object] = set()
+        if isinstance(given, dict):  # It holds the keywords that a config cannot describe.
+            for key, value in given.items():
+                self._visit(f"given.{key}", value)
+        else:
+            self._visit("given", given)
 
     def _visit(self, name: str, value: Any) -> None:
-        if not isinstance(value, (*_PLAIN, np.generic)):
-            self._data(name, value)
-        if isinstance(value, _PLAIN) or hasattr(value, "__array__"):
-            return self._constant(name, value)
-        is_method = isinstance(value, types.MethodType)
-        key = (id(value.__func__), id(value.__self__)) if is_method else id(value)
-        if key in self._seen:
-            return None
-        self._seen[key] = value  # Holding the value stops its id from being reused.
-        if isinstance(value, types.ModuleType):
+        if isinstance(value, _PLAIN):
+            self.sources.append(f"# {name} = {value!r}\n")
+        elif isinstance(value, tuple):
+            for index, item in enumerate(value):
+                self._visit(f"{name}.{index}", item)
+        elif isinstance(value, types.ModuleType):
             self.modules[value.__name__] = None
-        elif isinstance(value, types.FunctionType):
-            self._function(value)
-        elif is_method and isinstance(value.__func__, types.FunctionType):
-            self._function(value.__func__, value.__self__)
         elif isinstance(value, type):
             self._class(value)
-        else:
-            for label, member in _members(value):
-                self._visit(f"{name}.{label}", member)
-        return None
-
-    def _variable(self, name: str, value: Any, uses: list[variable_uses.Use]) -> None:
-        """Follows only the entries that are read, since a program's settings hold `rounds` too."""
-        # What the code itself changes, such as a list of its calls, is no setting.
-        if isinstance(value, list | dict | set) and any(use.changes for use in uses):
-            return
-        parts = [use.part_of(value) for use in uses]
-        if isinstance(value, types.ModuleType) or not all(parts):
-            self._visit(name, value)
-        else:
-            for label, part in filter(None, parts):
+        elif isinstance(value, types.FunctionType):
+            self._function(value)
+        elif isinstance(value, functools.partial):
+            parts = [("function", value.func), *enumerate(value.args), *value.keywords.items()]
+            for label, part in parts:
                 self._visit(f"{name}.{label}", part)
-
-    def _data(self, name: str, value: Any) -> None:
-        home = Path(next(iter(self.files), "/")).absolute().parent
-        if (text := data_values.describe(value, home)) is not None:
-            self._data_facts.append(text)
-            self.data.append(f"# {name} = {text:.200}\n")
-
-    def _constant(self, name: str, value: Any) -> None:
-        if not isinstance(value, _PLAIN):
-            if hasattr(value, "assign"):
-                return  # A variable changes as the program runs, and a DataFrame is among `data`.
+        elif isinstance(value, types.MethodType):
+            self._visit(name, value.__func__)
+            self.unchecked[f"{name}.__self__"] = None
+        elif wrapped := getattr(value, "fget", None) or getattr(value, "__wrapped__", None):
+            self._visit(name, wrapped)  # It is a property, a static method or a `tf.function`.
+        elif hasattr(value, "__array__") and not hasattr(value, "assign"):  # Variables change.
             array = value.__array__()
             content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
-            value = f"array {hashlib.sha256(content).hexdigest()}"
-        self._facts.append(repr(value))
-        self.sources.append(f"# {name} = {value!r:.200}\n")
+            self._visit(name, f"array {hashlib.sha256(content).hexdigest()}")
+        elif not inspect.isbuiltin(value):
+            # A list, a dictionary or an object may hold `rounds`, or change as the program runs.
+            self.unchecked[name] = self.homes[type(value).__module__] = None
+            if callable(value):
+                self._class(type(value))
 
     def _class(self, cls: type) -> None:
         for base in cls.__mro__:
             file = getattr(sys.modules.get(base.__module__), "__file__", None)
-            if base.__module__ == "builtins" or (file and libraries.is_library(file)):
-                self._facts.append(base.__name__)
+            if base in self._seen or base.__module__ == "builtins" or (file and is_library(file)):
                 continue
+            self._seen.add(base)
             self.homes[base.__module__] = None
-            self.sources.append(f"class {base.__name__}:\n")
+            parents = ", ".join(parent.__name__ for parent in base.__bases__)
+            self.sources.append(f"# class {base.__name__}({parents})\n")
             # Sorting makes the order of the methods irrelevant.
             for name, member in sorted(vars(base).items()):
-                if name not in ("__module__", "__doc__", "_abc_impl") and _is_written(name, member):
-                    self._facts.append(name)
+                if _is_written(name, member):
                     self._visit(name, member)
 
-    def _function(self, function: types.FunctionType, owner: Any = None) -> None:
-        codes = list(_nested(function.__code__))
-        if libraries.is_library(codes[0].co_filename):
-            self._facts.append(function.__qualname__)
-            self._visit("owner", owner)
-            return self._visit("wrapped", getattr(function, "__wrapped__", None))
-        self.files[codes[0].co_filename] = self.homes[function.__module__] = None
-        with contextlib.suppress(OSError):  # A function typed at the prompt has no text.
-            self.sources.append(inspect.getsource(function.__code__))
-        instructions = [step for code in codes for step in dis.get_instructions(code)]
-        self._facts += [f"{step.opname} {_argument(step)}" for step in instructions]
+    def _function(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        if function in self._seen:
+            return
+        self._seen.add(function)
+        if is_library(code.co_filename):
+            if hasattr(function, "__wrapped__"):
+                self._visit("wrapped", function.__wrapped__)
+            return
+        self.files[code.co_filename] = self.homes[function.__module__ or "__main__"] = None
+        if not (definitions := _definitions_of(code)):
+            self.unchecked[function.__name__] = None
+        self.sources += [ast.unparse(definition) + "\n" for definition in definitions]
 
-        def names(*operations: str) -> dict[str, None]:
-            return {step.argval: None for step in instructions if step.opname in operations}
-
-        self.modules.update(names("IMPORT_NAME"))
-        used = {
-            n: function.__globals__[n] for n in names("LOAD_GLOBAL") if n in function.__globals__
-        }
-        for name, cell in zip(codes[0].co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # The cell may not be filled yet.
-                used[name] = cell.cell_contents
-        if owner is not None and codes[0].co_argcount:
-            used[codes[0].co_varnames[0]] = owner
-        rebound = names("STORE_GLOBAL", "STORE_DEREF")
-        for name, value in used.items():
-            if name not in rebound:
-                self._variable(name, value, variable_uses.find(name, instructions))
-        defaults = function.__defaults__ or (), function.__kwdefaults__ or {}
-        return self._visit("defaults", defaults) if any(defaults) else None
+        self.modules.update(dict.fromkeys(_names(code, "IMPORT_NAME")))
+        for name, value in _values_read(function).items():
+            self._visit(name, value)
+        self._visit("defaults.0", function.__defaults__ or ())
+        for name, value in (function.__kwdefaults__ or {}).items():
+            self._visit(f"defaults.1.{name}", value)
 
 
-def _members(value: Any) -> list[tuple[Any, Any]]:
-    """Returns what a container, a wrapped function or an object holds."""
-    if isinstance(value, functools.partial):
-        return [("function", value.func), *enumerate(value.args), *value.keywords.items()]
-    if isinstance(value, property):
-        return [("function", value.fget)]
-    if isinstance(value, tuple | list):
-        return list(enumerate(value))
-    if isinstance(value, set | frozenset):
-        return list(enumerate(sorted(value, key=repr)))
-    if isinstance(value, Mapping):
-        return [pair for key, item in value.items() for pair in (("key", key), (key, item))]
-    wrapped = getattr(value, "__wrapped__", None)  # As in `staticmethod` and `tf.function`.
-    if wrapped is not None:
-        return [("function", wrapped)]
-    module = sys.modules.get(type(value).__module__)
-    is_library = libraries.is_library(getattr(module, "__file__", None) or ".")
-    if is_library and hasattr(value, "get_config") and not hasattr(value, "weights"):
-        with contextlib.suppress(Exception):  # Such as a Keras regularizer or schedule.
-            return [("class", type(value)), ("config", repr(value.get_config()))]
-    is_opaque = is_library and not isinstance(value, argparse.Namespace | types.SimpleNamespace)
-    return [("class", type(value)), *({} if is_opaque else getattr(value, "__dict__", {})).items()]
+def _definitions_of(code: types.CodeType) -> list[ast.FunctionDef | ast.Lambda]:
+    """Returns the function, or the lambdas, on the code's first line. At a prompt there is none."""
+    try:
+        tree = ast.parse("".join(inspect.findsource(code)[0]))
+    except (OSError, SyntaxError):
+        return []
+    return [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef | ast.Lambda)
+        and getattr(node, "name", "<lambda>") == code.co_name
+        and [*getattr(node, "decorator_list", ()), node][0].lineno == code.co_firstlineno
+    ]
+
+
+def _values_read(function: types.FunctionType) -> dict[str, object]:
+    """Returns the outer variables that a function reads. One that it assigns to is no setting."""
+    code, scope = function.__code__, function.__globals__
+    values = {name: scope[name] for name in _names(code, "LOAD_GLOBAL") if name in scope}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The cell may not be filled yet.
+            values[name] = cell.cell_contents
+    for name in _names(code, "STORE_GLOBAL", "STORE_DEREF"):
+        values.pop(name, None)
+    return values
+
+
+def _names(code: types.CodeType, *operations: str) -> Iterator[str]:
+    """Yields the names that these operations act on, in nested functions too."""
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in operations)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant, *operations)
 
 
 def _is_written(name: str, member: Any) -> bool:
     """Tells what a class's author wrote from what Python and `dataclass` add."""
     if isinstance(member, types.FunctionType):
         return inspect.unwrap(member).__code__.co_filename != "<string>" or name[:2] != "__"
-    return not name.startswith("__")
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
-
-
-def _argument(instruction: dis.Instruction) -> str:
-    value = instruction.argval
-    if isinstance(value, types.CodeType):
-        return ""
-    return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
+    return not name.startswith(("__", "_abc_"))

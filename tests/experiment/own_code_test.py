@@ -2,8 +2,10 @@
 
 import argparse
 import datetime
-import json
+import functools
+import linecache
 import pathlib
+import runpy
 import shutil
 import sys
 
@@ -14,8 +16,8 @@ import tensorflow as tf
 from scipy import sparse
 
 import federated_opt as fo
-from federated_opt.experiment import user_code
-from federated_opt.experiment.definitions import Definition
+from federated_opt.experiment import code_record, user_code
+from federated_opt.simulation.storage import code_copies
 from tests.helpers import assert_close, assert_identical, snapshot
 
 FILES = {
@@ -90,7 +92,7 @@ def project(original, tmp_path):
 
 
 @pytest.mark.parametrize("name", EDITS)
-def test_an_edit_is_refused_by_name_and_the_copy_undoes_it(project, original, name):
+def test_an_edit_is_refused_by_name(project, name):
     edit(project, name)
     for command, folder in ((run, "run"), (sweep, "sweep")):
         before = snapshot(project / folder)
@@ -98,8 +100,15 @@ def test_an_edit_is_refused_by_name_and_the_copy_undoes_it(project, original, na
             command(project)
         assert snapshot(project / folder) == before
         assert (project / folder / "user_code" / name).read_text() == FILES[name]
-    assert run(project, out=None).metrics != original[1].metrics
-    shutil.copy(project / "run/user_code" / name, project)
+
+
+def test_the_copies_undo_every_edit(project, original):
+    for name in EDITS:
+        edit(project, name)
+    with pytest.raises(fo.InputError, match="has changed"):
+        run(project)
+    for name in EDITS:
+        shutil.copy(project / "run/user_code" / name, project)
     assert_identical(run(project).weights, original[1].weights)
 
 
@@ -110,12 +119,18 @@ def test_a_moved_project_resumes(project, original):
     assert str(project) in resumed.best["model"]["name"]
 
 
-def test_editing_a_rule_and_running_again_in_one_process(project):
-    run(project, out=None)
-    edit(project, "rules.py")
-    twice_the_rate = {"server.optimizer": "sgdm", "server.learning_rate": 2}
-    expected = fo.simulation.run(project / "experiment.toml", overrides=twice_the_rate)
-    assert_close(run(project, out=None).weights, expected.weights)
+def test_the_next_run_in_the_same_process_trains_with_every_edit(project):
+    user_code.load(f"{project}/net.py:build")
+    user_code.load(f"{project}/rules.py:build")
+    for name in EDITS:
+        edit(project, name)
+
+    def model():
+        dense = tf.keras.layers.Dense(10, kernel_regularizer=tf.keras.regularizers.L2(9 * 0.009))
+        return tf.keras.Sequential([tf.keras.Input((8, 8, 1)), tf.keras.layers.Flatten(), dense])
+
+    tables = {"rounds": 2, "clients_per_round": 2, "server": {"learning_rate": 2 * 2}}
+    assert_close(run(project, out=None).weights, fo.simulation.run(tables, model=model).weights)
 
 
 def test_repeating_a_folders_experiment_over_an_edit_gets_a_note(project, caplog):
@@ -138,90 +153,109 @@ def test_a_function_from_python_is_recorded_with_the_values_that_it_uses(tmp_pat
     assert fo.simulation.run({"rounds": 2}, model=model_with(0.1), out=tmp_path).rounds == 2
 
 
-class Settings:
-    def __init__(self, **values):
-        vars(self).update(values)
-
-    def doubled(self):
-        return 2 * self.k
+def record_of(given):
+    with user_code.frozen():
+        return code_record.collect([], {"model": given})["from_python/model.txt"]
 
 
-def read_k(settings):
-    return settings.k
+def defined_by(text, path):
+    path.write_text(text)
+    linecache.checkcache(str(path))
+    return runpy.run_path(str(path))["model"]
+
+
+PROGRAM = """
+ROUNDS, WIDTH = 5, 8
+class Block:
+    depth = 2
+    @staticmethod
+    def size(factor=3):
+        return factor * WIDTH
+def helper():
+    return Block.size() + 1
+def model():
+    return helper()  # A comment.
+"""
 
 
 @pytest.mark.parametrize(
-    ("container", "reader", "ignores_the_rest"),
+    ("old", "new", "is_edit"),
     [
-        (dict, lambda s: lambda mean: s["k"] * mean["update"], True),
-        (dict, lambda s: lambda key: s["rounds"] and s[key], False),
-        (Settings, lambda s: lambda: s.k, True),
-        (Settings, lambda s: lambda: s.doubled(), True),
-        (Settings, lambda s: s.doubled, True),
-        (Settings, lambda s: lambda: read_k(s), False),
-        (argparse.Namespace, lambda s: lambda: s.k, True),
-        (argparse.Namespace, lambda s: lambda: read_k(s), False),
+        ("5, 8", "5, 9", True),
+        ("depth = 2", "depth = 4", True),
+        ("factor=3", "factor=4", True),
+        ("+ 1", "- 1", True),
+        ("5, 8", "6, 8", False),
+        ("helper()  # A comment.", "(\n        helper()\n    )", False),
     ],
 )
-def test_a_setting_that_the_code_reads_is_part_of_it(container, reader, ignores_the_rest):
-    def digest(k, rounds):
-        return Definition(reader(container(k=k, rounds=rounds))).digest()
-
-    assert digest(1, 5) == digest(1, 5) != digest(2, 5)
-    assert (digest(1, 5) == digest(1, 9)) == ignores_the_rest
+def test_a_definition_counts_with_what_it_uses_and_nothing_else(tmp_path, old, new, is_edit):
+    before = record_of(defined_by(PROGRAM, tmp_path / "one.py"))
+    after = record_of(defined_by(PROGRAM.replace(old, new), tmp_path / "other.py"))
+    assert (before.digest != after.digest) == is_edit and not after.unchecked
 
 
 @pytest.mark.parametrize(
     "make",
     [
-        lambda n: pd.DataFrame({"a": [1.0, n], "b": ["x", None]}),
-        lambda n: pd.DataFrame({f"a{n}": [1.0]}),
-        lambda n: pd.DataFrame({"a": [np.r_[np.zeros(900), n, np.zeros(900)]]}),
-        lambda n: pd.Series([1.0], index=[n]),
-        lambda n: {"train": sparse.csr_matrix([[0, n]])},
-        lambda n: sparse.csc_matrix(np.eye(3)[[n]]),
-        lambda n: pathlib.Path(f"data/{n}.csv"),
-        lambda n: range(n),
-        lambda n: datetime.date(2020, 1, n),
-        lambda n: pd.Timestamp(2020, 1, n),
+        str,
+        lambda n: (1, (n,)),
+        lambda n: np.r_[np.zeros(900), n, np.zeros(900)],
+        lambda n: tf.constant([n]),
+        lambda n: functools.partial(print, n),
     ],
 )
-def test_data_that_the_code_refers_to_is_part_of_it(make):
-    def digest(data):
-        return Definition(lambda: print(data)).digest()
+def test_a_constant_that_the_code_refers_to_is_part_of_it(make):
+    def digest(value):
+        return record_of(lambda: print(value)).digest
 
     assert digest(make(1)) == digest(make(1)) != digest(make(2))
 
 
-def test_folder_that_has_no_record_of_a_frame_resumes_and_then_notices_an_edit(tmp_path):
-    def sweep(value):
-        frame = pd.DataFrame([[value]])
+@pytest.mark.parametrize(
+    "value",
+    [
+        [1],
+        {"k": 1},
+        argparse.Namespace(k=1),
+        pd.DataFrame({"a": [1.0]}),
+        sparse.csr_matrix([[0, 1]]),
+        pathlib.Path("data.csv"),
+        datetime.date(2020, 1, 1),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_any_other_value_is_said_to_be_unchecked(value, tmp_path, caplog):
+    code_copies.write(tmp_path, {"model.txt": record_of(lambda: print(value))})
+    assert "an edit to `value` will not stop a resume" in caplog.text
 
-        def train(trial):
-            yield {"loss": frame.to_numpy().sum()}
 
-        tables = {"rounds": 1, "sweep": {"trials": 1, "sampler": "random"}}
-        return fo.sweep.run(tables, pipeline=train, out=tmp_path)
-
-    sweep(1.0)
-    record = json.loads((tmp_path / "sweep.json").read_text())
-    record["code"] = {name: digest.partition("+")[0] for name, digest in record["code"].items()}
-    (tmp_path / "sweep.json").write_text(json.dumps(record))
-    assert sweep(1.0).trials[0]["score"] == 1
-    with pytest.raises(fo.InputError, match="code of the pipeline"):
-        sweep(2.0)
+def test_a_function_without_source_is_said_to_be_unchecked():
+    exec("def typed(): return 1", scope := {})
+    assert record_of(scope["typed"]).unchecked == ("typed",)
 
 
 def test_what_the_code_itself_changes_is_no_part_of_it():
-    calls, counts = [], {"model": 0}
+    calls, count = [], 0
 
     def model():
-        calls.append(1)
-        counts["model"] += 1
+        nonlocal count
+        calls.append(count := count + 1)
 
-    before = Definition(model).digest()
+    before = record_of(model).digest
     model()
-    assert Definition(model).digest() == before
+    assert record_of(model).digest == before
+
+
+def test_an_edit_during_a_run_waits_for_the_next(tmp_path):
+    (tmp_path / "lazy.py").write_text("def value():\n    import late\n    return late.K\n")
+    (tmp_path / "late.py").write_text("K = 1\n")
+    with user_code.frozen():
+        value = user_code.load(f"{tmp_path}/lazy.py:value")
+        (tmp_path / "late.py").write_text("K = 2\n")
+        assert value() == 1
+    with user_code.frozen():
+        assert user_code.load(f"{tmp_path}/lazy.py:value")() == 2
 
 
 @pytest.mark.parametrize("with_init", [True, False])
