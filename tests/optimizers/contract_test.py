@@ -1,4 +1,4 @@
-"""What every optimizer gets from `RuleOptimizer`, eagerly and in graphs."""
+"""What every optimizer gets from `RuleOptimizer`."""
 
 import collections
 import json
@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import federated_opt as fo
+from federated_opt.core.cache import Cache
 from tests.helpers import assert_close, assert_identical, descend, random_tensors, specs
 from tests.optimizers.table import BUILDERS
 
@@ -41,17 +42,9 @@ def test_state_is_flat_and_keeps_its_type(build):
     assert_identical(state, before)
 
 
-def test_graph_loop_with_variables_and_symbolic_rate_matches_eager(build):
+def test_variables_are_read_and_never_assigned(build):
     variables = [tf.Variable(weight) for weight in WEIGHTS]
-
-    @tf.function(autograph=False)
-    def train(rate):
-        optimizer = build(rate)
-        data = tf.data.Dataset.from_tensor_slices(tuple(map(tf.stack, zip(*STEPS, strict=True))))
-        first = optimizer.next(optimizer.initialize(specs(WEIGHTS)), tuple(variables), STEPS[0])
-        return data.reduce(first, lambda carried, gradients: optimizer.next(*carried, gradients))
-
-    assert_close(train(tf.constant(0.05)), descend(build(), WEIGHTS, [STEPS[0], *STEPS]), 1e-5)
+    assert_identical(descend(build(), variables, STEPS), descend(build(), WEIGHTS, STEPS))
     assert_identical(variables, WEIGHTS)
 
 
@@ -116,6 +109,7 @@ def test_stacked_chained_and_compiled_tensors_match_plain_maths(build, monkeypat
     weights, *steps = (random_tensors(shapes, seed) for seed in range(3))
     steps[1] = [tf.zeros_like(g) if i % 2 else g for i, g in enumerate(steps[1])]
     monkeypatch.setattr("federated_opt.core.kernels._WORTH_COMPILING", 1)
+    monkeypatch.setattr("federated_opt.core.kernels._COMPILED", Cache(1))
     quick = descend(build(), weights, steps)
     monkeypatch.setattr("federated_opt.core.batching.SMALL", 0)
     monkeypatch.setattr("federated_opt.core.kernels._MOST_COMPILED", 0)

@@ -11,10 +11,10 @@ from tests.optimizers.table import BUILDERS
 X, Y = (t.numpy() for t in random_tensors([(8, 3), (8, 2)]))
 
 
-def compiled(optimizer):
+def compiled(optimizer, eagerly=False):
     model = tf.keras.Sequential([tf.keras.Input((3,)), tf.keras.layers.Dense(2)])
     model.set_weights([t.numpy() for t in random_tensors([(3, 2), (2,)], seed=1)])
-    model.compile(fo.as_keras(optimizer), loss="mse")
+    model.compile(fo.as_keras(optimizer), loss="mse", run_eagerly=eagerly)
     return model
 
 
@@ -46,7 +46,7 @@ def test_apply_gradients_follows_the_protocol(build):
     "name", ["one_cycle_adamw", "adafactor", "scheduled_clipped_masked", "wrapped"]
 )
 def test_fit_continues_after_save_and_load(name, tmp_path):
-    model = compiled(BUILDERS[name]())
+    model = compiled(BUILDERS[name](), eagerly=True)  # The model that is loaded runs as a graph.
     assert_close(fit(model), by_protocol(BUILDERS[name](), 1)[1], 1e-5)
     model.save(tmp_path / "model.keras")
     loaded = tf.keras.models.load_model(tmp_path / "model.keras")
@@ -111,15 +111,22 @@ def stateful():
     return fo.accumulate(fo.build_prodigy(initial_distance=0.1), 3)
 
 
-@pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
-def test_resumes_exactly(route, tmp_path):
-    first = compiled(stateful())
-    fit(first, epochs=2)
-    second = route(first, compiled(stateful()), tmp_path)
-    assert_close(fit(second, epochs=3), by_protocol(stateful(), 5)[1], 1e-5)
+@pytest.fixture(scope="module")
+def interrupted():
+    """A model after two epochs, and the weights that three more should give."""
+    fit(model := compiled(stateful()), epochs=2)
+    return model, by_protocol(stateful(), 5)[1]
 
 
-def test_backup_and_restore_resumes_exactly(tmp_path):
+@pytest.mark.parametrize("route", ROUTES)
+def test_resumes_exactly(route, interrupted, tmp_path):
+    # Only a restore that waits for the optimizer to be built happens during tracing.
+    second = compiled(stateful(), eagerly=route.endswith("_built"))
+    first, expected = interrupted
+    assert_close(fit(ROUTES[route](first, second, tmp_path), epochs=3), expected, 1e-5)
+
+
+def test_backup_and_restore_resumes_exactly(interrupted, tmp_path):
     def fail(epoch, logs):
         if epoch == 2:
             raise InterruptedError
@@ -129,10 +136,10 @@ def test_backup_and_restore_resumes_exactly(tmp_path):
 
     interruption = tf.keras.callbacks.LambdaCallback(on_epoch_begin=fail)
     with pytest.raises(InterruptedError):
-        fit(compiled(stateful()), epochs=5, callbacks=[backup(), interruption])
+        fit(compiled(stateful(), eagerly=True), epochs=5, callbacks=[backup(), interruption])
     second = compiled(stateful())
     second.set_weights([w + 1 for w in second.get_weights()])
-    assert_close(fit(second, epochs=5, callbacks=[backup()]), by_protocol(stateful(), 5)[1], 1e-5)
+    assert_close(fit(second, epochs=5, callbacks=[backup()]), interrupted[1], 1e-5)
 
 
 def test_callback_sets_the_rate_and_a_save_keeps_it(tmp_path):

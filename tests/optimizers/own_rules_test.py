@@ -1,4 +1,4 @@
-"""A user's own rule: its name, its claim to be elementwise, and `check_rule`."""
+"""A user's own rule in an experiment, and under `check_rule`."""
 
 import ast
 import runpy
@@ -8,8 +8,11 @@ import pytest
 import tensorflow as tf
 
 import federated_opt as fo
+from federated_opt.core.rule import RULES
+from federated_opt.experiment import lookup
+from federated_opt.experiment.given import Given
 from tests.helpers import ROOT, assert_close, descend, random_tensors
-from tests.problems import local_sgd, regression_clients, run
+from tests.problems import linear_model, local_sgd, regression_clients, run
 
 
 def rule_with(step, name="mine", **attributes):
@@ -26,51 +29,21 @@ def lars(weight, gradient):
     return tf.math.divide_no_nan(tf.norm(weight), tf.norm(gradient)) * gradient
 
 
-@pytest.mark.parametrize("name", ["MyRule", "sgdm", "AdamW", "fedexp"])
-def test_own_name_wins_in_any_case(name):
-    build = rule_with(lambda w, g: 2 * g, name)
-    assert type(fo.from_config({"optimizer": name.upper()}).rule) is build.rule
-    assert type(fo.from_config(build().get_config()).rule) is build.rule
+@pytest.mark.parametrize("name", ["MyRule", "AdamW", "fedexp"])
+def test_experiment_finds_an_own_name_in_any_case(name):
+    build = rule_with(lambda w, g: g, name)
+    assert lookup.find("client", name.lower(), Given()) is build.rule
+
+
+def test_own_rule_trains_under_a_built_in_name_and_its_folder_never_runs_the_namesake(tmp_path):
+    rule_with(lambda w, g: 2 * g, "sgdm")
     client = regression_clients([4])[0]
-    overrides = {
-        "client.optimizer": name.lower(),
-        "server.optimizer": "federated_opt:sgdm",
-    }
-    assert_close(run([client], overrides).weights[0][:, 0], local_sgd(np.ones(3), client, 0.2, 2))
-
-
-def test_built_in_keeps_its_config_when_its_name_is_taken():
-    rule_with(lambda w, g: g, "adamw")
-    built_in = fo.build_adamw()
-    assert fo.from_config(built_in.get_config()).rule == built_in.rule
-
-
-def test_folder_of_an_own_rule_never_runs_its_built_in_namesake(tmp_path):
-    rule_with(lambda w, g: g, "adamw")
-    fo.simulation.run({"rounds": 1, "server": {"optimizer": "adamw"}}, out=tmp_path)
-    fo.core.rule.RULES.own.clear()  # As in another program.
-    with pytest.raises(fo.InputError, match="own server optimizer called 'adamw'"):
-        fo.simulation.run(tmp_path / "experiment.toml")
-
-
-@pytest.mark.parametrize(
-    "step",
-    [
-        lars,
-        lambda w, g: g - tf.reduce_mean(g),
-        lambda w, g: g if w.shape.rank > 1 else 2 * g,
-        lambda w, g: g / w.shape.num_elements(),
-    ],
-    ids=["norm", "mean", "rank", "size"],
-)
-def test_false_elementwise_changes_no_result(step, caplog):
-    shapes = [(3, 4), (4,), (4, 2), (2,)]
-    weights, gradients = random_tensors(shapes), random_tensors(shapes, seed=1)
-    optimizer = rule_with(step, elementwise=True)()
-    expected = [w - 0.1 * step(w, g) for w, g in zip(weights, gradients, strict=True)]
-    for take_step in (optimizer.next, tf.function(optimizer.next)):
-        assert_close(descend(optimizer, weights, [gradients], take_step)[1], expected)
-    assert "declares `elementwise = True`, but" in caplog.text
+    overrides = {"client.optimizer": "sgdm", "server.optimizer": "federated_opt:sgdm"}
+    weights = run([client], overrides, out=tmp_path).weights
+    assert_close(weights[0][:, 0], local_sgd(np.ones(3), client, 0.2, 2))
+    RULES.own.clear()  # As in another program.
+    with pytest.raises(fo.InputError, match="own client optimizer called 'sgdm'"):
+        fo.simulation.run(tmp_path / "experiment.toml", data=[client], model=linear_model)
 
 
 def test_check_rule_notices_an_ignored_rate():
@@ -86,15 +59,16 @@ def test_true_elementwise_is_accepted_in_silence(caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("build", [fo.build_adamp, fo.build_prodigy], ids=["adamp", "prodigy"])
-def test_built_in_rule_passes_check_rule(build):
-    fo.testing.check_rule(build)
+def test_rule_that_sees_the_whole_model_passes_check_rule(caplog):
+    fo.testing.check_rule(fo.build_dog)
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(
     ("step", "attributes", "promise"),
     [
         (lars, {"elementwise": True}, "`elementwise = True` must be true"),
+        (lambda w, g: g * (1 + w.shape.rank), {"elementwise": True}, "`elementwise = True` must"),
         (lambda w, g: g / tf.norm(g), {}, "all zero must give finite results"),
         (lambda w, g: -g, {}, "must lower it"),
         (lambda w, g: g + tf.random.normal(g.shape, dtype=g.dtype), {}, "Noise must come from"),

@@ -22,10 +22,13 @@ CASES = [
 def follow(optimizer, case, dtype, rtol, atol, hparams=None):
     weights = [tf.constant(w, dtype) for w in case["weights"]]
     state = optimizer.set_hparams(optimizer.initialize(specs(weights)), hparams or {})
-    for gradients, expected in zip(case["gradients"], case["expected"], strict=True):
+    path = []
+    for gradients in case["gradients"]:
         state, weights = optimizer.next(state, weights, [tf.constant(g, dtype) for g in gradients])
-        for weight, value in zip(weights, expected, strict=True):
-            np.testing.assert_allclose(weight, value, rtol, atol)
+        path.append([weight.numpy() for weight in weights])
+    for i in range(len(weights)):
+        actual, expected = ([step[i] for step in steps] for steps in (path, case["expected"]))
+        np.testing.assert_allclose(actual, expected, rtol, atol)
     return state, weights
 
 
@@ -99,6 +102,16 @@ def test_muon_with_nesterov_acts_on_singular_values():
             s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
         w = w - 0.1 * np.sqrt(2) * (u * s) @ vt
     assert_close(descend(fo.build_muon(0.1, 0.9), start, steps)[1], w, 1e-10)
+
+
+@pytest.mark.parametrize("build", [fo.build_prodigy, fo.build_dog])
+def test_rule_without_a_rate_solves_a_quadratic_after_an_all_zero_gradient(build):
+    optimizer, target = build(), tf.constant([3.0, -2.0])
+    state, weight = descend(optimizer, tf.zeros(2), [tf.zeros(2)])
+    step = tf.function(optimizer.next)
+    for _ in range(300):
+        state, weight = step(state, weight, weight - target)
+    assert_close(weight, target, 1e-2)
 
 
 def test_adafactor_state_is_factored():

@@ -177,7 +177,18 @@ def test_own_wrappers_apply_in_the_order_of_wrapping_and_keep_it_in_a_config():
         fo.from_config(config)
 
 
-def test_new_wrappers_follow_the_order_of_wrapping_but_the_first_four_do_not():
+def test_average_is_of_the_weights_that_reach_it():
+    plain = fo.build_sgdm(1.0)
+    outside = fo.average_weights(fo.lookahead(plain, 1, 0.5), 0.5)
+    inside = fo.lookahead(fo.average_weights(plain, 0.5), 1, 0.5)
+    for optimizer, average in ((outside, 0.75), (inside, 0.5)):
+        state, weight = descend(optimizer, ONE, [ONE])
+        assert (weight, optimizer.evaluation_weights(state, weight)) == (0.5, average)
+    # TFF loads a saved state by position, so both keep the layout that it has always had.
+    assert list(inside.initialize(())) == list(outside.initialize(()))
+
+
+def test_accumulate_slows_only_the_wrappers_inside_it():
     plain = fo.build_sgdm(1.0)
     outside, inside = (
         fo.accumulate(fo.lookahead(plain, 2, 0.5), 2),
@@ -185,10 +196,6 @@ def test_new_wrappers_follow_the_order_of_wrapping_but_the_first_four_do_not():
     )
     for optimizer, expected in ((outside, 0), (inside, 0.5)):
         assert descend(fo.from_config(optimizer.get_config()), ONE, [ONE] * 2)[1] == expected
-    assert (
-        fo.proximal(fo.lookahead(plain), 0.1).get_config()
-        == fo.lookahead(fo.proximal(plain, 0.1)).get_config()
-    )
 
 
 @pytest.mark.parametrize(
@@ -203,7 +210,6 @@ def test_new_wrappers_follow_the_order_of_wrapping_but_the_first_four_do_not():
         (lambda adam: fo.scale_rate(adam, lambda spec: None), "`factors` must be"),
         (lambda adam: fo.partition([True], adam, adam), "1 entries"),
         (lambda adam: fo.partition("kernels", adam, adam), "matrices"),
-        (lambda adam: fo.from_config({**adam.get_config(), "accumulate": 2}), "accumulate.steps"),
         (lambda adam: fo.cautious(fo.build_schedule_free_adamw()), "its own average"),
     ],
 )

@@ -4,13 +4,15 @@ import pytest
 import tensorflow as tf
 
 import federated_opt as fo
+from federated_opt.core import zero_weights
 from tests.optimizers.table import BUILDERS
-from tests.optimizers.tff_contract_test import INPUT_SPEC, functional_model, variable_model
+from tests.optimizers.tff_contract_test import INPUT_SPEC, START, functional_model, variable_model
 
 pytestmark = pytest.mark.tff
 
 MISLED = {"dog", "lars", "madgrad", "prodigy", "schedule_free_adamw", "sgdp"}
 MISLED |= {"wrapped", "accumulated_cautious", "partitioned"}
+FIT = [name for name in BUILDERS if name not in MISLED]
 
 
 class Remembers(fo.Rule):
@@ -75,24 +77,25 @@ def build(tff, optimizer):
     return tff.learning.algorithms.build_weighted_mime_lite(functional_model(tff), optimizer)
 
 
-@pytest.mark.parametrize("name", BUILDERS)
-def test_catalog(tff, name):
-    if name in MISLED:
-        with refused():
-            build(tff, BUILDERS[name]())
-    else:
-        build(tff, BUILDERS[name]())
+def check(optimizer):
+    zero_weights.check(optimizer._members, optimizer.initialize, optimizer.next, START)
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_options_wrappers_and_own_rules_are_refused(tff, name):
+@pytest.mark.parametrize(
+    "make",
+    [*(BUILDERS[name] for name in sorted(MISLED)), *REFUSED.values()],
+    ids=[*sorted(MISLED), *REFUSED],
+)
+def test_optimizer_that_zeros_would_mislead_is_refused(make):
     with refused():
-        build(tff, REFUSED[name]())
+        check(make())
 
 
-@pytest.mark.parametrize("name", ACCEPTED)
-def test_what_is_right_there_is_accepted(tff, name):
-    build(tff, ACCEPTED[name]())
+@pytest.mark.parametrize(
+    "make", [*(BUILDERS[name] for name in FIT), *ACCEPTED.values()], ids=[*FIT, *ACCEPTED]
+)
+def test_any_other_is_accepted(make):
+    assert check(make()) is None
 
 
 def test_every_form_refuses_and_names_the_slot(tff):
@@ -118,9 +121,3 @@ def test_rule_that_uses_only_large_weights_is_refused(tff):
     own = remembering(lambda w, g, step: w if w.shape[0] > 50 else g)
     with refused():
         tff.learning.algorithms.build_weighted_mime_lite(model_fn, own)
-
-
-def test_server_optimizer_gets_real_weights_and_is_accepted(tff):
-    tff.learning.algorithms.build_weighted_mime_lite(
-        variable_model(tff), adam(), fo.build_lars(0.1)
-    )
