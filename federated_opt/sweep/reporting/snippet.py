@@ -179,7 +179,7 @@ def _builder(name: str) -> str:
     # The exports are read as text, since importing them would load TensorFlow.
     exports = (importlib.resources.files("federated_opt") / "_api.py").read_text(encoding="utf-8")
     builder = f"build_{names.short(name)}"
-    is_built_in = f'"{builder}"' in exports and not names.mark_of(name)
+    is_built_in = builder in exports.split() and not names.mark_of(name)
     return f"fo.{builder}" if is_built_in else builder
 
 
