@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from federated_opt.migrations import older_methods
+from federated_opt.migrations import older_methods, older_wrappers
 
 # Before format 3, a metric's direction was guessed from the ending of its name.
 _RISING = "accuracy|acc|auc|f1|f1_score|fbeta_score|precision|recall|r2|r2_score|io_u|iou"
@@ -24,6 +24,8 @@ def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
         names = [entry.rpartition(":")[2] for entry in (*metrics, "loss")]
         name = next(name for name in names if guessed_to_rise(name) is not None)
         experiment["best_by"] = f"{'highest' if guessed_to_rise(name) else 'lowest'} {name}"
+    if version < 4:
+        experiment = older_wrappers.upgraded(experiment)
     return {**record, "experiment": experiment}
 
 
@@ -36,6 +38,7 @@ def carry_over(tables: dict[str, Any], recorded: Mapping[str, Any]) -> None:
         model.setdefault("origin", "unchecked")
     if tables.get("keep_weights") == "best" and "best_by" in recorded:
         tables.setdefault("best_by", recorded["best_by"])
+    older_wrappers.carry_over(tables, recorded)
 
 
 def began_unchecked(result: Mapping[str, Any], experiment: Mapping[str, Any]) -> bool:
