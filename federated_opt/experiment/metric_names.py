@@ -17,6 +17,7 @@ OF_POSITIVES = ("pr_auc", "f1", "precision", "recall")
 _ELSEWHERE = {"roc_auc": "auc", "auroc": "auc", "average_precision": "pr_auc"}
 ALWAYS_COMPUTED = ("accuracy", "rmse", "mae")
 FINE_TUNED = "fine_tuned_"
+GLOBAL = "global_"  # The figures of the shared model, beside those of personal models.
 
 # Our own metrics and Keras's, without underscores.
 _RISING = (
@@ -42,9 +43,9 @@ class Metric:
 
     Attributes:
         name: Such as `accuracy` or, where it ranks, its column `validation_accuracy`.
-        higher_is_better: `None` if that is not known. What ranks anything has a direction.
+        higher_is_better: `None` if that is not known. Then the metric cannot rank anything.
         function: The user's function of `(y_true, y_pred)`, if it is one.
-        is_guessed: Whether an earlier release took the direction from the name's ending.
+        is_guessed: Whether a stored sweep's direction was guessed from the name's ending.
     """
 
     name: str
@@ -116,7 +117,10 @@ def column_of(entry: str) -> str:
 
 
 def headline(asked: Sequence[str], others: Collection[str]) -> str:
-    """Returns the first of `model.metrics`, else accuracy or RMSE if among `others`, else loss."""
+    """Chooses the metric to judge by: the first asked, else accuracy or RMSE if among `others`.
+
+    Failing those, it is the loss.
+    """
     usual = (name for name in ("accuracy", "rmse") if name in others)
     return [*map(column_of, asked), *usual, "loss"][0]
 
@@ -127,13 +131,13 @@ def for_best_weights(asked: Sequence[str], best_by: str | None) -> Metric:
         if not (found := re.fullmatch(r"(highest|lowest) +(\S+)", best_by.strip())):
             raise InputError(f'`best_by` must be like "highest auc" or "lowest loss": {best_by!r}.')
         return Metric(f"validation_{found[2]}", found[1] == "highest")
-    metric = Metric.of_entry([*asked, "loss"][0])
-    if metric.higher_is_better is None:
+    name = headline(asked, others=())
+    if (direction := higher_is_better(name, directions_of(asked[:1], {}))) is None:
         raise InputError(
             'keep_weights = "best" goes by the first of `model.metrics`. '
-            f'{question(metric.name)} Or set best_by = "highest {metric.name}", or "lowest ...".'
+            f'{question(name)} Or set best_by = "highest {name}", or "lowest ...".'
         )
-    return dataclasses.replace(metric, name=f"validation_{metric.name}")
+    return Metric(f"validation_{name}", direction)
 
 
 def question(name: str) -> str:
@@ -157,10 +161,10 @@ def after_fine_tuning(figures: Mapping[str, Any]) -> dict[str, Any]:
 
 def higher_is_better(column: str, directions: Directions | None = None) -> bool | None:
     """Returns the direction in `directions`, or else that of an exact name of ours or of Keras."""
-    name = re.sub(rf"^({FINE_TUNED})?(validation|test)_", "", column)
+    name = re.sub(rf"^({FINE_TUNED}|{GLOBAL})?(validation|test)_", "", column)
     if directions and name in directions:
         return directions[name]
-    name = re.sub(r"^((validation|val|eval|test|train|fine_tuned)_)+", "", column.lower())
+    name = re.sub(r"^((validation|val|eval|test|train|fine_tuned)_)+", "", name.lower())
     return _KNOWN.get(name.replace("_", ""))
 
 
@@ -178,6 +182,6 @@ def directions_of(asked: Sequence[str], compiled: Directions) -> dict[str, bool 
 
 
 def as_recorded(experiment: Mapping[str, Any], recorded: Directions) -> dict[str, bool | None]:
-    """Completes a folder's directions: if it has none for a user's function, there is none."""
+    """Returns a folder's directions, with `None` for any function of the user's that it lacks."""
     own = filter(user_code.is_reference, experiment.get("model", {}).get("metrics", ()))
     return {**dict.fromkeys(map(column_of, own)), **recorded}

@@ -19,13 +19,13 @@ def beats(value: float, trivial: float, higher_is_better: bool | None) -> bool:
 
 def against_trivial(
     figures: Mapping[str, Any],
-    baseline: Mapping[str, Any],
+    trivial_figures: Mapping[str, Any],
     directions: metric_names.Directions | None = None,
 ) -> str | None:
     """Returns a warning, if in some figure the model does not beat the trivial predictor."""
     unbeaten = [
         name
-        for name, trivial in baseline.items()
+        for name, trivial in trivial_figures.items()
         if _is_defined(trivial)
         and _is_defined(figures.get(name))
         and (direction := metric_names.higher_is_better(name, directions)) is not None
@@ -82,8 +82,7 @@ def about_privacy(privacy: Mapping[str, Any]) -> str:
         f"{change} ({privacy['sampling']} cohorts, noise multiplier "
         f"{privacy['noise_multiplier']:g}). It covers the noised updates{earlier} only. This "
         "simulates the cost of privacy: the noise is seeded, and the metrics, the scaling of the "
-        "data and any "
-        "tuning are not private."
+        "data and any tuning are not private."
     )
 
 
