@@ -11,5 +11,6 @@ python_package(
     deps = [
         "//federated_opt/core",
         "//federated_opt/experiment",
+        "//federated_opt/migrations",
     ],
 )

@@ -9,9 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError, check_names, log
+from federated_opt.core.round_part import Nest
 from federated_opt.data import examples, labels, limits, nests, non_finite
 from federated_opt.data.examples import Encoded, Examples
-from federated_opt.data.nests import Nest, Padded
+from federated_opt.data.nests import Padded
 
 _PARTS = ("x", "y", "sample_weight", "client")
 _KEYS = (*_PARTS, *(f"{part}_test" for part in _PARTS))
@@ -22,13 +23,8 @@ ExampleSet: TypeAlias = dict[str, Nest]
 
 
 def usual_name(name: object) -> str:
-    """Returns the name that `from_mapping` knows an array by, such as `x` for `X_train`."""
+    """Returns the name that an array is known by, such as `x` for `X_train`."""
     return _ALIASES.get(str(name).lower(), str(name).lower())
-
-
-def from_mapping(named: Mapping[str, Any], task: str | None) -> Examples:
-    """Takes `x` and `y`, and optionally `sample_weight`, `client` and the same with `_test`."""
-    return from_sets(Reader().read_named(named), task)
 
 
 def from_clients(sets: Mapping[str, Mapping[Any, Any]], task: str | None) -> Examples:
@@ -55,10 +51,8 @@ def join_clients(by_client: Mapping[Any, ExampleSet], lengths_may_vary: bool = F
     if empty := len(by_client) - len(filled):
         log.warning("Left out %d clients that have no examples.", empty)
     sizes = [nests.count_rows(own["x"]) for own in filled.values()]
-    return {
-        **_join(list(filled.values()), lengths_may_vary),
-        "client": np.repeat(list(filled), sizes),
-    }
+    joined = _join(list(filled.values()), lengths_may_vary)
+    return {**joined, "client": np.repeat(list(filled), sizes)}
 
 
 def from_sets(by_name: Mapping[str, ExampleSet], task: str | None, **details: Any) -> Examples:
@@ -125,7 +119,7 @@ class Reader:
         self.columns: dict[str, list[str]] = {}
 
     def read_named(self, named: Mapping[str, Any]) -> dict[str, ExampleSet]:
-        """Reads what `from_mapping` takes."""
+        """Reads `x` and `y`, and maybe `sample_weight`, `client` and the same with `_test`."""
         given = {usual_name(name): value for name, value in named.items()}
         if len(given) < len(named):
             raise InputError(f"Two of the arrays {list(named)} mean the same; keep one.")
@@ -170,7 +164,7 @@ def _read_set(parts: Mapping[str, Any], ending: str) -> ExampleSet:
 
 
 def _fitted(held_out: ExampleSet, train: ExampleSet, name: str) -> ExampleSet:
-    """Keeps a held-out set from changing the training rows' dtypes and lengths when they join."""
+    """Gives a held-out set the training rows' dtypes and lengths, so that it changes neither."""
 
     def fit(part: str, array: Any, like: Any) -> Any:
         values, own = nests.values_of(array), nests.values_of(like)
@@ -178,12 +172,8 @@ def _fitted(held_out: ExampleSet, train: ExampleSet, name: str) -> ExampleSet:
             values = _in_dtype(values, own.dtype, f"`{part}` of the {name} set", part == "x")
         if values.ndim == own.ndim > 1 and values.shape[1] > (longest := own.shape[1]):
             if isinstance(like, Padded) or isinstance(array, Padded):
-                log.warning(
-                    "In the %s set, `%s` is cut to %d, the length of the longest training example.",
-                    name,
-                    part,
-                    longest,
-                )
+                note = "In the %s set, `%s` is cut to %d, as long as the longest training example."
+                log.warning(note, name, part, longest)
                 lengths = getattr(array, "lengths", np.full(len(values), longest, np.int32))
                 return Padded(values[:, :longest], np.minimum(lengths, longest))
             raise InputError(
@@ -196,9 +186,8 @@ def _fitted(held_out: ExampleSet, train: ExampleSet, name: str) -> ExampleSet:
     for part in ("x", "y", "sample_weight"):
         if part in train and part in held_out:
             nests.check_alike(part, [train[part], held_out[part]])
-            fitted[part] = nests.map_arrays(
-                functools.partial(fit, part), held_out[part], train[part]
-            )
+            fit_part = functools.partial(fit, part)
+            fitted[part] = nests.map_arrays(fit_part, held_out[part], train[part])
     return fitted
 
 

@@ -3,17 +3,14 @@
 import dataclasses
 import functools
 import hashlib
-import io
 from collections.abc import Callable
-from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core.errors import InputError
+from federated_opt.core.round_part import Nest
 from federated_opt.data import nests, row_keys
-from federated_opt.data.nests import Nest
 from federated_opt.data.row_keys import RowKeys
 
 NO_OWNER = -1
@@ -88,7 +85,7 @@ class Examples:
         held_out: The source's own validation and test sets, whose rows follow the training rows in
             that order. Each is like `clients`, with `NO_OWNER` where a row's client is not known.
         are_whole_numbers: Whether the labels could be classes or a quantity, and no key said which.
-        question: What to ask then, unless the model shows which. Without it, they are classes.
+        question: What to ask if the model does not show which. If it is `None`, they are classes.
         table_rows: For a table, each example's position among its rows.
         own_keys: The keys of the split that the source has used itself, with their values.
     """
@@ -147,13 +144,8 @@ class FederatedData:
 
     def held_out_by_client(self, name: str) -> dict[int, np.ndarray]:
         """Returns the row numbers of a held-out set, for each owner that has any."""
-        if name not in self.held_out:
-            return {}
-        order = np.argsort(self.owners[name], kind="stable")
-        owners, starts = np.unique(self.owners[name][order], return_index=True)
-        return dict(
-            zip(owners.tolist(), np.split(self.held_out[name][order], starts[1:]), strict=True)
-        )
+        by_owner = positions_by_owner(self.owners[name]) if name in self.owners else {}
+        return {owner: self.held_out[name][own] for owner, own in by_owner.items()}
 
     def row_keys(self) -> RowKeys:
         """Returns what a later run needs, to hold out no row that these weights are trained on."""
@@ -183,20 +175,18 @@ class FederatedData:
             labels, names = quantile_bins(labels, 5), [f"quintile {n}" for n in range(1, 6)]
         shown = np.unique(np.linspace(0, self.num_clients - 1, _CLIENTS_IN_SUMMARY).astype(int))
         per_client = [labels[self.rows_of(client)] for client in shown]
+        sizes = np.diff(self.offsets).tolist() if len(shown) == self.num_clients else None
+        counts = [np.bincount(y[y >= 0], minlength=len(names)).tolist() for y in per_client]
         return {
             "description": self.description(),
-            "client_sizes": np.diff(self.offsets).tolist()
-            if len(shown) == self.num_clients
-            else None,
+            "client_sizes": sizes,
             "held_out_rows": self.held_out_hashes,
             "classes": self.classes,
             "preprocessing": self.encoded.preprocessing,
             "label_distribution": {
                 "labels": names,
                 "clients": [self.client_names[client] for client in shown],
-                "counts": [
-                    np.bincount(y[y >= 0], minlength=len(names)).tolist() for y in per_client
-                ],
+                "counts": counts,
             },
         }
 
@@ -206,7 +196,7 @@ class FederatedData:
         hashes = {}
         for name, rows in self.held_out.items():
             labels = self.encoded.y[rows]
-            if self.classes is None:  # Their order outlasts the scaling, which the seed changes.
+            if self.classes is None:  # The seed changes the targets' scaling, but not their order.
                 labels = np.argsort(labels.reshape(len(rows), -1)[:, 0], kind="stable")
             hashes[name] = digest([rows, labels], ())[:16]
         return hashes
@@ -214,14 +204,10 @@ class FederatedData:
     def fingerprint(self) -> str:
         """Returns a hash of everything that training and evaluation read."""
         encoded = self.encoded
-        # Stored hashes are of features side by side, in 32 bits, of one target as `y` alone, and of
-        # the numbers of finite held-out rows.
+        # Checkpoints store this hash, so the arrays, their order and their dtypes must not change.
         x = narrowed(joined_features(encoded.x)) if encoded.is_feature_table else encoded.x
-        if (
-            isinstance(x, np.ndarray)
-            and x.dtype.kind in "iu"
-            and x.dtype not in (np.uint8, np.int32)
-        ):
+        is_integer = isinstance(x, np.ndarray) and x.dtype.kind in "iu"
+        if is_integer and x.dtype not in (np.uint8, np.int32):
             x = x.astype(np.float32)
         targets = () if nests.is_single(encoded.targets) else encoded.targets
         arrays = tf.nest.flatten([x, encoded.y, self.client_rows, self.offsets])
@@ -229,6 +215,13 @@ class FederatedData:
         arrays += [rows for rows in finite if len(rows)]
         arrays += tf.nest.flatten([targets, encoded.sample_weight])
         return digest(arrays, (self.classes, encoded.preprocessing))
+
+
+def positions_by_owner(owners: np.ndarray) -> dict[int, np.ndarray]:
+    """Returns where each owner stands in the array, in ascending order of both."""
+    order = np.argsort(owners, kind="stable")
+    distinct, starts = np.unique(owners[order], return_index=True)
+    return dict(zip(distinct.tolist(), np.split(order, starts[1:]), strict=True))
 
 
 def joined_dtype(dtypes: list[np.dtype]) -> np.dtype:
@@ -260,30 +253,3 @@ def digest(arrays: list[np.ndarray], details: object) -> str:
 def quantile_bins(targets: np.ndarray, bins: int) -> np.ndarray:
     """Stands in for classes in regression: equally filled bins of the first target."""
     return np.argsort(np.argsort(targets[:, 0], kind="stable")) * bins // len(targets)
-
-
-def existing_file(path: str | None, source: str, max_bytes: int, key: str = "data.path") -> Path:
-    """Returns the path in `key`, checked to be a file that is neither empty nor too large."""
-    if path is None:
-        raise InputError(f"The {source} source needs `{key}`.")
-    if not Path(path).is_file():
-        raise InputError(f"There is no file {path}; check `{key}`.")
-    size = Path(path).stat().st_size
-    if size == 0:
-        raise InputError(f"{path} is empty.")
-    if size > max_bytes:
-        raise InputError(
-            f"{path} is over the limit of {max_bytes / 2**20:,.0f} MiB for {source} files."
-        )
-    return Path(path)
-
-
-def decode(path: PurePath, content: bytes, encoding: str | None) -> str:
-    """Returns a text file's content, with any line ending turned into a newline."""
-    try:
-        return io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8-sig").read()
-    except (UnicodeError, LookupError) as error:
-        raise InputError(
-            f"{path} is not {encoding or 'UTF-8'} text. Save it as UTF-8, or set data.encoding, "
-            'for example to "cp1252" or "utf-16".'
-        ) from error

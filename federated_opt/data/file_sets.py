@@ -1,6 +1,7 @@
-"""The files that a path stands for, and the clients that they are named after."""
+"""Finds and opens the files that a path stands for, and names clients after them."""
 
 import glob
+import io
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ from federated_opt.experiment import settings
 KEYS = {"train": "data.path", "validation": "data.validation_path", "test": "data.test_path"}
 
 
-def places(data: settings.Data) -> dict[str, str | None]:
+def paths_of(data: settings.Data) -> dict[str, str | None]:
     """Returns the path of the training set, and of each held-out set that has one."""
     paths = zip(KEYS, (data.path, data.validation_path, data.test_path), strict=True)
     return {name: path for name, path in paths if path is not None or name == "train"}
@@ -22,7 +23,7 @@ def places(data: settings.Data) -> dict[str, str | None]:
 def find_sets(
     named: Mapping[str, str | None], is_wanted: Callable[[PurePath], bool]
 ) -> dict[str, list[Path]]:
-    """Returns the files of each of `places`, with no file in two sets."""
+    """Returns the files of each of `paths_of`, with no file in two sets."""
     found = {name: _find(KEYS[name], named[name], is_wanted) for name in KEYS if name in named}
     for name, later in itertools.combinations(found, 2):
         taken = {path.resolve() for path in found[later]}
@@ -75,3 +76,30 @@ def client_names(paths: Sequence[PurePath], set_name: str) -> list[str]:
         if len(set(names)) == len(paths):
             return names
     return list(map(str, paths))
+
+
+def existing_file(path: str | None, source: str, max_bytes: int, key: str = "data.path") -> Path:
+    """Returns the path in `key`, checked to be a file that is neither empty nor too large."""
+    if path is None:
+        raise InputError(f"The {source} source needs `{key}`.")
+    if not Path(path).is_file():
+        raise InputError(f"There is no file {path}; check `{key}`.")
+    size = Path(path).stat().st_size
+    if size == 0:
+        raise InputError(f"{path} is empty.")
+    if size > max_bytes:
+        raise InputError(
+            f"{path} is over the limit of {max_bytes / 2**20:,.0f} MiB for {source} files."
+        )
+    return Path(path)
+
+
+def decode(path: PurePath, content: bytes, encoding: str | None) -> str:
+    """Returns a text file's content, with any line ending turned into a newline."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8-sig").read()
+    except (UnicodeError, LookupError) as error:
+        raise InputError(
+            f"{path} is not {encoding or 'UTF-8'} text. Save it as UTF-8, or set data.encoding, "
+            'for example to "cp1252" or "utf-16".'
+        ) from error

@@ -6,8 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError
+from federated_opt.core.round_part import Nest
 from federated_opt.data import limits, nests
-from federated_opt.data.nests import Nest, Padded
+from federated_opt.data.nests import Padded
 
 FEW = 50  # Up to this many different values can pass for classes or categories unasked.
 _DENSE = 0.8  # The share of 0, 1, 2 ... that must occur for more values to pass for class numbers.

@@ -1,16 +1,14 @@
 """Inputs and targets as nests of NumPy arrays, each with a row per example."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError, listing
+from federated_opt.core.round_part import Nest
 from federated_opt.data import limits
-
-# An array, or tuples and dictionaries of them. The empty tuple stands for nothing.
-Nest: TypeAlias = Any
 
 _MOST_ARRAYS_IN_A_LIST = 16
 
@@ -193,7 +191,7 @@ def _as_array(name: str, value: Any) -> Any:
 
 
 def _refuse_missing_words(name: str, cells: np.ndarray) -> None:
-    """As text, a missing label would become the class "nan" or "None"."""
+    """Refuses a missing label, which as text would become the class "nan" or "None"."""
     import pandas as pd  # It is slow to import.
 
     if len(places := np.argwhere(pd.isna(cells))) and any(isinstance(c, str) for c in cells.flat):

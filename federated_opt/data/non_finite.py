@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from federated_opt.core.round_part import Nest
 from federated_opt.data import nests
 from federated_opt.data.examples import NO_OWNER, Encoded, Examples
-from federated_opt.data.nests import Nest
 
 
 def describe(source: Examples, encoded: Encoded, row: int) -> str:
-    """Returns the start of a sentence with the array, the place and the client of a row's first."""
+    """Names the array, the place and the client of the first such value in a row."""
     y = encoded.targets if nests.is_present(encoded.targets) else encoded.y
     name, values = next(
         (name, array[row])

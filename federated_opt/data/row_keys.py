@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from federated_opt.core.round_part import Nest
 from federated_opt.data import nests
-from federated_opt.data.nests import Nest, Padded
+from federated_opt.data.nests import Padded
 
 IN_RUN_FOLDER = "rows.npz"
 _ROWS_AT_A_TIME = 1024
@@ -40,7 +41,7 @@ class RowKeys(NamedTuple):
         )
 
     def was_trained_on(self, hashes: np.ndarray) -> np.ndarray:
-        """Returns which rows were trained on, or are copies of such a row that had none then."""
+        """Returns which rows were trained on. A new copy of a row that was unique counts too."""
         known = np.concatenate([self.trained, self.validation, self.test])
         are_copies = np.isin(hashes, self.trained) & ~np.isin(hashes + np.uint64(1), known)
         return np.isin(keys_of(hashes), self.trained) | are_copies

@@ -158,7 +158,7 @@ def _ranks(source: Examples, earlier: RowKeys | None) -> dict[str, np.ndarray]:
 def _hold_out(
     name: str, owners: np.ndarray, ranks: np.ndarray, data: settings.Data, rng: np.random.Generator
 ) -> np.ndarray:
-    """Returns which rows to hold out. Some client, and by rows every client, keeps an example."""
+    """Returns which rows to hold out. Every client keeps a row or, by clients, one client stays."""
     units = np.arange(len(owners))
     if data.holdout == "clients":
         clients, units = np.unique(owners, return_inverse=True)
@@ -192,6 +192,7 @@ def _hold_out(
 def _partition(
     source: Examples, rows: np.ndarray, data: Any, rng: np.random.Generator
 ) -> np.ndarray:
+    """Returns each row's simulated client. `resolve` has filled in every key that is read here."""
     if data.clients > len(rows):
         raise InputError(
             f"`data.clients` is {data.clients:,}, but there are only {len(rows):,} training "

@@ -110,11 +110,6 @@ class Data(Table):
     image_size: list | None = None
     beta: float | None = option(None, between(0, 1e3))
 
-    @property
-    def is_first_reader(self) -> bool:
-        """Whether a CSV file is read as version 0.1.0 read it, for the folders that it wrote."""
-        return self.reader == 1
-
 
 @dataclasses.dataclass(frozen=True)
 class Model(Table):

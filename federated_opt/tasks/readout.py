@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -24,8 +23,8 @@ class Readout:
         width: The outputs for each label. A single one stands for the second of two classes.
         gives_probabilities: Whether the outputs are probabilities, rather than logits.
         pair: The data's classes that the outputs stand for, if there are more classes than that.
-        takes_numbers_as_given: Whether the user's class numbers are the outputs' as they stand,
-            apart from one that the loss ignores.
+        takes_numbers_as_given: Whether the user's class numbers index the outputs without being
+            renumbered. That is so if the loss has an `ignore_class`.
     """
 
     kind: str
@@ -40,10 +39,7 @@ class Readout:
         """Returns the readout for an output of this shape per example, if one suits the data."""
         labels = data.label_shape
         if data.num_classes is None:
-            fits = _without_ones(output) in (
-                _without_ones(data.target_shape),
-                _without_ones(labels),
-            )
+            fits = without_ones(output) in map(without_ones, (data.target_shape, labels))
             return cls(VALUES, output or (1,)) if fits else None
         if output != labels and (not output or output[:-1] != labels):
             return None
@@ -96,14 +92,16 @@ class Readout:
             return tf.cast(scores[..., 0] > (0.5 if self.gives_probabilities else 0), tf.int32)
         return tf.argmax(scores, -1, tf.int32)
 
-    def per_label(self, weights: Any) -> tf.Tensor:
-        """Spreads a mask or weights, given by example or by position, over `shape`."""
-        given = tuple(weights.shape[1:])
-        given = (*given, *[1] * len(self.shape))[: len(self.shape)]
-        return tf.broadcast_to(
-            tf.reshape(weights, [-1, *given]), [tf.shape(weights)[0], *self.shape]
-        )
+    def lined_up(self, weights: tf.Tensor) -> tf.Tensor:
+        """Gives a mask or weights, by example or by position, as many axes as the labels have."""
+        shape = (*weights.shape[1:], *[1] * len(self.shape))[: len(self.shape)]
+        return weights if weights.shape[1:] == shape else tf.reshape(weights, [-1, *shape])
+
+    def per_label(self, weights: tf.Tensor) -> tf.Tensor:
+        """Returns the same with an entry for each label."""
+        return tf.broadcast_to(self.lined_up(weights), [tf.shape(weights)[0], *self.shape])
 
 
-def _without_ones(shape: tuple[int, ...]) -> list[int]:
+def without_ones(shape: tuple[int, ...]) -> list[int]:
+    """Returns a shape without its axes of size 1."""
     return [size for size in shape if size != 1]

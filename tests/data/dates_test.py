@@ -24,7 +24,7 @@ def read(texts, day_first=None):
 def test_spellings(day):
     for time in TIMES:
         meant = MOMENTS if time else [moment.replace(hour=0, minute=0) for moment in MOMENTS]
-        seconds = read([None, *(moment.strftime(day + time) for moment in MOMENTS)]).seconds
+        seconds = read([None, *(moment.strftime(day + time) for moment in MOMENTS)]).rows
         expected = [moment.replace(tzinfo=datetime.timezone.utc).timestamp() for moment in meant]
         np.testing.assert_array_equal(seconds, [np.nan, *expected])
 
@@ -34,25 +34,25 @@ def test_spellings(day):
     ["%d%b%Y:%H:%M:%S", "%d/%b/%Y:%H:%M:%S +0100", "%a %b %d %H:%M:%S PDT %Y", "%Y%m%dT%H%M%S"],
 )
 def test_timestamps_of_other_programs(form):
-    expected = read([str(moment) for moment in MOMENTS]).seconds
-    np.testing.assert_array_equal(read([m.strftime(form) for m in MOMENTS]).seconds, expected)
+    expected = read([str(moment) for moment in MOMENTS]).rows
+    np.testing.assert_array_equal(read([m.strftime(form) for m in MOMENTS]).rows, expected)
 
 
 def test_one_spelling_proves_nothing_about_another():
     with pytest.raises(fo.InputError, match=r"'02\.01\.1970' may begin"):
         read(["01/13/1970", "02.01.1970"])
-    assert (read(["01/13/1970", "02.01.1970"], True).seconds / 86_400).tolist() == [12, 1]
+    assert (read(["01/13/1970", "02.01.1970"], True).rows / 86_400).tolist() == [12, 1]
 
 
 def test_year_of_two_digits_that_may_stand_first():
     days = pd.date_range("2019-01-01", periods=60)
     with pytest.raises(fo.InputError, match="may begin with the year"):
         read(days.strftime("%y-%m-%d"))
-    assert np.ptp(read(days.strftime("%d-%m-%y")).seconds) == 59 * 86_400
+    assert np.ptp(read(days.strftime("%d-%m-%y")).rows) == 59 * 86_400
 
 
 def test_time_alone_and_words_that_are_no_dates():
-    assert read(["0:30", "5:15 pm"]).seconds.tolist() == [1800, 62100]
+    assert read(["0:30", "5:15 pm"]).rows.tolist() == [1800, 62100]
     for words in (
         ["1.2.3", "1.10.0"],
         ["May", "June"],
@@ -66,7 +66,7 @@ def test_day_and_month_that_could_be_swapped_are_asked_about():
     texts = ["01/01/1970", "01/02/1970"]
     with pytest.raises(fo.InputError, match=r"'01/02/1970' may begin .* data\.day_first"):
         read(texts)
-    assert [read(texts, first).seconds[1] / 86_400 for first in (True, False)] == [31, 1]
+    assert [read(texts, first).rows[1] / 86_400 for first in (True, False)] == [31, 1]
 
 
 @pytest.mark.parametrize("odd", ["soon", "02/13/2020", "31/02/2020"])

@@ -7,26 +7,22 @@ from pathlib import Path
 import numpy as np
 
 from federated_opt.core.errors import InputError
-from federated_opt.data import arrays, examples, limits
-from federated_opt.data.nests import Nest
-
-
-def load_npz(path: str | None, key: str = "data.path") -> dict[str, np.ndarray]:
-    """Loads a file saved by `np.savez`."""
-    return _read_file(path, "npz", key)
+from federated_opt.core.round_part import Nest
+from federated_opt.data import arrays, file_sets, limits
 
 
 def load_inputs(path: Path) -> Nest:
     """Loads an NPY file, the array `x` of an NPZ file, or else all of its arrays by name."""
-    named = _read_file(str(path), path.suffix.lower().lstrip("."))
+    named = load(str(path), kind=path.suffix.lower().lstrip("."))
     for name, array in named.items():
         if arrays.usual_name(name) == "x" or len(named) == 1:
             return array
     return named
 
 
-def _read_file(name: str | None, kind: str, key: str = "data.path") -> dict[str, np.ndarray]:
-    path = examples.existing_file(name, kind, limits.MAX_BYTES, key)
+def load(name: str | None, key: str = "data.path", kind: str = "npz") -> dict[str, np.ndarray]:
+    """Loads the arrays of the file that the setting `key` names."""
+    path = file_sets.existing_file(name, kind, limits.MAX_BYTES, key)
     try:
         if kind == "npy":
             return {"x": np.load(path, allow_pickle=False)}

@@ -12,19 +12,13 @@ import tensorflow as tf
 
 from federated_opt.core import protocol
 from federated_opt.core.errors import InputError, check_names, listing
+from federated_opt.core.round_part import Nest
 from federated_opt.data import arrays, limits, nests
 from federated_opt.data.examples import Examples
-from federated_opt.data.nests import Nest
 from federated_opt.data.sources import text
 from federated_opt.experiment import settings
 
-# Each with its module in `tff.simulation.datasets` and the arguments of `load_data`.
-_DATA_SETS: dict[str, tuple[str, dict[str, Any]]] = {
-    "emnist": ("emnist", {}),
-    "emnist62": ("emnist", {"only_digits": False}),
-    "cifar100": ("cifar100", {}),
-    "shakespeare": ("shakespeare", {}),
-}
+_DATA_SETS = ("emnist", "emnist62", "cifar100", "shakespeare")
 _SYNTHETIC = ("emnist.synthetic", "cifar100.synthetic", "shakespeare.synthetic")
 _BATCH_SIZE = 4096
 _BEYOND_CHANCE = 20  # This many different rows do not all have copies by accident.
@@ -34,21 +28,22 @@ _REPEATS = (
 )
 
 
-def is_client_data(value: Any) -> bool:
-    """Returns whether `value` has the interface of `ClientData`."""
-    return hasattr(value, "create_tf_dataset_for_client")
+def is_given(value: Any) -> bool:
+    """Returns whether a value is a `ClientData`, or a train and test pair of them."""
+    first = value[0] if isinstance(value, tuple) and len(value) == 2 else value
+    return hasattr(first, "create_tf_dataset_for_client")
 
 
 def load_tff(data: settings.Data) -> Examples:
     """Loads `tff:NAME`, which TFF downloads into `data.path` or its own cache."""
     name = data.source.removeprefix("tff:")
     check_names("TFF data set", [name], [*_DATA_SETS, *_SYNTHETIC])
-    module_name, arguments = _DATA_SETS[name.removesuffix(".synthetic")]
+    module_name = name.removesuffix(".synthetic").removesuffix("62")
     module = getattr(protocol.require_tff(data.source).simulation.datasets, module_name)
     if name in _SYNTHETIC:
         train, test = module.get_synthetic(), None
     else:
-        train, test = _download(module, arguments, data)
+        train, test = _download(module, {"only_digits": False} if name == "emnist62" else {}, data)
     if module_name == "shakespeare":
         return text.from_texts(_texts(train), _texts(test) if test else {}, data.sequence_length)
     if module_name == "cifar100":
@@ -188,7 +183,7 @@ def _is_a_repeat(stage: tf.data.Dataset) -> bool:
 
 
 def _hold_copies(clients: Sequence[arrays.ExampleSet]) -> bool:
-    """Finds a `repeat` inside a function, by every count of equal rows having one factor."""
+    """Finds a `repeat` that a `tf.function` hides: all counts of equal rows share a factor."""
     factor, different = 0, 0
     for own in clients:
         cells = [np.ascontiguousarray(a).reshape(len(a), -1) for a in tf.nest.flatten(own)]

@@ -77,7 +77,7 @@ def report_unknown_rows(folder: Path, data: settings.Data) -> None:
 
 
 def refuse_other_form(source: Examples, folder: Path) -> None:
-    """A table's rows cannot be recognized in arrays, nor the other way round."""
+    """Refuses a table after arrays, or arrays after a table: their rows cannot be compared."""
     if (source.table_rows is not None) != ("features" in _summary(folder)["preprocessing"]):
         raise InputError(
             f"Of this data and that of the run in `model.weights`, {folder}, only one is a table, "
@@ -106,11 +106,8 @@ def encoded_alike(source: Examples, folder: Path) -> Examples:
 def _summary(folder: Path) -> dict[str, Any]:
     try:
         summary = json.loads((folder / "data.json").read_bytes())
-        return {
-            **summary,
-            "classes": summary["classes"],
-            "preprocessing": dict(summary["preprocessing"]),
-        }
+        classes, preprocessing = summary["classes"], dict(summary["preprocessing"])
+        return {**summary, "classes": classes, "preprocessing": preprocessing}
     except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(_DAMAGED.format(folder / "data.json")) from error
 

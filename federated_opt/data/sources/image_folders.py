@@ -26,7 +26,7 @@ def load(data: settings.Data) -> Examples:
     """Loads the images as `uint8`, with three channels unless all in training are grey."""
     if data.path is None:
         raise InputError("The images source needs `data.path`.")
-    roots = {name: Path(str(path)) for name, path in file_sets.places(data).items()}
+    roots = {name: Path(str(path)) for name, path in file_sets.paths_of(data).items()}
     resolved = {root.resolve() for root in roots.values()}
     if len(resolved) < len(roots):
         raise InputError(f"The folders in {listing(map(file_sets.KEYS.get, roots))} must differ.")

@@ -28,9 +28,8 @@ def load_digits(data: settings.Data) -> Examples:
     from sklearn import datasets  # Slow to import, and most sources do without it.
 
     digits = datasets.load_digits()
-    return arrays.from_mapping(
-        {"x": digits.images[..., None] / 16, "y": digits.target}, "classification"
-    )
+    train = {"x": digits.images[..., None] / 16, "y": digits.target}
+    return arrays.from_sets({"train": train}, "classification")
 
 
 def load_fashion_mnist(data: settings.Data) -> Examples:
@@ -46,7 +45,7 @@ def load_fashion_mnist(data: settings.Data) -> Examples:
                 "holds its four IDX files."
             ) from error
         named = dict(zip(_IDX_FILES, (*train, *test), strict=True))
-    loaded = arrays.from_mapping(named, "classification")
+    loaded = arrays.from_sets(arrays.Reader().read_named(named), "classification")
     pixels = loaded.encode(np.arange(0)).x[..., None] / np.float32(255)
     return dataclasses.replace(loaded, encode=Encoded(pixels, loaded.labels))
 

@@ -19,15 +19,15 @@ _Users = dict[str, tuple[np.ndarray, np.ndarray]]
 
 def load(data: settings.Data) -> Examples:
     """Loads a file, a folder of them, or LEAF's own folder that holds `train` and `test`."""
-    places = file_sets.places(data)
+    named = file_sets.paths_of(data)
     if data.path is not None and Path(data.path, "train").is_dir():
-        places["train"] = str(Path(data.path, "train"))
+        named["train"] = str(Path(data.path, "train"))
         if Path(data.path, "test").is_dir():
-            places.setdefault("test", str(Path(data.path, "test")))
+            named.setdefault("test", str(Path(data.path, "test")))
 
     sets: dict[str, _Users] = {}
     size = 0
-    for name, paths in file_sets.find_sets(places, lambda p: p.suffix.lower() == ".json").items():
+    for name, paths in file_sets.find_sets(named, lambda p: p.suffix.lower() == ".json").items():
         users = sets[name] = {}
         for path in paths:
             for user, own in _users(path):

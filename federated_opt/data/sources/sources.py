@@ -1,14 +1,13 @@
 """Chooses the loader for `data.source`, or for data given in Python."""
 
 import dataclasses
-import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from federated_opt.core.errors import InputError, unknown_name
-from federated_opt.data import arrays
+from federated_opt.data import arrays, splitting
 from federated_opt.data.examples import Examples
 from federated_opt.data.sources import (
     array_files,
@@ -21,31 +20,15 @@ from federated_opt.data.sources import (
 )
 from federated_opt.experiment import settings, user_code
 
-
-def _tables() -> types.ModuleType:
-    from federated_opt.data.tables import tables  # pandas and scikit-learn are slow to import.
-
-    return tables
-
-
-_TABLE_KEYS = (
-    "task",
-    "label",
-    "client",
-    "drop",
-    "keep",
-    "day_first",
-    "merge_spellings",
-    "categorical",
-    "missing",
-    "threshold",
-    "decimal",
-    "standardize_label",
-)
+# A key of `[data]` belongs either to the split or to the loaders.
+_KEYS = [
+    field.name
+    for field in dataclasses.fields(settings.Data)
+    if field.name not in ("source", *splitting.KEYS)
+]
 _PATHS = ("path", "test_path", "validation_path")
-_TABLE_FILE_KEYS = (*_PATHS, "encoding", "header", "sheet", "reader", *_TABLE_KEYS)
-# The keys that a loader may read. All others of `[data]` belong to the split.
-SOURCE_KEYS = (*_TABLE_FILE_KEYS, "sequence_length", "image_size", "beta")
+_TABLE_KEYS = set(_KEYS) - {"sequence_length", "image_size", "beta"}
+_FRAME_KEYS = _TABLE_KEYS - {"test_path", "encoding", "header", "sheet", "reader"}
 _BUILT_IN: dict[str, tuple[Callable[[settings.Data], Examples], Collection[str]]] = {
     "digits": (images.load_digits, []),
     "fashion_mnist": (images.load_fashion_mnist, ["path"]),
@@ -59,7 +42,7 @@ _BUILT_IN: dict[str, tuple[Callable[[settings.Data], Examples], Collection[str]]
 def identity(data: settings.Data) -> str:
     """Returns a text that is equal for settings that load the same examples."""
     own = synthetic.own_keys(data) if data.source == "synthetic" else {}
-    return repr([own, *(getattr(data, name) for name in ("source", *SOURCE_KEYS))])
+    return repr([own, *(getattr(data, name) for name in ("source", *_KEYS))])
 
 
 def load(data: settings.Data, given: Any = None, validation: Any = None) -> Examples:
@@ -67,11 +50,11 @@ def load(data: settings.Data, given: Any = None, validation: Any = None) -> Exam
     if given is not None:
         return _from_python(given, validation, data)
     if data.source in ("csv", "table"):
-        _refuse_others(data, _TABLE_FILE_KEYS)
-        return _tables().load(data, None, validation)
+        _refuse_others(data, _TABLE_KEYS)
+        return _from_table(None, validation, data)
     if data.source == "npz":
         _refuse_others(data, ["path", "validation_path", "task"])
-        return _from_python(array_files.load_npz(data.path), validation, data)
+        return _from_python(array_files.load(data.path), validation, data)
     is_tff = data.source.startswith("tff:")
     if ":" in data.source and not is_tff:
         function = user_code.load(data.source)
@@ -92,7 +75,7 @@ def load(data: settings.Data, given: Any = None, validation: Any = None) -> Exam
 
 
 def _refuse_others(data: settings.Data, keys: Collection[str]) -> None:
-    for key in SOURCE_KEYS:
+    for key in _KEYS:
         if key not in keys and getattr(data, key) is not None:
             raise InputError(
                 f"`data.{key}` does not apply to the source {data.source!r}; remove it, or set "
@@ -100,16 +83,22 @@ def _refuse_others(data: settings.Data, keys: Collection[str]) -> None:
             )
 
 
+def _from_table(frame: Any, validation: Any, data: settings.Data) -> Examples:
+    from federated_opt.data.tables import tables  # pandas and scikit-learn are slow to import.
+
+    return tables.load(data, frame, validation)
+
+
 def _from_python(value: Any, validation: Any, data: settings.Data) -> Examples:
     if hasattr(value, "columns"):
-        _refuse_others(data, ["path", "validation_path", *_TABLE_KEYS])
-        return _tables().load(data, value, validation)
-    has_features = _holds_client_data(value)
+        _refuse_others(data, _FRAME_KEYS)
+        return _from_table(value, validation, data)
+    has_features = client_data.is_given(value)
     reader = arrays.Reader()
     sets = _read_sets(value, data, reader)
     _refuse_others(data, ["path", "validation_path", "task", *["label", "drop"] * has_features])
     if data.validation_path is not None:
-        validation = array_files.load_npz(data.validation_path, "data.validation_path")
+        validation = array_files.load(data.validation_path, "data.validation_path")
     if validation is not None:
         whole = dataclasses.replace(data, test_fraction=0, validation_fraction=0)
         try:
@@ -122,20 +111,12 @@ def _from_python(value: Any, validation: Any, data: settings.Data) -> Examples:
     return arrays.from_sets(sets, data.task, columns=reader.columns, is_feature_table=is_table)
 
 
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, tuple) and len(value) == 2
-
-
-def _holds_client_data(value: Any) -> bool:
-    return client_data.is_client_data(value[0] if _is_pair(value) else value)
-
-
 def _read_sets(
     value: Any, data: settings.Data, reader: arrays.Reader
 ) -> dict[str, arrays.ExampleSet]:
     """Returns a "train" set and maybe a "test" set, from any form but a table."""
-    is_pair = _is_pair(value)
-    if _holds_client_data(value):
+    is_pair = isinstance(value, tuple) and len(value) == 2
+    if client_data.is_given(value):
         train, test = value if is_pair else (value, None)
         return client_data.read_sets(train, test, data)
     if hasattr(value, "columns"):
@@ -162,11 +143,8 @@ def _read_sets(
 
 def _are_whole_tables(value: Any, data: settings.Data) -> bool:
     parts = list(value.values()) if isinstance(value, Mapping) else value
-    if (
-        not isinstance(parts, list | tuple)
-        or not parts
-        or not all(hasattr(part, "columns") for part in parts)
-    ):
+    is_filled = isinstance(parts, list | tuple) and len(parts) > 0
+    if not is_filled or not all(hasattr(part, "columns") for part in parts):
         return False
     if isinstance(value, Mapping):
         return "x" not in map(arrays.usual_name, value)

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from federated_opt.core.cache import Cache
 from federated_opt.core.errors import log
+from federated_opt.core.round_part import Nest
 from federated_opt.data import splitting
 from federated_opt.data.examples import Encoded, Examples, FederatedData
-from federated_opt.data.nests import Nest
 from federated_opt.data.row_keys import RowKeys
 from federated_opt.data.sources import earlier_run, sources
 from federated_opt.experiment import settings
@@ -59,10 +59,8 @@ class DataStore:
                 )
             if (folder := earlier_run.folder_of(weights)) is None:
                 return splitting.split(source, resolved, seed)
-            fitted, key = (
-                earlier_run.encoded_alike(source, folder),
-                (sources.identity(data), folder),
-            )
+            fitted = earlier_run.encoded_alike(source, folder)
+            key = sources.identity(data), folder
             if origin is None:
                 earlier_run.refuse_other_form(source, folder)
             if key not in self.earlier:

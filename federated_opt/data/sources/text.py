@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from federated_opt.core.errors import InputError, log
-from federated_opt.data import examples, limits
+from federated_opt.data import file_sets, limits
 from federated_opt.data.examples import Encoded, Examples
 from federated_opt.experiment import settings
 
@@ -17,12 +17,11 @@ _SEQUENCE_LENGTH = 80
 
 def load_shakespeare(data: settings.Data) -> Examples:
     """Loads a play: speeches separated by blank lines, each under a line `ROLE:`."""
-    path = examples.existing_file(data.path, "shakespeare", _MAX_FILE_BYTES)
+    path = file_sets.existing_file(data.path, "shakespeare", _MAX_FILE_BYTES)
     speeches: dict[str, str] = collections.defaultdict(str)
     role, unspoken = None, 0
-    for block in re.split(
-        r"\n\s*\n", examples.decode(path, path.read_bytes(), data.encoding).strip()
-    ):
+    play = file_sets.decode(path, path.read_bytes(), data.encoding)
+    for block in re.split(r"\n\s*\n", play.strip()):
         first, _, rest = block.partition("\n")
         if first.rstrip().endswith(":"):
             role, block = first.strip()[:-1], rest

@@ -1,10 +1,9 @@
 """Decides whether a column of text holds numbers or categories, and never guesses silently."""
 
-import collections
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,9 @@ import pandas as pd
 from federated_opt.core.errors import InputError, listing, log
 from federated_opt.data.tables import column_names, number_texts
 from federated_opt.experiment import settings
+from federated_opt.migrations import older_tables
 
+NUMBERS, MOMENTS, CATEGORIES = KINDS = "numbers", "moments", "categories"
 _MISSING = ("", "na", "n/a", "nan", "null", "?", "#n/a", "<na>")
 # Among words these may be a category, but not among numbers.
 _MISSING_NUMBER = ("-", "--", "\u2013", "\u2014", ".", "none")
@@ -20,6 +21,24 @@ _MISSING_NUMBER = ("-", "--", "\u2013", "\u2014", ".", "none")
 _ALL_BUT_SMALL_DIGITS = re.compile(r"[^\u00b2\u00b3\u00b9\u00bc-\u00be\u2070-\u209f]+")
 _IP_ADDRESS = re.compile(r"([12]?\d?\d\.){3}[12]?\d?\d")
 _MANY_CODES = 10
+_TRUTH_VALUES = {"false": 0.0, "true": 1.0}
+_EXACT = 2**53  # Longer codes would be rounded to one value.
+
+
+class Values(NamedTuple):
+    """A column that has been read.
+
+    Attributes:
+        kind: `NUMBERS`, `MOMENTS` or `CATEGORIES`.
+        rows: Numbers or seconds since 1970, with NaN where missing; or places in `names`, with -1.
+        names: The categories.
+        day_first: Whether the day stands before the month, for each mark that stands between them.
+    """
+
+    kind: str
+    rows: np.ndarray
+    names: Sequence[str] = ()
+    day_first: Mapping[str, bool] = {}
 
 
 class Column:
@@ -27,10 +46,14 @@ class Column:
 
     Attributes:
         texts: Those texts, with `None` for any that marks a missing cell.
+        reading: The options that they are read with.
     """
 
     def __init__(self, cells: pd.Series, data: settings.Data, usual_missing: bool = True) -> None:
-        self.name, self._rows, self._data = str(cells.name), cells.index, data
+        self.name, self._rows = str(cells.name), cells.index
+        self.reading = older_tables.reading(data.reader)
+        self._merges = data.merge_spellings is not False
+        self._is_lenient = not self.reading.has_strict_numbers
         try:
             self._codes, distinct = pd.factorize(cells)
         except TypeError as error:
@@ -41,7 +64,7 @@ class Column:
         absent = {"", *(str(m).strip().casefold() for m in data.missing or ())}
         absent.update(_MISSING if usual_missing else ())
         marks = missing_numbers(data)
-        texts = [" ".join(_normalized(str(text), data).split()) for text in distinct]
+        texts = [" ".join(self._normalized(str(text)).split()) for text in distinct]
         self.texts = [
             None if text.casefold() in absent or (marks and _sure_value(text) in marks) else text
             for text in texts
@@ -83,7 +106,7 @@ class Column:
         for index, text in enumerate(self.texts):
             if text is None or text.casefold() in _MISSING_NUMBER:
                 continue
-            value = number_texts.value(text, decimal or ".", self._data.is_first_reader)
+            value = number_texts.value(text, decimal or ".", self._is_lenient)
             if value is None:
                 odd.append(index)
                 continue
@@ -108,26 +131,36 @@ class Column:
                 f"{self.cell(ambiguous[0])} may have a decimal mark or a thousands separator. "
                 'Set data.decimal = "." or ",".'
             )
-        if not self._data.is_first_reader:
+        if not self._is_lenient:
             self._check_units(values, otherwise)
         return self.per_row(values, np.nan)
 
-    def categories(self) -> tuple[np.ndarray, list[str]]:
-        """Returns each row's category, -1 where missing, and the names in order of appearance."""
-        keys = self._keys()
-        names: dict[str | None, str] = {}
-        for key, text in zip(keys, self.texts, strict=True):
-            if text is not None:
-                names.setdefault(key, text)
-        index = {key: number for number, key in enumerate(names)}
-        return self.per_row([index.get(key, -1) for key in keys], -1), list(names.values())
+    def as_numbers(self, decimal: str | None) -> np.ndarray:
+        """Returns the values of a column that must hold numbers or truth values."""
+        if (values := self.numbers(decimal, may_be_left_out=False)) is not None:
+            return values
+        truths = [_TRUTH_VALUES.get(text.casefold()) if text else np.nan for text in self.texts]
+        if None in truths:
+            raise self.does_not_hold("numbers")
+        return self.per_row(truths, np.nan)
+
+    def does_not_hold(self, kind: str) -> InputError:
+        """Returns the error for cells of another kind than the training rows had."""
+        return InputError(
+            f"The model takes {kind} in the column {self.name!r}, and it holds "
+            f"{listing(filter(None, self.texts), most=5)}. Mend or empty those cells."
+        )
+
+    def categories(self, known: Sequence[str] = ()) -> Values:
+        """Returns the cells as categories. Any new ones follow the known ones."""
+        groups = self._spellings()
+        codes = {text: code for code, group in enumerate(groups) for text in group}
+        rows = self.per_row([codes.get(text or "", -1) for text in self.texts], -1)
+        return among(known, Values(CATEGORIES, rows, [group[0] for group in groups]), self._merges)
 
     def note_merged_spellings(self) -> None:
         """Says which spellings `categories` takes for one."""
-        spellings: dict[str | None, dict[Any, None]] = collections.defaultdict(dict)
-        for key, text in zip(self._keys(), self.texts, strict=True):
-            spellings[key][text] = None
-        if merged := [" = ".join(texts) for texts in spellings.values() if len(texts) > 1]:
+        if merged := [" = ".join(group) for group in self._spellings() if len(group) > 1]:
             log.warning(
                 "In the column %r, these count as one: %s. To keep them apart, set "
                 "data.merge_spellings = false.",
@@ -144,12 +177,20 @@ class Column:
         row = self._rows[np.argmax(self._codes == index)]
         return f"Row {row_name(row)}, column {self.name!r}: {self.texts[index]!r:.60}"
 
-    def _keys(self) -> list[str | None]:
-        merges = self._data.merge_spellings is not False
-        return list(map(category_key, self.texts)) if merges else self.texts
+    def _normalized(self, text: str) -> str:
+        if text.isascii() or self._is_lenient:
+            return unicodedata.normalize("NFKC", text)
+        return _ALL_BUT_SMALL_DIGITS.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)
+
+    def _spellings(self) -> list[list[str]]:
+        """Returns the texts of each category, in order of appearance."""
+        groups: dict[str, list[str]] = {}
+        for text in dict.fromkeys(filter(None, self.texts)):
+            groups.setdefault(category_key(text) if self._merges else text, []).append(text)
+        return list(groups.values())
 
     def _readings(self, text: str) -> set[str]:
-        return number_texts.possible_marks(text, self._data.is_first_reader)
+        return number_texts.possible_marks(text, self._is_lenient)
 
     def _holds_words(self, odd: list[int], values: np.ndarray) -> bool:
         words = [i for i in odd if not self._readings(str(self.texts[i]))]
@@ -164,7 +205,7 @@ class Column:
         return bool(np.isin(self._codes, words).sum() > np.isin(self._codes, numbers).sum())
 
     def _check_units(self, values: np.ndarray, otherwise: str) -> None:
-        """Says what the numbers lose when they lose their signs of unit and their leading zeros."""
+        """Refuses mixed units, and warns where a percent sign or a leading zero is lost."""
         texts = [str(self.texts[i]) for i in np.flatnonzero(np.isfinite(values) & (values != 0))]
         units = set(map(number_texts.unit, texts))
         if len(units - {""}) > 1:
@@ -204,7 +245,7 @@ def decimal_mark(frame: pd.DataFrame, columns: Mapping[str, Column], separator: 
 def proven_decimal_mark(
     frame: pd.DataFrame, columns: Mapping[str, Column], separator: str, data: settings.Data
 ) -> str | None:
-    """The same for a file that `data.decimal` may not be meant for, so that proof comes first."""
+    """Like `decimal_mark`, with `data.decimal` as the second choice after the numbers' proof."""
     return (
         decimal_mark(frame, columns, "") or data.decimal or decimal_mark(frame, columns, separator)
     )
@@ -225,23 +266,51 @@ def with_decimal_points(frame: pd.DataFrame, separator: str, data: settings.Data
     return frame
 
 
-def known_numbers(name: str, values: np.ndarray, data: settings.Data) -> np.ndarray:
-    """Puts NaN in place of infinity, and of the numbers in `data.missing`."""
+def known_numbers(name: str, values: np.ndarray, marks: Sequence[float]) -> np.ndarray:
+    """Puts NaN in place of infinity, and of the numbers that mark a missing cell."""
     if count := np.count_nonzero(np.isinf(values)):
         log.warning("The column %r is infinite in %d rows, which count as missing.", name, count)
-    return np.where(np.isinf(values) | np.isin(values, missing_numbers(data)), np.nan, values)
+    return np.where(np.isinf(values) | np.isin(values, marks), np.nan, values)
 
 
-def missing_numbers(data: settings.Data) -> list[float]:
+def listed_numbers(data: settings.Data) -> list[float]:
     """Returns the numbers in `data.missing`."""
-    marks = () if data.is_first_reader else data.missing or ()
-    values = (_sure_value(mark) if isinstance(mark, str) else mark for mark in marks)
+    values = (_sure_value(mark) if isinstance(mark, str) else mark for mark in data.missing or ())
     return [float(value) for value in values if isinstance(value, int | float)]
 
 
-def category_key(text: str | None) -> str | None:
+def missing_numbers(data: settings.Data) -> list[float]:
+    """Returns those of them that mark a missing cell in any spelling."""
+    return listed_numbers(data) if older_tables.reading(data.reader).matches_missing_numbers else []
+
+
+def among(known: Sequence[str], own: Values, merges: bool = True) -> Values:
+    """Numbers categories by the known names, which any new ones follow."""
+    names = own.names
+    # Saving a table again turns the category 3 into 3.0 or True into 1, so values match too.
+    keys: list[Callable[[str], object]] = [by_value, *[category_key] * merges, str]
+    matches: dict[str, int] = {}
+    for key in keys if known else ():
+        places = {key(name): place for place, name in enumerate(known)}
+        matches.update({name: places[key(name)] for name in names if key(name) in places})
+    new = [name for name in names if name not in matches]
+    matches.update({name: place for place, name in enumerate(new, len(known))})
+    rows = np.array([*(matches[name] for name in names), -1])[own.rows]
+    return Values(CATEGORIES, rows, [*known, *new])
+
+
+def category_key(text: str) -> str:
     """Drops a final full stop and, except from a single letter, the letter case."""
-    return text if text is None or len(text) == 1 else text.casefold().removesuffix(".")
+    return text if len(text) == 1 else text.casefold().removesuffix(".")
+
+
+def by_value(name: str) -> float | str:
+    """Returns the number or truth value that a category spells, or else its name."""
+    try:
+        value = float(name.replace(",", "."))
+    except ValueError:
+        return _TRUTH_VALUES.get(name.casefold(), name)
+    return value if abs(value) < _EXACT else name
 
 
 def is_blank(text: str) -> bool:
@@ -263,9 +332,3 @@ def _sure_value(text: str) -> float | None:
     """Returns the number in a text, unless it depends on the decimal mark."""
     values = {number_texts.value(text, mark) for mark in ".,"} - {None}
     return values.pop() if len(values) == 1 else None
-
-
-def _normalized(text: str, data: settings.Data) -> str:
-    if text.isascii() or data.is_first_reader:
-        return unicodedata.normalize("NFKC", text)
-    return _ALL_BUT_SMALL_DIGITS.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)

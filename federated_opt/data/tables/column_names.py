@@ -41,6 +41,20 @@ def find(key: str, name: object, columns: Sequence[str]) -> str:
     return matches[0]
 
 
+def find_all(wanted: Sequence[str], present: Sequence[str]) -> dict[str, str]:
+    """Returns, for each column that a model was trained on, its name in another table."""
+    matches = {name: matching(name, present) for name in wanted}
+    if absent := [name for name, found in matches.items() if not found]:
+        raise InputError(
+            f"The model needs columns that are not there: {listing(absent)}. The input has "
+            f"{listing(present)}."
+        )
+    for name, found in matches.items():
+        if len(found) > 1:
+            raise InputError(f"The columns {found} could each be {name!r}; rename one.")
+    return {name: found[0] for name, found in matches.items()}
+
+
 def listed(data: settings.Data, key: str, columns: Sequence[str]) -> list[str]:
     """Returns the columns in a list such as `data.drop`."""
     return [find(f"data.{key}", name, columns) for name in getattr(data, key) or ()]
@@ -77,9 +91,8 @@ def labels_of(data: settings.Data) -> Sequence[str]:
 def check_unrepeated(data: settings.Data, columns: Sequence[str]) -> None:
     """Refuses a second column with the label's name, which would be a feature."""
     for name in labels_of(data):
-        if sum(fold(column) == fold(name) for column in columns) > len(
-            matching(name, [*{*columns}])
-        ):
+        alike = [column for column in columns if fold(column) == fold(name)]
+        if len(alike) > len(matching(name, list(set(alike)))):
             raise InputError(f"There are two columns named {name!r}, like the label; rename one.")
 
 

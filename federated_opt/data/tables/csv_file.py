@@ -14,6 +14,7 @@ from federated_opt.core.errors import InputError
 from federated_opt.data.tables import cells, column_names, csv_header, number_texts
 from federated_opt.data.tables.csv_header import Header
 from federated_opt.experiment import settings
+from federated_opt.migrations import older_tables
 
 
 class Table(NamedTuple):
@@ -71,7 +72,7 @@ def _may_be_data(line: str, header: Header) -> bool:
 
 
 def _has_header(data: settings.Data) -> bool | None:
-    return True if data.is_first_reader else data.header
+    return data.header if older_tables.reading(data.reader).detects_header else True
 
 
 def _read_rows(
@@ -81,6 +82,7 @@ def _read_rows(
     # With commas between cells, pandas cannot mistake a decimal mark, and is much quicker.
     infer = separator == "," and data.decimal != ","
     as_text = np.flatnonzero(np.isin(names, text_names)).tolist()
+    by_value = older_tables.reading(data.reader).matches_missing_numbers
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)
@@ -93,7 +95,7 @@ def _read_rows(
                 index_col=False,
                 dtype=dict.fromkeys(as_text, object) if infer else object,
                 keep_default_na=False,
-                na_values=["", *map(str, data.missing or ())] if data.is_first_reader else [""],
+                na_values=[""] if by_value else ["", *map(str, data.missing or ())],
                 skip_blank_lines=False,
                 skipinitialspace=True,
                 float_precision="round_trip",

@@ -153,9 +153,8 @@ def _begins_with_data(sample: Sequence[Sequence[str]]) -> bool:
     for first, *below in zip(*sample, strict=True):
         below = [cell for cell in below if not cells.is_blank(cell)]
         if below and not cells.is_blank(first):
-            are_numbers = sum(
-                bool(number_texts.possible_marks(cell)) for cell in below
-            ) >= _MOST * len(below)
+            count = sum(bool(number_texts.possible_marks(cell)) for cell in below)
+            are_numbers = count >= _MOST * len(below)
             if are_numbers and not number_texts.possible_marks(first):
                 return False
             fits.append(are_numbers or first in below)

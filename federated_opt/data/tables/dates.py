@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from federated_opt.core.errors import InputError
-from federated_opt.data.tables.cells import Column
+from federated_opt.data.tables.cells import MOMENTS, Column, Values
 
 _DAY = 86_400
 _YEAR = 365.2425 * _DAY
@@ -35,20 +34,22 @@ _ZONE = re.compile(
 
 
 def _wave(function: np.ufunc, period: float) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda seconds: function(2 * np.pi * (seconds % period) / period)
+    """Returns a wave over a period. Over more than a day, it ignores the time of day."""
 
+    def wave(seconds: np.ndarray) -> np.ndarray:
+        seconds = seconds if period == _DAY else seconds // _DAY * _DAY
+        return function(2 * np.pi * (seconds % period) / period)
 
-def _midnights(seconds: np.ndarray) -> np.ndarray:
-    return seconds // _DAY * _DAY
+    return wave
 
 
 # Each feature as a function of the seconds since 1970. The names are stored in run folders.
 FEATURES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "days": lambda seconds: seconds // _DAY,
-    "year_sin": lambda seconds: _wave(np.sin, _YEAR)(_midnights(seconds)),
-    "year_cos": lambda seconds: _wave(np.cos, _YEAR)(_midnights(seconds)),
-    "week_sin": lambda seconds: _wave(np.sin, 7 * _DAY)(_midnights(seconds)),
-    "week_cos": lambda seconds: _wave(np.cos, 7 * _DAY)(_midnights(seconds)),
+    "year_sin": _wave(np.sin, _YEAR),
+    "year_cos": _wave(np.cos, _YEAR),
+    "week_sin": _wave(np.sin, 7 * _DAY),
+    "week_cos": _wave(np.cos, 7 * _DAY),
     # The first day of 1970 was a Thursday.
     "weekend": lambda seconds: (seconds // _DAY + 3) % 7 // 5,
     "day_sin": _wave(np.sin, _DAY),
@@ -56,27 +57,17 @@ FEATURES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-class Moments(NamedTuple):
-    """A column of dates or times.
+def read(column: Column, day_first: bool | None, known: Mapping[str, bool]) -> Values | None:
+    """Returns the moments in a column, or `None` if most of its texts are something else.
 
-    Attributes:
-        seconds: Since 1970, with NaN where missing. A time alone lies on that year's first day.
-        day_first: Whether the day stands before the month, for each mark that stands between them.
-    """
-
-    seconds: np.ndarray
-    day_first: dict[str, bool]
-
-
-def read(column: Column, day_first: bool | None, known: Mapping[str, bool]) -> Moments | None:
-    """Returns the moments in a column, or `None` if most of its texts are none.
+    A time alone lies on the first day of 1970.
 
     `4/3/2021` and `4.3.2021` come from different places, so each mark has an order of its own.
 
     Args:
         column: The cells.
         day_first: The order where the cells do not show it.
-        known: Otherwise, `Moments.day_first` of the training data.
+        known: Otherwise, `Values.day_first` of the training data.
 
     Raises:
         InputError: For a cell that is no date among dates, or a date that has two readings.
@@ -107,7 +98,7 @@ def read(column: Column, day_first: bool | None, known: Mapping[str, bool]) -> M
         if order is not None and (assumed is not None or not seconds.equals(own[not order])):
             orders[mark] = order
     every_text = pd.concat(parts).reindex(range(len(column.texts)))
-    return Moments(column.per_row(every_text, np.nan), orders)
+    return Values(MOMENTS, column.per_row(every_text, np.nan), day_first=orders)
 
 
 def _check_one_reading(

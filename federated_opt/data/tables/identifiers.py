@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 
 from federated_opt.data import labels
+from federated_opt.data.tables.cells import Values
 
 _FEWEST_ROWS = 20  # In fewer, a measurement can count up by chance.
 _DENSE = 0.8
-_NAMED_AS_ONE = re.compile(
+_ID_NAME = re.compile(
     r"(.* )?(id|ids|uid|uuid|identifier|key|mrn)|.+ (no|nr|nbr)|index|idx|row|row ?names?|unnamed 0"
     r"|(.* )?(id|row|line|record|serial|code|case|account|customer|patient|sample|order|ticket)"
     r" ?(id|number|num)"
@@ -18,9 +19,9 @@ _NAMED_AS_A_MEASUREMENT = ("year", "age")
 _LONG = 100_000
 
 
-def are_words_ids(codes: np.ndarray, names: list[str]) -> bool:
+def are_words_ids(categories: Values) -> bool:
     """Returns whether categories are too many, for their rows, to be anything but names."""
-    return len(names) > max(labels.FEW, np.count_nonzero(codes >= 0) / 2)
+    return len(categories.names) > max(labels.FEW, np.count_nonzero(categories.rows >= 0) / 2)
 
 
 def are_numbers_ids(name: str, values: np.ndarray, files: np.ndarray) -> bool:
@@ -30,7 +31,7 @@ def are_numbers_ids(name: str, values: np.ndarray, files: np.ndarray) -> bool:
     if (values % 1).any():
         return False
     distinct = len(pd.unique(values))
-    if is_named_as_one(name):
+    if is_named_id(name):
         return distinct > min(labels.FEW, len(values) / 2)
     if _words(name).rpartition(" ")[2] in _NAMED_AS_A_MEASUREMENT:
         return False
@@ -51,9 +52,9 @@ def could_be_ids(values: np.ndarray) -> bool:
     return bool(np.median(values) >= _LONG and len(pd.unique(values)) >= _DENSE * len(values))
 
 
-def is_named_as_one(name: str) -> bool:
+def is_named_id(name: str) -> bool:
     """Returns whether a column is called like an ID."""
-    return bool(_NAMED_AS_ONE.fullmatch(_words(name)))
+    return bool(_ID_NAME.fullmatch(_words(name)))
 
 
 def _words(name: str) -> str:

@@ -22,11 +22,8 @@ _NUMBER = {decimal: _pattern(decimal) for decimal in _OTHER}
 
 def value(text: str, decimal: str, is_lenient: bool = False) -> float | None:
     """Returns the number that a text spells, if any. If `is_lenient`, `5'11` is 511."""
-    bare = text
-    if not (
-        _NUMBER[decimal].fullmatch(bare)
-        or _NUMBER[decimal].fullmatch(bare := _bare(text, is_lenient))
-    ):
+    bare = text if _NUMBER[decimal].fullmatch(text) else _bare(text, is_lenient)
+    if not _NUMBER[decimal].fullmatch(bare):
         return math.inf if _INFINITY.fullmatch(bare) and not is_lenient else None
     number = float(bare.replace(_OTHER[decimal], "").replace(decimal, "."))
     return number / 100 if text.endswith("%") else number

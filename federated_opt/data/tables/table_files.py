@@ -11,12 +11,13 @@ import pandas as pd
 
 from federated_opt.core.errors import InputError, listing, log
 from federated_opt.data import file_sets
-from federated_opt.data.tables import cells, column_names, csv_file, table_formats
+from federated_opt.data.tables import cells, column_names, table_formats
 from federated_opt.data.tables.csv_file import Table
 from federated_opt.experiment import settings
 
 # Stands for the separator of files that differ in it, whose numbers have been given decimal points.
 MIXED = "mixed"
+_HELD_OUT_NAME = re.compile(r"(?i)(^|[^a-z])(test|val|valid|validation)([^a-z]|$)")
 
 
 class Joined(NamedTuple):
@@ -36,23 +37,26 @@ class Joined(NamedTuple):
 
 def read(data: settings.Data, given: Mapping[str, pd.DataFrame]) -> dict[str, Joined]:
     """Reads the training set and any held-out sets. A given DataFrame takes the place of files."""
-    places = {name: path for name, path in file_sets.places(data).items() if name not in given}
-    paths = file_sets.find_sets(places, table_formats.is_table)
+    named = {name: path for name, path in file_sets.paths_of(data).items() if name not in given}
+    paths = file_sets.find_sets(named, table_formats.is_table)
     sets: dict[str, dict[PurePath, Table]] = {}
     room = table_formats.MAX_BYTES
     for name in file_sets.KEYS:
         if name in given:
-            sets[name] = {
-                PurePath(f"the {name} set"): Table(table_formats.as_table(given[name], data))
-            }
+            table = Table(table_formats.as_table(given[name], data))
+            sets[name] = {PurePath(f"the {name} set"): table}
         elif name in paths:
-            sets[name], room = _read_all(paths[name], data, room)
+            sets[name] = {}
+            for path in paths[name]:
+                for member, raw in table_formats.unpack(path, room).items():
+                    room -= len(raw)
+                    sets[name][member] = table_formats.read(member, raw, data)
     tables, train = {path: one for own in sets.values() for path, one in own.items()}, sets["train"]
     _log_notes(tables)
     if len(tables) == 1:
         frame, separator, _ = next(iter(tables.values()))
         return {"train": Joined(frame, separator, np.zeros(len(frame), int))}
-    if len(train) > 1 and (odd := [p.name for p in train if _is_named_as_held_out(p)]):
+    if len(train) > 1 and (odd := [p.name for p in train if _HELD_OUT_NAME.search(p.name)]):
         log.warning(
             "Trained on, in spite of the name: %s. See `data.test_path` and "
             "`data.validation_path`.",
@@ -76,26 +80,12 @@ def read(data: settings.Data, given: Mapping[str, pd.DataFrame]) -> dict[str, Jo
 
 def read_features(path: Path, wanted: Sequence[str], data: settings.Data) -> Table:
     """Reads one file to predict from."""
-    content, *others = table_formats.unpack(path, table_formats.MAX_BYTES)
+    (member, raw), *others = table_formats.unpack(path, table_formats.MAX_BYTES).items()
     if others:
         raise InputError(f"{path} holds several tables; unpack it, and give one at a time.")
-    table = table_formats.read(content, data, lambda t: csv_file.read_features(t, wanted, data))
+    table = table_formats.read(member, raw, data, wanted)
     _log_notes({path: table})
     return table
-
-
-def _read_all(
-    paths: Sequence[Path], data: settings.Data, room: int
-) -> tuple[dict[PurePath, Table], int]:
-    """Returns the tables, and how many more bytes the limit allows."""
-    tables = {}
-    for path in paths:
-        for content in table_formats.unpack(path, room):
-            room -= len(content.data)
-            tables[content.path] = table_formats.read(
-                content, data, lambda t: csv_file.read(t, data)
-            )
-    return tables, room
 
 
 def _log_notes(tables: Mapping[PurePath, Table]) -> None:
@@ -105,10 +95,6 @@ def _log_notes(tables: Mapping[PurePath, Table]) -> None:
             by_note[note].append(path.name)
     for note, names in by_note.items():
         log.warning("%s%s %s", "Each of " * (len(names) > 1), listing(names, most=3), note)
-
-
-def _is_named_as_held_out(path: PurePath) -> bool:
-    return bool(re.search(r"(?i)(^|[^a-z])(test|val|valid|validation)([^a-z]|$)", path.name))
 
 
 def _with_same_columns(

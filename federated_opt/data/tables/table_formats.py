@@ -8,15 +8,15 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
 from federated_opt.core.errors import InputError, listing
-from federated_opt.data import examples, limits
-from federated_opt.data.tables import column_names
+from federated_opt.data import file_sets, limits
+from federated_opt.data.tables import column_names, csv_file
 from federated_opt.data.tables.csv_file import Table
 from federated_opt.experiment import settings
 
@@ -48,21 +48,14 @@ _OTHER_FORMATS = {
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".parquet", ".pq", ".xlsx"}
 
 
-class Content(NamedTuple):
-    """An unpacked file."""
-
-    path: PurePath
-    data: bytes
-
-
 def is_table(path: PurePath) -> bool:
     """Returns whether a file among others is named like a table."""
     is_aside = path.name.lower().startswith((".", "~$", "readme", "license"))
     return not is_aside and not _suffixes(path).isdisjoint(_TABLE_SUFFIXES | {".zip"})
 
 
-def unpack(path: Path, room: int) -> list[Content]:
-    """Returns a file or, for a zip archive, the tables in it. `room` is what the limit leaves."""
+def unpack(path: Path, room: int) -> dict[PurePath, bytes]:
+    """Returns a file's content or, for a zip archive, its tables, of at most `room` bytes."""
     _check_size(path, size := path.stat().st_size, room)
     if not size:
         raise InputError(f"{path} is empty.")
@@ -73,30 +66,27 @@ def unpack(path: Path, room: int) -> list[Content]:
         if start.startswith(b"PK\x03\x04"):
             return _from_zip(path, room)
         opener = next((o for magic, o in _PACKINGS.items() if start.startswith(magic)), None)
-        if opener is None:
-            return [Content(path, path.read_bytes())]
-        with opener(path) as file:
-            data = file.read(room + 1)
+        with opener(path) if opener else path.open("rb") as file:
+            data = file.read(room + 1 if opener else size)
     except _SIGNS_OF_DAMAGE as error:
         raise InputError(f"{path} is damaged or cut short ({error}); get it again.") from error
     _check_size(path, len(data), room)
-    return [Content(path, data)]
+    return {path: data}
 
 
-def read(content: Content, data: settings.Data, from_text: Callable[[str], Table]) -> Table:
-    """Returns the table in a file. A sheet is read like the text that it would be saved as."""
-    path, raw = content
+def read(path: PurePath, raw: bytes, data: settings.Data, wanted: Sequence[str] = ()) -> Table:
+    """Returns a table to train on or, if some columns are `wanted`, one to predict from."""
     _refuse_other_formats(path, raw)
-    is_workbook = raw.startswith(b"PK\x03\x04")
-    text = (
-        None if is_workbook or raw.startswith(b"PAR1") else examples.decode(*content, data.encoding)
-    )
+    is_workbook, is_parquet = raw.startswith(b"PK\x03\x04"), raw.startswith(b"PAR1")
+    text = "" if is_workbook or is_parquet else file_sets.decode(path, raw, data.encoding)
     try:
         if data.sheet is not None and not is_workbook:
             raise InputError("it has no sheets; remove `data.sheet`.")
-        if is_workbook:
+        if is_parquet:
+            return Table(as_table(_from_parquet(raw), data))
+        if is_workbook:  # A sheet is read like the text that it would be saved as.
             text = _from_workbook(raw, data.sheet)
-        return Table(as_table(_from_parquet(raw), data)) if text is None else from_text(text)
+        return csv_file.read_features(text, wanted, data) if wanted else csv_file.read(text, data)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -112,16 +102,16 @@ def as_table(frame: pd.DataFrame, data: settings.Data) -> pd.DataFrame:
     return frame.assign(**{name: durations[name].dt.total_seconds() for name in durations})
 
 
-def _from_zip(path: Path, room: int) -> list[Content]:
+def _from_zip(path: Path, room: int) -> dict[PurePath, bytes]:
     with zipfile.ZipFile(path) as archive:
         members = [m for m in archive.infolist() if not m.is_dir() and "__MACOSX" not in m.filename]
         _check_size(path, sum(member.file_size for member in members), room)
         if "xl/workbook.xml" in archive.namelist():
-            return [Content(path, path.read_bytes())]
+            return {path: path.read_bytes()}
         tables = [m for m in members if len(members) == 1 or is_table(PurePath(m.filename))]
         if not tables:
             raise InputError(f"{path} holds no table, only: {listing(archive.namelist(), 5)}.")
-        return [Content(path / m.filename, archive.read(m)) for m in tables]
+        return {path / member.filename: archive.read(member) for member in tables}
 
 
 def _from_workbook(raw: bytes, sheet: str | None) -> str:

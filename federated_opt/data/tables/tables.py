@@ -34,14 +34,13 @@ def load(data: settings.Data, train: Any = None, validation: Any = None) -> Exam
     positions = column_names.count_positions(list(tables["train"].frame))
     label, client = column_names.label_and_client(data, names)
     dropped = set(column_names.listed(data, "drop", names))
-    categorical = set(column_names.listed(data, "categorical", names))
-    kept = set(column_names.listed(data, "keep", names))
+    listed = {key: column_names.listed(data, key, names) for key in ("categorical", "keep")}
     if needed := dropped & {label, client}:
         raise InputError(f"`data.drop` lists {needed.pop()!r}, which is the label or the client.")
-    if both := dropped & kept:
+    if both := dropped.intersection(listed["keep"]):
         raise InputError(f"`data.drop` and `data.keep` both list {both.pop()!r}; choose one.")
     used = [name for name in names if name not in dropped]
-    as_text = dict.fromkeys({label, client, *categorical} - {None, *dropped}, object)
+    as_text = dict.fromkeys({label, client, *listed["categorical"]} - {None, *dropped}, object)
 
     rows, start = [], 0
     for name, table in tables.items():
@@ -51,54 +50,41 @@ def load(data: settings.Data, train: Any = None, validation: Any = None) -> Exam
         rows.append(start + own)
         start += len(frame)
     owners = _owners(tables, client, data)
-    features = table_features.Features(categorical, kept, data)
-    read = _read_columns(
-        list(tables.values()), [n for n in used if n != client], label, features, data
-    )
+    used = [name for name in used if name != client]
+    columns, read = _read_columns(list(tables.values()), used, label, listed, data)
     standardize = read.classes is None and data.standardize_label is not False
-    return Examples(
-        encode=table_encoding.Encoder(
-            features.numbers,
-            features.moments,
-            features.categories,
-            read.labels,
-            standardize,
-            positions,
-        ),
-        table_rows=np.concatenate(rows),
-        **owners,
-        **read._asdict(),
-    )
+    encoder = table_encoding.Encoder(columns, read.labels, standardize, positions)
+    return Examples(encode=encoder, table_rows=np.concatenate(rows), **owners, **read._asdict())
 
 
 def _read_columns(
     tables: Sequence[Joined],
     names: list[str],
     label: str,
-    features: table_features.Features,
+    listed: Mapping[str, list[str]],
     data: settings.Data,
-) -> labels.Labels:
-    """Adds the columns of the training set and then of the others, and returns the labels."""
+) -> tuple[table_features.Columns, labels.Labels]:
+    """Returns the features and the labels, with the training rows first."""
     train, *held_out = tables
     frame = train.frame[names]
-    columns = cells.text_columns(frame, data)
+    texts = cells.text_columns(frame, data)
     decimal: str | None = "."
     if train.separator != table_files.MIXED:
-        decimal = data.decimal or cells.decimal_mark(frame, columns, train.separator)
+        decimal = data.decimal or cells.decimal_mark(frame, texts, train.separator)
+    marks = [_decimal_mark(table, names, train, decimal, data) for table in held_out]
 
-    column = columns.pop(label)
-    values = None if label in features.categorical else column.numbers(decimal, False)
-    others = [
-        (cells.Column(table.frame[label], data), _decimal_mark(table, names, train, decimal, data))
-        for table in held_out
-    ]
-    read = _labels(column, values, others, data)
-    for name in frame.columns.drop(label):
-        features.add(frame[name], columns.get(name), decimal, train.files)
-    features.finish(sum(len(table.frame) for table in tables))
-    for table, (_, mark) in zip(held_out, others, strict=True):
-        features.extend(table.frame, table.separator, mark)
-    return read
+    values = None if label in listed["categorical"] else texts[label].numbers(decimal, False)
+    others = [cells.Column(table.frame[label], data) for table in held_out]
+    read = _labels(texts[label], values, list(zip(others, marks, strict=True)), data)
+    frame = frame.drop(columns=label)
+    columns = table_features.read(frame, texts, decimal, train.files, listed, data)
+    table_features.check_size(columns, len(read.labels))
+    for table, mark in zip(held_out, marks, strict=True):
+        keys = dataclasses.replace(data, decimal=mark)
+        more = table_features.read_like(columns, table.frame, table.separator, keys)
+        for name, own in more.items():
+            columns[name] = own._replace(rows=np.concatenate([columns[name].rows, own.rows]))
+    return columns, read
 
 
 def _decimal_mark(
@@ -140,13 +126,13 @@ def _owners(
     tables: Mapping[str, Joined], client: str | None, data: settings.Data
 ) -> dict[str, Any]:
     """Returns the fields of `Examples` that say whose each row is."""
-    names: list[str] = []
+    names: Sequence[str] = []
     owners = {}
     for name, table in tables.items():
         if client is not None:
             column = cells.Column(table.frame[client], data, usual_missing=False)
             column.note_merged_spellings()
-            owners[name] = table_features.codes_among(column, names, data)
+            _, owners[name], names, _ = column.categories(names)
         elif table.owners:
             names = list(dict.fromkeys([*names, *table.owners]))
             owners[name] = pd.Index(names).get_indexer(table.owners)[table.files]
@@ -166,7 +152,7 @@ def _labels(
     held_out: Sequence[tuple[cells.Column, str | None]],
     data: settings.Data,
 ) -> labels.Labels:
-    """Takes the training labels, with any numbers in them, and other sets' with their marks."""
+    """Reads the labels. `values` are the training labels as numbers, if they are numbers."""
     what = f"The label {column.name!r}"
     if values is None:
         if data.task == "regression" or data.threshold is not None:
@@ -174,16 +160,18 @@ def _labels(
                 f"{what} holds words, but regression and `data.threshold` need numbers."
             )
         column.note_merged_spellings()
-        codes, names = column.categories()
+        _, codes, names, _ = column.categories()
         limits.check_classes(what, count := len(names))
-        more = [table_features.codes_among(other, names, data) for other, _ in held_out]
+        for other, _ in held_out:
+            _, more, names, _ = other.categories(names)
+            codes = np.concatenate([codes, more])
         if len(names) > count:
             raise InputError(labels.unknown_class(names[count]))
         order = sorted(range(count), key=lambda code: names[code].casefold())
-        codes = np.argsort(order).astype(np.int32)[np.concatenate([codes, *more])]
-        return labels.Labels(codes, [names[code] for code in order])
-    every = np.concatenate([values, *(table_encoding.numbers_of(*other) for other in held_out)])
-    if np.isnan(every := cells.known_numbers(column.name, every, data)).any():
+        return labels.Labels(np.argsort(order).astype(np.int32)[codes], [names[c] for c in order])
+    every = np.concatenate([values, *(other.as_numbers(mark) for other, mark in held_out)])
+    every = cells.known_numbers(column.name, every, cells.missing_numbers(data))
+    if np.isnan(every).any():
         raise InputError(
             f'{what} has cells such as "-" among its numbers; list them in `data.missing`.'
         )
@@ -200,7 +188,7 @@ def _labels(
     if data.task is None and len(distinct) > labels.FEW:
         question = labels.question_about(what, len(distinct))
         return labels.Labels(every[:, None], None, True, question)
-    if not data.is_first_reader and _are_codes(column, values):
+    if column.reading.finds_codes and _are_codes(column, values):
         log.warning("%s has classes such as 250.1 and 250.10, which are kept apart.", what)
         return _labels(column, None, held_out, data)
     limits.check_classes(what, len(distinct))
@@ -212,7 +200,7 @@ def _labels(
 
 
 def _are_codes(column: cells.Column, values: np.ndarray) -> bool:
-    """Returns whether classes differ only in trailing zeros. Those of 1 and 1.0 mean nothing."""
+    """Returns whether classes differ only in trailing zeros. 1 and 1.0 do not count."""
     is_fractional = values % 1 > 0
     spellings = column.per_row(range(len(column.texts)), -1)[is_fractional]
     texts = {str(column.texts[i]).replace(",", ".") for i in np.unique(spellings)}

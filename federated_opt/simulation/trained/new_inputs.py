@@ -11,19 +11,22 @@ import pandas as pd
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError, listing, log
+from federated_opt.core.round_part import Nest
 from federated_opt.data import arrays, nests
-from federated_opt.data.nests import Nest, Padded
+from federated_opt.data.nests import Padded
 from federated_opt.data.sources import array_files, image_folders
 from federated_opt.data.tables import (
     cells,
     column_names,
     table_encoding,
+    table_features,
     table_files,
     table_formats,
 )
 from federated_opt.data.tables.table_encoding import Feature
 from federated_opt.experiment import settings
 from federated_opt.simulation.trained.model_record import ModelRecord
+from federated_opt.tasks.readout import without_ones
 
 # What the loaders of these sources divide their pixels by.
 _PIXEL_RANGES = {"digits": 16, "fashion_mnist": 255}
@@ -39,7 +42,7 @@ class InputReader:
     """
 
     record: ModelRecord
-    features: Sequence[Feature]
+    features: list[Feature]
     experiment: settings.Experiment
     positions: int = 0
 
@@ -94,20 +97,17 @@ class InputReader:
     def _from_table(self, frame: pd.DataFrame, separator: str) -> Nest:
         if self.positions and column_names.count_positions(list(frame)):
             frame = self._in_the_positions_of_training(frame)
-        names, data = (
-            table_encoding.matching_names(self._columns, list(frame)),
-            self.experiment.data,
-        )
+        names, data = column_names.find_all(self._columns, list(frame)), self.experiment.data
         frame = frame[list(names.values())].set_axis(list(names), axis=1)
         _note_rows_without_input(frame, data)
         if self.features:
             return table_encoding.encode_again(frame, separator, self.features, data)
         specs = self.record.inputs
         if not isinstance(specs, Mapping):
-            numbers = table_encoding.numbers_in(frame, separator, data)
+            numbers = table_features.numbers_in(frame, separator, data)
             return self._from_arrays(np.stack(list(numbers.values()), axis=1))
         words = [str(name) for name, spec in specs.items() if spec.dtype == tf.string]
-        columns = table_encoding.numbers_in(frame.drop(columns=words), separator, data)
+        columns = table_features.numbers_in(frame.drop(columns=words), separator, data)
         columns.update({name: frame[name].fillna("").to_numpy(str) for name in words})
         return self._from_arrays({name: columns[str(name)] for name in specs})
 
@@ -142,7 +142,7 @@ class InputReader:
             return (x / np.float32(highest)).astype(np.float32)
         if x.dtype == np.uint8 and x.ndim > 2 and self.record.may_lack_rescaling:
             log.warning(
-                "This folder is too old to say whether the model was trained on uint8 images, so "
+                "This folder does not say whether the model was trained on uint8 images, so "
                 "these are divided by 255. If it was trained on floats, give floats."
             )
             return x / np.float32(255)
@@ -213,7 +213,7 @@ def _like(array: Any, spec: Any) -> Any:
     if isinstance(spec, Padded):
         return Padded(_like(array, spec.values), np.full(len(array), array.shape[1], np.int32))
     shape = tuple(spec.shape[1:])
-    if [size for size in array.shape[1:] if size != 1] == [size for size in shape if size != 1]:
+    if without_ones(array.shape[1:]) == without_ones(shape):
         array = array.reshape(len(array), *shape)
     if spec.dtype == tf.string or array.dtype.kind == "S":
         return array
