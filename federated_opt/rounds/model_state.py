@@ -1,13 +1,15 @@
-"""Finds what a Keras model changes by itself in a training pass."""
+"""Reads from a traced training pass which layers own the weights, and what the pass changes."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
+from federated_opt.algorithms import ModelWeight
 from federated_opt.core.errors import listing, log
 from federated_opt.rounds.graphs import operation_types
 
+TracedPass: TypeAlias = tf.types.experimental.ConcreteFunction
 _UNSEEDED_OPERATIONS = {
     "RandomUniform",
     "RandomUniformInt",
@@ -19,7 +21,7 @@ _READING_OPERATIONS = {"ReadVariableOp", "ResourceGather"}
 _WRITING_OPERATIONS = ("Assign", "Rng", "ResourceScatter")
 
 
-def random_states(model: Any) -> list[Any]:
+def random_states(model: tf.keras.Model) -> list[tf.Variable]:
     """Returns the variables from which the model's random layers draw."""
     if not hasattr(model, "submodules"):  # Keras 3 lists them among the variables.
         weights = {id(weight) for weight in model.weights}
@@ -34,19 +36,51 @@ def random_states(model: Any) -> list[Any]:
     return states
 
 
-def changed_by(traced_pass: Any, models: Sequence[Any], variables: Sequence[Any]) -> list[int]:
+def describe(
+    variables: Sequence[tf.Variable],
+    trainable: Collection[int],
+    models: Sequence[tf.keras.layers.Layer],
+    traced_pass: TracedPass,
+) -> list[ModelWeight]:
+    """Describes the variables, of which these Keras models or layers may own some."""
+    # Inner layers are listed after those that hold them, so the innermost owner remains.
+    layers = [layer for model in models for layer in model._flatten_layers()]
+    owners = {id(weight): layer for layer in layers for weight in layer.weights}
+    # A subclassed model may create its layers in any order, so the pass decides which is last.
+    by_handle = {id(variable.handle): variable for variable in variables}
+    used = [by_handle[id(h)] for h, _ in traced_pass.graph.captures if id(h) in by_handle]
+    in_order = dict.fromkeys(id(owners[id(v)]) for v in used if id(v) in owners)
+    numbers = {identity: number for number, identity in enumerate(in_order)}
+    return [
+        ModelWeight(
+            name=getattr(variable, "path", variable.name),
+            is_trainable=position in trainable,
+            layer=numbers.get(id(owners.get(id(variable)))),
+            is_batch_norm=isinstance(owners.get(id(variable)), tf.keras.layers.BatchNormalization),
+        )
+        for position, variable in enumerate(variables)
+    ]
+
+
+def changed_by(
+    traced_pass: TracedPass,
+    models: Sequence[tf.keras.layers.Layer],
+    variables: Sequence[tf.Variable],
+) -> list[int]:
     """Returns the positions of the variables that a pass does more than read, metrics aside."""
     changed = _handles(traced_pass, lambda operation, handle: not _only_reads(operation, handle))
     changed = changed.difference(*map(_metric_handles, models))
     return [i for i, variable in enumerate(variables) if id(variable.handle) in changed]
 
 
-def draws_unseeded(traced_pass: Any) -> bool:
+def draws_unseeded(traced_pass: TracedPass) -> bool:
     """Returns whether a pass has noise that cannot be drawn a second time."""
     return bool(operation_types(traced_pass.graph) & _UNSEEDED_OPERATIONS)
 
 
-def warn_of_hidden_state(traced_pass: Any, model: Any, known: Sequence[Any]) -> None:
+def warn_of_hidden_state(
+    traced_pass: TracedPass, model: tf.keras.Model, known: Sequence[tf.Variable]
+) -> None:
     """Warns of noise that the seed does not decide, and of state that no round resets."""
     written = _handles(
         traced_pass, lambda operation, _: operation.type.startswith(_WRITING_OPERATIONS)
@@ -68,7 +102,9 @@ def warn_of_hidden_state(traced_pass: Any, model: Any, known: Sequence[Any]) -> 
         )
 
 
-def _handles(traced_pass: Any, is_sought: Callable[[tf.Operation, tf.Tensor], bool]) -> set[int]:
+def _handles(
+    traced_pass: TracedPass, is_sought: Callable[[tf.Operation, tf.Tensor], bool]
+) -> set[int]:
     return {
         id(handle)
         for handle, inside in traced_pass.graph.captures
@@ -85,5 +121,5 @@ def _only_reads(operation: tf.Operation, handle: tf.Tensor) -> bool:
     return all(i in read_only for i, given in enumerate(operation.inputs) if given is handle)
 
 
-def _metric_handles(model: Any) -> set[int]:
+def _metric_handles(model: tf.keras.Model) -> set[int]:
     return {id(variable.handle) for metric in model.metrics for variable in metric.variables}

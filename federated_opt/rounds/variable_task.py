@@ -10,16 +10,22 @@ from federated_opt.algorithms import ModelWeight
 from federated_opt.core import structures
 from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Nest, Weights
-from federated_opt.rounds import model_layers, model_state
+from federated_opt.rounds import model_state
 from federated_opt.rounds.graphs import specs_of
 from federated_opt.rounds.task import Batch, BatchResult, Gradient
 
 
 class VariableTask(abc.ABC):
-    """A `Task`, but for its model's passes. A subclass has to call `_inspect` once."""
+    """The part of a `Task` that reads and writes variables.
+
+    A subclass adds `training_pass` and `loss_sum`, and has to call `_inspect` once.
+    """
 
     def __init__(
-        self, variables: Sequence[Any], learnable: Sequence[Any], keras_models: Sequence[Any]
+        self,
+        variables: Sequence[tf.Variable],
+        learnable: Sequence[tf.Variable],
+        keras_models: Sequence[tf.keras.layers.Layer],
     ) -> None:
         """Takes all weights, those that train, and the Keras models or layers that own them."""
         self.variables, self._keras_models = variables, keras_models
@@ -29,9 +35,7 @@ class VariableTask(abc.ABC):
             raise InputError("The model has no trainable weights.")
         self._trainable_variables = [variables[i] for i in self.trainable]
         self._non_trainable = [i for i, v in enumerate(variables) if id(v) not in identities]
-        self._random_states = [
-            s for model in keras_models for s in model_state.random_states(model)
-        ]
+        self._random_states = [s for one in keras_models for s in model_state.random_states(one)]
         # A training pass changes these too, though they are no weights.
         self._other_buffers = list(self._random_states)
         self.statistics: Sequence[int] = ()
@@ -89,20 +93,20 @@ class VariableTask(abc.ABC):
         return ()
 
     @property
-    def _buffers(self) -> list[Any]:
+    def _buffers(self) -> list[tf.Variable]:
         return [*(self.variables[i] for i in self.statistics), *self._other_buffers]
 
     @abc.abstractmethod
     def training_pass(self, batch: Batch) -> tuple[tf.Tensor, Gradient]:
         """Returns the batch's size times its loss in float64, and the gradient of that loss."""
 
-    def _inspect(self, traced_pass: Any) -> None:
+    def _inspect(self, traced_pass: model_state.TracedPass) -> None:
         """Reads from a traced training pass what it changes, and the order of the layers."""
         changed = model_state.changed_by(traced_pass, self._keras_models, self.variables)
         dtypes = [spec.dtype for spec in specs_of(self.variables)]
         is_number = [dtype.is_floating or dtype in (tf.int32, tf.int64) for dtype in dtypes]
         self.statistics = [i for i in self._non_trainable if i in changed and is_number[i]]
-        self.described = model_layers.describe(
+        self.described = model_state.describe(
             self.variables, self.trainable, self._keras_models, traced_pass
         )
 
@@ -113,12 +117,12 @@ class VariableTask(abc.ABC):
         return tuple(structures.flatten_gradients(list(gradient), specs, specs))
 
 
-def read(variables: Sequence[Any]) -> tuple[tf.Tensor, ...]:
+def read(variables: Sequence[tf.Variable]) -> tuple[tf.Tensor, ...]:
     """Returns the variables' values."""
     return tuple(tf.convert_to_tensor(variable) for variable in variables)
 
 
-def assign(variables: Sequence[Any], values: Sequence[tf.Tensor]) -> None:
+def assign(variables: Sequence[tf.Variable], values: Sequence[tf.Tensor]) -> None:
     """Sets the variables' values."""
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)

@@ -7,7 +7,7 @@ from federated_opt.data import labels, nests, non_finite
 from federated_opt.data.examples import Examples, FederatedData
 from federated_opt.experiment import settings
 from federated_opt.tasks import feeding
-from federated_opt.tasks.readout import VALUES, Readout
+from federated_opt.tasks.readout import VALUES
 from federated_opt.tasks.task_pool import TaskPool
 
 _BATCH_SIZE = 256
@@ -20,20 +20,11 @@ def check(
     """Refuses a class that the model has no output for, and NaN that it does not deal with."""
     readout = tasks.task.plan.readout
     if readout is not None and readout.kind != VALUES and not readout.takes_numbers_as_given:
-        _check_classes(data, readout)
-    if not data.encoded.is_finite.all():
-        _check_non_finite(source, data, tasks, experiment)
-
-
-def _check_classes(data: FederatedData, readout: Readout) -> None:
-    known = [-1, *(readout.pair or range(readout.num_classes))]
-    if len(unknown := np.setdiff1d(data.encoded.y[data.train_size :], known)):
-        raise InputError(labels.unknown_class(unknown[0]))
-
-
-def _check_non_finite(
-    source: Examples, data: FederatedData, tasks: TaskPool, experiment: settings.Experiment
-) -> None:
+        known = [-1, *(readout.pair or range(readout.num_classes))]
+        if len(unknown := np.setdiff1d(data.encoded.y[data.train_size :], known)):
+            raise InputError(labels.unknown_class(unknown[0]))
+    if data.encoded.is_finite.all():
+        return
     task, weights = tasks.task, tasks.initial_weights(experiment.seed)
     examples = feeding.training_rows(data, task.plan, experiment.model.class_weight)
     # A loss that masks NaN may have nothing left to average without some finite rows.

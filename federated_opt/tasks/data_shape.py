@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
+from federated_opt.core.round_part import Nest
 from federated_opt.data import nests
 from federated_opt.data.examples import Encoded
-from federated_opt.data.nests import Nest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,19 +41,12 @@ class DataShape:
     ) -> "DataShape":
         """Describes encoded examples by their first `size` rows. The others are held out."""
         arrays = encoded.x, encoded.y, encoded.targets, encoded.sample_weight
-        x, y, targets, weights = tf.nest.map_structure(_spec_of, arrays)
+        x, y, targets, weights = tf.nest.map_structure(spec_of, arrays)
         inputs = [array[:size] for array in nests.arrays_in(encoded.x)]
         are_tokens = all(a.ndim <= 2 and a.dtype.kind in "iu" and a.min() >= 0 for a in inputs)
         tokens = max(int(array.max()) for array in inputs) + 1 if are_tokens else 0
-        shape = cls(
-            x,
-            y,
-            targets,
-            weights,
-            encoded.is_feature_table,
-            "target" in encoded.preprocessing,
-            num_tokens=tokens,
-        )
+        flags = encoded.is_feature_table, "target" in encoded.preprocessing
+        shape = cls(x, y, targets, weights, *flags, num_tokens=tokens)
         if classes is None:
             return shape
         labels = encoded.y[:size]
@@ -78,6 +71,7 @@ class DataShape:
         return tuple(next(iter(nests.arrays_in(self.targets)), self.y).shape[1:])
 
 
-def _spec_of(array: np.ndarray) -> tf.TensorSpec:
-    dtype = tf.string if array.dtype.kind == "S" else array.dtype
+def spec_of(array: np.ndarray | tf.Tensor) -> tf.TensorSpec:
+    """Returns the spec of such an array with any number of rows."""
+    dtype = tf.string if getattr(array.dtype, "kind", None) == "S" else array.dtype
     return tf.TensorSpec((None, *array.shape[1:]), dtype)

@@ -21,26 +21,20 @@ def find(
 ) -> dict[str, Any]:
     """Returns the keys of `[data]` that the model implies, or asks what nothing shows."""
     source, chosen = store.examples(experiment.data), experiment.model
-    may_be_standardized = (
-        source.table_rows is not None and experiment.data.standardize_label is None
-    )
+    is_a_table = source.table_rows is not None
+    may_be_standardized = is_a_table and experiment.data.standardize_label is None
     if not source.are_whole_numbers and not (may_be_standardized and source.classes is None):
         return {}
     loss, task = chosen.loss, _task_for(chosen.loss)
     if not models.is_built_in(chosen):
-        model, data = (
-            given_model or chosen,
-            store.split(experiment.data, experiment.seed, chosen),
-        )
+        model, data = given_model or chosen, store.split(experiment.data, experiment.seed, chosen)
         shape = DataShape.of(data.encoded, data.classes, data.train_size)
         make_model = models.factory(model, models.shape_for(chosen, shape))
         call = ModelCall(make_model(), shape.x, shape.is_feature_table)
         loss = task_plan.losses_by_output(call, chosen)[0]
-        task = (
-            _task_for(loss)
-            if models.takes_num_outputs(model)
-            else task_of(call, chosen, source.labels[: source.train_size])
-        )
+        task = _task_for(loss)
+        if not models.takes_num_outputs(model):
+            task = task_of(call, chosen, source.labels[: source.train_size])
 
     implied: dict[str, Any] = {}
     if source.are_whole_numbers:
@@ -60,7 +54,7 @@ def find(
 
 
 def task_of(call: ModelCall, chosen: settings.Model, y: np.ndarray) -> str | None:
-    """Returns what whole numbers are to a model whose outputs do not depend on the answer."""
+    """Returns whether a model with a fixed last layer takes whole numbers as classes or values."""
     loss = task_plan.losses_by_output(call, chosen)[0]
     outputs = math.prod(tf.nest.flatten(call.made_up_outputs)[0].shape[1:])
     has_one_for_each = outputs // y[0].size > max(1, y.max())

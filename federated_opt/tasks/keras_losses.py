@@ -23,13 +23,13 @@ _FOR_ANY_VALUES = ("meansquarederror", "meanabsoluteerror", "huber", "logcosh")
 _FOR_PROBABILITIES = ("kldivergence", "dice", "tversky")
 
 
-def compiled_with(model: Any) -> dict[str, Any]:
+def compiled_with(model: tf.keras.Model) -> dict[str, Any]:
     """Returns the arguments of `compile`. `get_compile_config` would lose custom objects."""
     stored = getattr(model, "_compile_config", None)
     return {} if stored is None else stored.config
 
 
-def overrides(model: Any, method: str) -> bool:
+def overrides(model: tf.keras.Model, method: str) -> bool:
     """Returns whether the model has a method of its own in place of Keras's."""
     return getattr(getattr(model, method), "__func__", None) is not getattr(tf.keras.Model, method)
 

@@ -15,14 +15,14 @@ from federated_opt.tasks import (
     compiled_metrics,
     feeding,
     keras_losses,
+    loss_scaling,
     model_call,
     models,
     objectives,
     task_plan,
 )
 from federated_opt.tasks.data_shape import DataShape
-from federated_opt.tasks.loss_scaling import LossScale
-from federated_opt.tasks.task_plan import LossSource
+from federated_opt.tasks.task_plan import LossSource, TaskPlan
 
 
 class KerasTask(VariableTask):
@@ -37,16 +37,18 @@ class KerasTask(VariableTask):
     """
 
     def __init__(
-        self, model: Any, shape: DataShape, chosen: settings.Model, first: "KerasTask | None" = None
+        self,
+        model: tf.keras.Model,
+        shape: DataShape,
+        chosen: settings.Model,
+        first: "KerasTask | None" = None,
     ) -> None:
-        """Takes over from `first`, an earlier copy of the model, what was found out about that."""
+        """Inspects the model, unless `first` is the task of another copy that was inspected."""
         self.model, self.shape = model, shape
         self.call = model_call.ModelCall(model, shape.x, models.may_join_inputs(chosen, shape))
-        self.plan: task_plan.TaskPlan = (
-            first.plan if first else task_plan.make(self.call, shape, chosen)
-        )
+        self.plan: TaskPlan = first.plan if first else task_plan.make(self.call, shape, chosen)
         self.specs = feeding.training_specs(shape, self.plan, chosen)
-        self._loss_scale = LossScale() if LossScale.is_needed(model) else None
+        self._loss_scale = loss_scaling.LossScale() if loss_scaling.is_needed(model) else None
         self.objective = self._make_objective(chosen)
         self.compiled_metrics = compiled_metrics.CompiledMetrics(model, self._trial_run())
 
@@ -59,7 +61,7 @@ class KerasTask(VariableTask):
             self._inspect(self._trace_pass())
 
     @property
-    def own_variables(self) -> list[Any]:
+    def own_variables(self) -> list[tf.Variable]:
         """The variables that threads must not share."""
         of_metrics = [variable for metric in self.model.metrics for variable in metric.variables]
         scale = [] if self._loss_scale is None else [self._loss_scale.variable]
@@ -117,11 +119,8 @@ class KerasTask(VariableTask):
             loss = tf.nest.pack_sequence_as(plan.outputs, losses)
             self.model.compile("sgd", loss=loss, **kept)
         if plan.source is not LossSource.DEFAULT or plan.readout is None:
-            loss = task_plan.losses_by_output(self.call, chosen)[0]
-            return objectives.OwnLoss(self.call, plan, loss, self.shape.has_padding)
-        if plan.has_mask or nests.is_present(self.specs.sample_weight) or self._loss_scale:
-            return objectives.DefaultLoss(self.call, plan.readout)
-        return objectives.PlainLoss(self.call, plan.readout)
+            return objectives.OwnLoss(self.call, plan, self.shape.has_padding)
+        return objectives.DefaultLoss(self.call, plan.readout)
 
     def _trial_run(self) -> dict[str, Any]:
         """Has Keras build its losses and metrics on made-up rows, and returns the metrics."""
@@ -139,18 +138,17 @@ class KerasTask(VariableTask):
         self.model.reset_metrics()
         return logs
 
-    def _trace_pass(self) -> Any:
+    def _trace_pass(self) -> model_state.TracedPass:
         """Traces the training pass, so that a fault in the model shows before any round."""
         batch = Batch(*self.specs, tf.TensorSpec([], tf.int32))
         with model_call.explained("The model's training cannot be traced into a graph"):
             traced = self._traced_pass.get_concrete_function(batch)
-        model_state.warn_of_hidden_state(
-            traced, self.model, [*self.variables, *self._random_states]
-        )
+        known = [*self.variables, *self._random_states]
+        model_state.warn_of_hidden_state(traced, self.model, known)
         return traced
 
     def training_pass(self, batch: Batch) -> tuple[tf.Tensor, Gradient]:
-        scale = None if self._loss_scale is None else self._loss_scale.read()
+        scale = None if self._loss_scale is None else self._loss_scale.variable.read_value()
         loss, gradient = self.objective.gradient(batch, self._trainable_variables, scale)
         dense = list(self._dense(gradient))
         if scale is not None:

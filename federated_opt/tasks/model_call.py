@@ -11,8 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError
+from federated_opt.core.round_part import Nest
 from federated_opt.data import examples, nests
-from federated_opt.data.nests import Nest, Padded
+from federated_opt.data.nests import Padded
 from federated_opt.rounds.graphs import trace
 
 MADE_UP_ROWS = 3
@@ -27,7 +28,7 @@ class ModelCall:
         made_up_outputs: Its outputs for `made_up(x_specs)`.
     """
 
-    def __init__(self, model: Any, x_specs: Nest, may_join: bool = False) -> None:
+    def __init__(self, model: tf.keras.Model, x_specs: Nest, may_join: bool = False) -> None:
         check_backend()
         if not isinstance(model, tf.keras.Model):
             kind = f"{type(model).__module__}.{type(model).__name__}".removeprefix("builtins.")
@@ -129,7 +130,7 @@ def failing_on_data() -> Iterator[None]:
         raise
 
 
-def _is_a_stateful_rnn(layer: Any) -> bool:
+def _is_a_stateful_rnn(layer: tf.keras.layers.Layer) -> bool:
     layer = getattr(layer, "forward_layer", layer)
     return isinstance(layer, tf.keras.layers.RNN) and layer.stateful
 
@@ -150,7 +151,7 @@ def _side_by_side(arrays: list[tf.Tensor]) -> tf.Tensor:
     return tf.concat([tf.cast(column, dtype) for column in columns], 1)
 
 
-def _call(model: Any, x: Nest, training: bool) -> Nest:
+def _call(model: tf.keras.Model, x: Nest, training: bool) -> Nest:
     return model(x, training=training)
 
 

@@ -44,15 +44,14 @@ class Embedding(layers.Embedding):  # type: ignore[name-defined]
         return found * tf.cast(is_known, found.dtype)[..., None]
 
 
-def _dense(shape: ModelShape, *widths: int) -> list[Any]:
-    limits.check_bytes(
-        "The model", 16 * int(np.prod(shape.input_shape)) * (*widths, shape.num_outputs)[0]
-    )
+def _dense(shape: ModelShape, *widths: int) -> list[tf.keras.layers.Layer]:
+    first_kernel = math.prod(shape.input_shape) * (*widths, shape.num_outputs)[0]
+    limits.check_bytes("The model", 16 * first_kernel)
     hidden = [layers.Dense(width, activation="relu") for width in widths]
     return [layers.Flatten(), *hidden, layers.Dense(shape.num_outputs)]
 
 
-def _as_image(shape: ModelShape) -> list[Any]:
+def _as_image(shape: ModelShape) -> list[tf.keras.layers.Layer]:
     if len(shape.input_shape) not in (2, 3) or min(shape.input_shape[:2]) < 6:
         raise InputError(
             f"lenet and cnn need images of at least 6 by 6 pixels, and the inputs have shape "
@@ -61,7 +60,7 @@ def _as_image(shape: ModelShape) -> list[Any]:
     return [layers.Reshape((*shape.input_shape, 1))] if len(shape.input_shape) == 2 else []
 
 
-def _lenet(shape: ModelShape) -> list[Any]:
+def _lenet(shape: ModelShape) -> list[tf.keras.layers.Layer]:
     stack = _as_image(shape)
     padding = "valid" if min(shape.input_shape[:2]) >= 16 else "same"
     for filters in (6, 16):
@@ -70,7 +69,7 @@ def _lenet(shape: ModelShape) -> list[Any]:
     return stack + _dense(shape, 120, 84)
 
 
-def _cnn(shape: ModelShape) -> list[Any]:
+def _cnn(shape: ModelShape) -> list[tf.keras.layers.Layer]:
     return [
         *_as_image(shape),
         layers.Conv2D(32, 3, activation="relu"),
@@ -84,11 +83,11 @@ def _cnn(shape: ModelShape) -> list[Any]:
     ]
 
 
-def _mlp(shape: ModelShape, units: int = 200) -> list[Any]:
+def _mlp(shape: ModelShape, units: int = 200) -> list[tf.keras.layers.Layer]:
     return _dense(shape, units, units)
 
 
-def _lstm(shape: ModelShape, units: int = 128) -> list[Any]:
+def _lstm(shape: ModelShape, units: int = 128) -> list[tf.keras.layers.Layer]:
     if not 0 < shape.num_tokens <= 1_000_000:
         raise InputError(
             "lstm needs rows of token numbers below a million, such as the shakespeare source "
@@ -103,7 +102,7 @@ def _lstm(shape: ModelShape, units: int = 128) -> list[Any]:
     ]
 
 
-_BUILT_IN: dict[str, Callable[..., list[Any]]] = {
+_BUILT_IN: dict[str, Callable[..., list[tf.keras.layers.Layer]]] = {
     "linear": _dense,
     "mlp": _mlp,
     "lenet": _lenet,
@@ -200,13 +199,12 @@ def _function_of(model: settings.Model | Callable[..., Any]) -> tuple[Any, list[
         raise InputError(
             "Give a function that returns a new Keras model: every seed needs its own."
         )
-    return function, [
-        p.name for p in inspect.signature(function).parameters.values()
-        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]  # fmt: skip
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return function, [p.name for p in named if p.default is p.empty]
 
 
-def _build(model: settings.Model, shape: ModelShape) -> Any:
+def _build(model: settings.Model, shape: ModelShape) -> tf.keras.Model:
     if shape.is_sequence and model.name != "lstm":
         raise InputError(
             f"Each example has several whole numbers for labels, and {model.name} predicts one "

@@ -1,14 +1,13 @@
-"""The loss of a batch. Keras computes it, except in the plainest case."""
+"""The loss of a batch: the default one, or the one that the model computes."""
 
 import abc
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
+from federated_opt.core.round_part import Nest
 from federated_opt.data import nests
-from federated_opt.data.nests import Nest
 from federated_opt.rounds.task import Batch
 from federated_opt.tasks import keras_losses
 from federated_opt.tasks.model_call import ModelCall, mask_of
@@ -17,15 +16,7 @@ from federated_opt.tasks.task_plan import TaskPlan
 
 
 class Objective(abc.ABC):
-    """A model's loss, with its regularizers and its `add_loss` terms.
-
-    Attributes:
-        ignored_class: A label that the loss passes over.
-        keras_loss: The first output's loss, if it was named or compiled.
-    """
-
-    ignored_class: int | None = None
-    keras_loss: Any = None
+    """A model's loss, with its regularizers and its `add_loss` terms."""
 
     def __init__(self, call: ModelCall) -> None:
         self._call = call
@@ -39,35 +30,23 @@ class Objective(abc.ABC):
         return batch.y, batch.sample_weight if nests.is_present(batch.sample_weight) else None
 
     def gradient(
-        self, batch: Batch, variables: Sequence[Any], scale: tf.Tensor | None
-    ) -> tuple[tf.Tensor, Any]:
+        self, batch: Batch, variables: Sequence[tf.Variable], scale: tf.Tensor | None
+    ) -> tuple[tf.Tensor, Sequence[tf.Tensor | None]]:
         """Returns the loss of a training pass, and its gradient times `scale`."""
         with tf.GradientTape() as tape:
             loss = self.loss(batch, self._call(batch.x, training=True), training=True)
         seed = None if scale is None else tf.cast(scale, loss.dtype) * tf.ones_like(loss)
         return tf.reduce_mean(loss), tape.gradient(loss, variables, seed)
 
+    @abc.abstractmethod
     def losses_by_row(
         self, batch: Batch, outputs: Nest, with_penalty: bool
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns two float64 numbers per row, whose sums over any batches divide to the loss."""
-        counts = tf.ones([batch.size], tf.float64)
-        if (is_counted := self._is_counted(batch, outputs)) is not None:
-            counts = _sum_by_row(is_counted)
-        loss = tf.reduce_mean(self.loss(batch, outputs, training=False))
-        loss = loss if with_penalty else loss - self._penalty(loss.dtype)
-        return tf.math.multiply_no_nan(tf.cast(loss, tf.float64), counts), counts
-
-    def _penalty(self, dtype: tf.DType) -> tf.Tensor:
-        return sum(self._penalties(dtype), tf.zeros((), dtype))
+        """Returns a float64 total and count for each row. The loss is the ratio of their sums."""
 
     def _penalties(self, dtype: tf.DType) -> list[tf.Tensor]:
         """Returns the regularizers and `add_loss` terms of the model's last call."""
         return [tf.cast(tf.reduce_sum(term), dtype) for term in self._call.model.losses]
-
-    @abc.abstractmethod
-    def _is_counted(self, batch: Batch, outputs: Nest) -> tf.Tensor | None:
-        """Returns the positions that the loss is the mean over, unless that is all of them."""
 
 
 class DefaultLoss(Objective):
@@ -78,82 +57,61 @@ class DefaultLoss(Objective):
         self._readout = readout
 
     def loss(self, batch: Batch, outputs: Nest, training: bool) -> tf.Tensor:
-        readout, (output,) = self._readout, tf.nest.flatten(outputs)
-        if readout.kind == VALUES:
-            predicted = readout.arranged(output)[..., None]
-            y = tf.reshape(tf.cast(batch.y, predicted.dtype), tf.shape(predicted))
-            keras_loss = tf.keras.losses.MeanSquaredError()
-        else:
-            predicted, y = readout.logits(output), tf.maximum(batch.y, 0)
-            keras_loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        predicted = tf.identity(predicted)  # This sheds Keras's mask, which the weights now hold.
-        weights = _mean_weights(self._is_counted(batch, outputs), predicted.dtype)
-        for given in tf.nest.flatten(batch.sample_weight):
-            weights *= readout.per_label(tf.cast(given, weights.dtype))
-        loss = keras_loss(y, predicted, weights)
-        return loss + self._penalty(loss.dtype)
-
-    def _is_counted(self, batch: Batch, outputs: Nest) -> tf.Tensor:
-        readout, mask = self._readout, mask_of(tf.nest.flatten(outputs)[0])
-        is_counted = readout.per_label(tf.ones([batch.size], tf.bool) if mask is None else mask)
-        is_counted = tf.cast(is_counted, tf.bool)
-        return is_counted if readout.kind == VALUES else is_counted & (batch.y >= 0)
-
-
-class PlainLoss(DefaultLoss):
-    """The default loss without masks, sample weights or loss scaling, in far fewer operations."""
+        terms, is_counted = self._terms(batch, outputs)
+        mean = tf.reduce_sum(terms) * _one_over_count(is_counted, batch.y, terms.dtype)
+        return sum(self._penalties(terms.dtype), mean)
 
     def gradient(
-        self, batch: Batch, variables: Sequence[Any], scale: tf.Tensor | None
-    ) -> tuple[tf.Tensor, Any]:
+        self, batch: Batch, variables: Sequence[tf.Variable], scale: tf.Tensor | None
+    ) -> tuple[tf.Tensor, Sequence[tf.Tensor | None]]:
+        if scale is not None:
+            return super().gradient(batch, variables, scale)
         with tf.GradientTape() as tape:
-            losses = self._by_label(batch.y, self._call(batch.x, training=True))
-            penalties = self._penalties(losses.dtype)
-            for weights in tf.nest.flatten(batch.sample_weight):  # Only padded batches have any.
-                weights = tf.reshape(weights, [-1, *[1] * (losses.shape.rank - 1)])
-                losses *= tf.cast(weights, losses.dtype)
-        y = batch.y
-        terms = tf.reduce_sum(tf.cast(y >= 0, tf.int32)) if self._may_be_padded else tf.size(y)
-        share = tf.math.divide_no_nan(tf.ones((), losses.dtype), tf.cast(terms, losses.dtype))
-        # Seeding the gradient with each term's share takes far fewer operations than a mean does.
-        seeds = [tf.fill(tf.shape(y), share), *map(tf.ones_like, penalties)]
-        gradients = tape.gradient([losses, *penalties], variables, seeds)
-        return sum(penalties, tf.reduce_sum(losses) * share), gradients
+            terms, is_counted = self._terms(batch, self._call(batch.x, training=True))
+            penalties = self._penalties(terms.dtype)
+        factor = _one_over_count(is_counted, batch.y, terms.dtype)
+        # Seeding the gradient with each term's factor takes far fewer operations than a mean does.
+        seeds = [tf.fill(tf.shape(terms), factor), *map(tf.ones_like, penalties)]
+        gradients = tape.gradient([terms, *penalties], variables, seeds)
+        return sum(penalties, tf.reduce_sum(terms) * factor), gradients
 
     def losses_by_row(
         self, batch: Batch, outputs: Nest, with_penalty: bool
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Here each row's numbers are its own, so a batch may hold the rows of many clients."""
-        counts = _sum_by_row(batch.y >= 0 if self._may_be_padded else tf.ones_like(batch.y))
-        sums = _sum_by_row(self._by_label(batch.y, outputs))
-        return sums + counts * self._penalty(tf.float64) if with_penalty else sums, counts
+        """Each row's numbers are its own here, so a batch may hold the rows of many clients."""
+        terms, is_counted = self._terms(batch, outputs)
+        counts = _sum_by_row(tf.ones_like(batch.y) if is_counted is None else is_counted)
+        penalties = self._penalties(tf.float64) if with_penalty else []
+        return _sum_by_row(terms) + counts * sum(penalties), counts
 
-    @property
-    def _may_be_padded(self) -> bool:
-        return self._readout.kind != VALUES and bool(self._readout.shape)
-
-    def _by_label(self, y: tf.Tensor, outputs: Nest) -> tf.Tensor:
+    def _terms(self, batch: Batch, outputs: Nest) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """Returns each label's weighted loss, and which labels count if some may not."""
         readout, (output,) = self._readout, tf.nest.flatten(outputs)
+        y, is_counted = batch.y, None
         if readout.kind == VALUES:
-            values = readout.predictions(output)
-            return tf.math.squared_difference(values, tf.cast(y, values.dtype))
-        logits = readout.logits(output)
-        if not self._may_be_padded:
-            return tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits)
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(y, 0), logits)
-        return losses * tf.cast(y >= 0, losses.dtype)
+            values = readout.arranged(output)
+            terms = tf.math.squared_difference(values, tf.cast(readout.arranged(y), values.dtype))
+        else:
+            if readout.shape:  # Only a row of labels can be padded.
+                y, is_counted = tf.maximum(y, 0), y >= 0
+            terms = tf.nn.sparse_softmax_cross_entropy_with_logits(y, readout.logits(output))
+        if (mask := mask_of(output)) is not None:
+            mask = readout.per_label(tf.cast(mask, tf.bool))
+            is_counted = mask if is_counted is None else is_counted & mask
+        for weights in (is_counted, *tf.nest.flatten(batch.sample_weight)):
+            if weights is not None:
+                terms *= readout.lined_up(tf.cast(weights, terms.dtype))
+        return terms, is_counted
 
 
 class OwnLoss(Objective):
     """Whatever the model's `compute_loss` returns, which by default is its compiled loss."""
 
-    def __init__(self, call: ModelCall, plan: TaskPlan, loss: Any, has_padding: bool) -> None:
+    def __init__(self, call: ModelCall, plan: TaskPlan, has_padding: bool) -> None:
         super().__init__(call)
-        self.keras_loss, self._plan = loss, plan
-        readout = plan.readout
+        self._plan, readout = plan, plan.readout
         gets_classes = readout is not None and readout.kind != VALUES and not plan.reads_targets
-        self._adapts_classes = gets_classes and bool(keras_losses.kind_of(loss))
-        self.ignored_class = keras_losses.option(loss, "ignore_class")
+        self._adapts_classes = gets_classes and bool(keras_losses.kind_of(plan.losses[0]))
         self._has_padding = self._adapts_classes and has_padding
 
     def loss(self, batch: Batch, outputs: Nest, training: bool) -> tf.Tensor:
@@ -171,31 +129,36 @@ class OwnLoss(Objective):
         if self._has_padding:
             # Where there is a mask, Keras divides by its count already.
             is_label = tf.cast(y >= 0, tf.float32)
-            is_label = is_label if self._plan.has_mask else _mean_weights(is_label, tf.float32)
+            if not self._plan.has_mask:
+                is_label = tf.math.divide_no_nan(is_label, tf.reduce_mean(is_label))
             weights = is_label * (1.0 if weights is None else readout.per_label(weights))
             y = tf.maximum(y, 0)
-        if self._adapts_classes and not keras_losses.is_sparse(self.keras_loss):
+        if self._adapts_classes and not keras_losses.is_sparse(self._plan.losses[0]):
             y = tf.one_hot(y, readout.width) if readout.width > 1 else tf.cast(y, tf.float32)
         if y.dtype.is_floating:
-            y = tf.reshape(y, [-1, *self._first_output_shape])
+            y = tf.reshape(y, [-1, *tf.nest.flatten(self._plan.outputs)[0].shape[1:]])
         return tf.nest.pack_sequence_as(outputs, [y]), weights
 
-    @property
-    def _first_output_shape(self) -> tf.TensorShape:
-        return tf.nest.flatten(self._plan.outputs)[0].shape[1:]
+    def losses_by_row(
+        self, batch: Batch, outputs: Nest, with_penalty: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        counts = _sum_by_row(self._is_counted(batch, outputs))
+        loss = tf.reduce_mean(self.loss(batch, outputs, training=False))
+        loss = loss if with_penalty else loss - sum(self._penalties(loss.dtype))
+        return tf.math.multiply_no_nan(tf.cast(loss, tf.float64), counts), counts
 
-    def _is_counted(self, batch: Batch, outputs: Nest) -> tf.Tensor | None:
-        if self._plan.has_mask:
-            return mask_of(tf.nest.flatten(outputs)[0])
-        if self.ignored_class is not None and not tf.nest.is_nested(batch.y):
-            return tf.not_equal(tf.cast(batch.y, tf.int64), self.ignored_class)
-        return batch.y >= 0 if self._has_padding else None
+    def _is_counted(self, batch: Batch, outputs: Nest) -> tf.Tensor:
+        """Returns the positions that the loss is the mean over, or else the rows."""
+        if self._plan.has_mask and (mask := mask_of(tf.nest.flatten(outputs)[0])) is not None:
+            return mask
+        if self._plan.ignored_class is not None and not tf.nest.is_nested(batch.y):
+            return tf.not_equal(tf.cast(batch.y, tf.int64), self._plan.ignored_class)
+        return batch.y >= 0 if self._has_padding else tf.ones([batch.size], tf.bool)
 
 
-def _mean_weights(is_counted: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """Returns the weights that turn a mean over all positions into one over those counted."""
-    weights = tf.cast(is_counted, dtype)
-    return tf.math.divide_no_nan(weights, tf.reduce_mean(weights))
+def _one_over_count(is_counted: tf.Tensor | None, y: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    count = tf.size(y) if is_counted is None else tf.reduce_sum(tf.cast(is_counted, tf.int32))
+    return tf.math.divide_no_nan(tf.ones((), dtype), tf.cast(count, dtype))
 
 
 def _sum_by_row(terms: tf.Tensor) -> tf.Tensor:

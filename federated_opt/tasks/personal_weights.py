@@ -11,11 +11,11 @@ IN_RUN_FOLDER = "private_weights.npz"
 
 
 class PersonalWeights(NamedTuple):
-    """It is empty for a run with one model for all.
+    """Each client's own weights. A run with one model for all has none.
 
     Attributes:
         clients: The names of the clients that have trained.
-        by_place: For each private weight's place in the model's order, a row for each client.
+        by_place: For each personal weight's place in the model's order, a row for each client.
     """
 
     clients: Sequence[str]

@@ -27,7 +27,7 @@ _MEANS = ("auto", "mean", "sum_over_batch_size")
 
 
 def obstacle(task: KerasTask) -> str | None:
-    """Returns why weighting a row by zero might not leave it out exactly, if it might not."""
+    """Returns why padding rows of weight zero could change this task's results, or `None`."""
     for layer in task.model._flatten_layers():
         if reason := _obstacle_in_layer(layer):
             return reason
@@ -42,12 +42,16 @@ def obstacle(task: KerasTask) -> str | None:
         return "the model computes its own loss"
     if tf.nest.flatten(plan.outputs)[0].shape.rank != 2:
         return "the loss has several terms for each example"
-    if task.objective.ignored_class is not None:
+    if plan.ignored_class is not None:
         return "the loss has an `ignore_class`"
-    return _obstacle_in_loss(task.objective.keras_loss)
+    if not keras_losses.takes_each_row_alone(loss := plan.losses[0]):
+        return "the loss is not one of Keras's that take each example by itself"
+    if isinstance(loss, tf.keras.losses.Loss) and loss.reduction not in _MEANS:
+        return f"the loss has the reduction {loss.reduction}"
+    return None
 
 
-def _obstacle_in_layer(layer: Any) -> str | None:
+def _obstacle_in_layer(layer: tf.keras.layers.Layer) -> str | None:
     kind = type(layer)
     if not _is_of_keras(kind):
         return f"{kind.__name__} is a class of your own"
@@ -61,14 +65,6 @@ def _obstacle_in_layer(layer: Any) -> str | None:
         return f"the layer {layer.name} has an activation that is not one of Keras's"
     if kind.__name__ != "InputLayer" and layer.dtype_policy.name not in ("float32", "float64"):
         return f"the model computes in {layer.dtype_policy.name}"
-    return None
-
-
-def _obstacle_in_loss(loss: Any) -> str | None:
-    if not keras_losses.takes_each_row_alone(loss):
-        return "the loss is not one of Keras's that take each example by itself"
-    if isinstance(loss, tf.keras.losses.Loss) and loss.reduction not in _MEANS:
-        return f"the loss has the reduction {loss.reduction}"
     return None
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError, log
+from federated_opt.core.round_part import Nest
 from federated_opt.data import nests
-from federated_opt.data.nests import Nest
 from federated_opt.experiment import settings
 from federated_opt.tasks import keras_losses, models, output_scale
-from federated_opt.tasks.data_shape import DataShape
+from federated_opt.tasks.data_shape import DataShape, spec_of
 from federated_opt.tasks.model_call import ModelCall, mask_of
 from federated_opt.tasks.readout import CLASSES, VALUES, Readout
 
@@ -37,20 +37,27 @@ class TaskPlan:
     Attributes:
         source: Who decides the loss.
         outputs: The specs of the model's outputs.
+        losses: For each output, its loss as it was named or compiled, or `None`.
         scales: For each output, "logits", "probabilities" or `None`.
         readout: How to read the output, or `None` if only the model's own loss and metrics can.
-        unread_because: Then the reason, with its fix.
+        unread_because: Why there is no readout, and how to get one.
         reads_targets: Whether the loss takes `y` as it was given, rather than the data's labels.
         has_mask: Whether the single output has one of Keras's masks.
     """
 
     source: LossSource
     outputs: Nest
+    losses: list[Any]
     scales: list[str | None]
     readout: Readout | None = None
     unread_because: str = ""
     reads_targets: bool = False
     has_mask: bool = False
+
+    @property
+    def ignored_class(self) -> int | None:
+        """A label that the first output's loss passes over."""
+        return keras_losses.option(self.losses[0], "ignore_class")
 
 
 def make(call: ModelCall, data: DataShape, chosen: settings.Model) -> TaskPlan:
@@ -59,8 +66,8 @@ def make(call: ModelCall, data: DataShape, chosen: settings.Model) -> TaskPlan:
     _check_supported(model, outputs)
     source, losses = _loss_source(model, chosen), losses_by_output(call, chosen)
     scales = _scales(call, chosen, losses, is_needed=data.num_classes is not None)
-    specs = tf.nest.map_structure(_spec_of, call.made_up_outputs)
-    plan = TaskPlan(source, specs, scales, reads_targets=nests.is_present(data.targets))
+    specs = tf.nest.map_structure(spec_of, call.made_up_outputs)
+    plan = TaskPlan(source, specs, losses, scales, reads_targets=nests.is_present(data.targets))
     if len(outputs) > 1 or len(nests.arrays_in(data.targets)) > 1:
         if source is LossSource.DEFAULT:
             raise InputError(
@@ -68,31 +75,34 @@ def make(call: ModelCall, data: DataShape, chosen: settings.Model) -> TaskPlan:
                 f"{max(1, len(nests.arrays_in(data.targets)))} targets, so there is no default "
                 "loss. Compile the model with a loss for each output."
             )
-        return dataclasses.replace(
-            plan, unread_because="The model has several outputs; give their metrics to `compile`."
+        reason = "The model has several outputs; give their metrics to `compile`."
+        return dataclasses.replace(plan, unread_because=reason)
+    may_be_clipped = data.is_standardized and not models.is_built_in(chosen)
+    if may_be_clipped and output_scale.is_never_negative(tf.nest.flatten(call.traced_outputs)[0]):
+        log.warning(
+            "The label is standardized, and the model's last activation rules out values below its "
+            "mean. Remove that activation, or set data.standardize_label = false."
         )
-    if data.is_standardized and not models.is_built_in(chosen):
-        _check_reaches_negatives(call)
-    return _with_readout(plan, outputs[0], data, chosen, losses[0])
+    return _with_readout(plan, outputs[0], data, chosen)
 
 
 def _with_readout(
-    plan: TaskPlan, output: tf.Tensor, data: DataShape, chosen: settings.Model, loss: Any
+    plan: TaskPlan, output: tf.Tensor, data: DataShape, chosen: settings.Model
 ) -> TaskPlan:
     """Completes the plan for a single output."""
-    (scale,), shape = plan.scales, tuple(output.shape[1:])
+    (scale,), (loss,), shape = plan.scales, plan.losses, tuple(output.shape[1:])
     plan = dataclasses.replace(plan, has_mask=mask_of(output) is not None)
     if chosen.outputs and data.num_classes is None and not keras_losses.is_cross_entropy(loss):
         raise InputError("`model.outputs` is for classes, and this is regression; remove it.")
     if keras_losses.is_cross_entropy(chosen.loss) and not scale:
         raise InputError(UNKNOWN_SCALE)
     readout = Readout.fitting(data, shape)
-    ignores_one = keras_losses.option(loss, "ignore_class") is not None
+    ignores_one = plan.ignored_class is not None
     if ignores_one and plan.reads_targets and data.num_classes and shape[:-1] == data.label_shape:
         readout = Readout(CLASSES, data.label_shape, shape[-1], takes_numbers_as_given=True)
     if _lacks_outputs(readout, shape, data, loss):
         raise InputError(_misfit(data, shape))
-    reason = _unreadable(readout, plan, data, chosen, loss) if readout else _misfit(data, shape)
+    reason = _unreadable(readout, plan, data, chosen) if readout else _misfit(data, shape)
     if readout is None or reason:
         if plan.source is LossSource.DEFAULT or models.is_built_in(chosen):
             raise InputError(reason)
@@ -100,7 +110,7 @@ def _with_readout(
             log.warning("Only the model's own loss and metrics are reported. %s", reason)
         return dataclasses.replace(plan, unread_because=reason)
     is_squashed = readout.kind != VALUES and scale == output_scale.PROBABILITIES
-    reads_targets = plan.reads_targets and _needs_targets(readout, plan.source, data, chosen, loss)
+    reads_targets = plan.reads_targets and _needs_targets(readout, plan, data, chosen)
     readout = dataclasses.replace(readout, gives_probabilities=is_squashed)
     return dataclasses.replace(plan, readout=readout, reads_targets=reads_targets)
 
@@ -117,44 +127,28 @@ def by_output(call: ModelCall, structure: Nest) -> list[Any]:
     if not tf.nest.is_nested(structure):
         return [structure] * count
     if isinstance(structure, Mapping):
-        names = sorted(outputs) if isinstance(outputs, Mapping) else _output_names(call.model)
+        layer_names = getattr(call.model, "output_names", None) or []
+        names = sorted(outputs) if isinstance(outputs, Mapping) else layer_names
         structure = [structure.get(name) for name in names] or structure
     entries = tf.nest.flatten(structure)
     return entries if len(entries) == count else [None] * count
 
 
-def _output_names(model: Any) -> list[str]:
-    return getattr(model, "output_names", None) or []
-
-
-def _spec_of(output: tf.Tensor) -> tf.TensorSpec:
-    return tf.TensorSpec([None, *output.shape[1:]], output.dtype)
-
-
-def _check_supported(model: Any, outputs: list[Any]) -> None:
+def _check_supported(model: tf.keras.Model, outputs: list[Any]) -> None:
     if keras_losses.overrides(model, "train_step"):
         raise InputError(
             "The model has its own `train_step`, which cannot run here because the clients' "
             "optimizer takes the steps. Move its loss into `compute_loss`, and remove it."
         )
-    if not all(isinstance(output, tf.Tensor) for output in outputs):
-        odd = next(output for output in outputs if not isinstance(output, tf.Tensor))
-        raise InputError(f"The model's outputs must be dense tensors, not {type(odd).__name__}.")
+    if odd := [type(output).__name__ for output in outputs if not isinstance(output, tf.Tensor)]:
+        raise InputError(f"The model's outputs must be dense tensors, not {odd[0]}.")
     if keras_losses.overrides(model, "test_step"):
         log.warning("The model's own `test_step` is not used; its loss and metrics are.")
     if keras_losses.compiled_with(model):
         log.warning("The model's compiled optimizer is not used; the client optimizer trains it.")
 
 
-def _check_reaches_negatives(call: ModelCall) -> None:
-    if output_scale.is_never_negative(tf.nest.flatten(call.traced_outputs)[0]):
-        log.warning(
-            "The label is standardized, and the model's last activation rules out values below its "
-            "mean. Remove that activation, or set data.standardize_label = false."
-        )
-
-
-def _loss_source(model: Any, chosen: settings.Model) -> LossSource:
+def _loss_source(model: tf.keras.Model, chosen: settings.Model) -> LossSource:
     compiled = keras_losses.compiled_with(model)
     if keras_losses.overrides(model, "compute_loss"):
         return LossSource.MODEL
@@ -195,11 +189,9 @@ def _scales(
     return scales
 
 
-def _unreadable(
-    readout: Readout, plan: TaskPlan, data: DataShape, chosen: settings.Model, loss: Any
-) -> str:
+def _unreadable(readout: Readout, plan: TaskPlan, data: DataShape, chosen: settings.Model) -> str:
     """Returns why an output of a fitting shape still cannot be read, or nothing."""
-    scale, is_default = plan.scales[0], plan.source is LossSource.DEFAULT
+    (scale,), (loss,), is_default = plan.scales, plan.losses, plan.source is LossSource.DEFAULT
     if readout.kind == VALUES:
         if keras_losses.is_cross_entropy(loss):
             return "A cross-entropy needs classes, and these targets are quantities."
@@ -233,23 +225,22 @@ def _misfit(data: DataShape, shape: tuple[int, ...]) -> str:
     start = f"The model's output has shape {shape} per example, and "
     if data.num_classes is None:
         return start + f"the targets have {data.target_shape or (1,)}. Change its last layer."
-    start += (
-        f"{data.num_classes:,} classes need {(*labels, data.num_classes)}. Change its last layer"
-    )
+    start += f"{data.num_classes:,} classes need {(*labels, data.num_classes)}. "
     if shape in (labels, (*labels, 1)):
-        return start + ' or, if the labels are quantities, set data.task = "regression".'
-    return start + "."
+        return start + 'Change its last layer or, for quantities, set data.task = "regression".'
+    return start + "Change its last layer."
 
 
 def _needs_targets(
-    readout: Readout, source: LossSource, data: DataShape, chosen: settings.Model, loss: Any
+    readout: Readout, plan: TaskPlan, data: DataShape, chosen: settings.Model
 ) -> bool:
-    """Keras's losses for classes get the labels, in whichever form they need them."""
-    if source is not LossSource.COMPILED:
-        return source is LossSource.MODEL
+    """Returns whether the loss takes `y` as given. Keras's losses for classes take the labels."""
+    (loss,) = plan.losses
+    if plan.source is not LossSource.COMPILED:
+        return plan.source is LossSource.MODEL
     if models.is_built_in(chosen) and (readout.kind == VALUES or data.is_renumbered):
         return False
-    if not keras_losses.kind_of(loss) or keras_losses.option(loss, "ignore_class") is not None:
+    if not keras_losses.kind_of(loss) or plan.ignored_class is not None:
         return True
     has_a_column_per_class = readout.kind == CLASSES and readout.width > 1
     return not (has_a_column_per_class or keras_losses.is_cross_entropy(loss))

@@ -4,7 +4,7 @@ import concurrent.futures
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -29,7 +29,11 @@ class TaskPool:
     """
 
     def __init__(
-        self, make_model: Callable[[], Any], shape: DataShape, chosen: settings.Model, threads: int
+        self,
+        make_model: Callable[[], tf.keras.Model],
+        shape: DataShape,
+        chosen: settings.Model,
+        threads: int,
     ) -> None:
         self._make_model, self._chosen = make_model, chosen
         self.task, self.threads = KerasTask(make_model(), shape, chosen), threads

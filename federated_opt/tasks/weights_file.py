@@ -2,9 +2,9 @@
 
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from federated_opt.core.errors import InputError
 from federated_opt.tasks import model_call
@@ -12,7 +12,7 @@ from federated_opt.tasks import model_call
 IN_RUN_FOLDER = "weights.npz"
 
 
-def load_into(model: Any, source: Path) -> None:
+def load_into(model: tf.keras.Model, source: Path) -> None:
     """Loads a run folder, an NPZ file of arrays in the model's order, or a file of Keras's."""
     path = source / IN_RUN_FOLDER if source.is_dir() else source
     if not path.exists() and not Path(f"{path}.index").exists():
@@ -30,15 +30,11 @@ def load_into(model: Any, source: Path) -> None:
             status.expect_partial().assert_nontrivial_match()
 
 
-def _load_npz(model: Any, path: Path) -> None:
+def _load_npz(model: tf.keras.Model, path: Path) -> None:
     with np.load(path, allow_pickle=False) as file:
         stored = [file[name] for name in file.files]
     wanted = [np.asarray(weight) for weight in model.get_weights()]
     if len(stored) != len(wanted):
         raise ValueError(f"there are {len(stored)} arrays, and the model has {len(wanted)}")
-    for number, (array, like) in enumerate(zip(stored, wanted, strict=True)):
-        if array.shape != like.shape:
-            raise ValueError(f"array {number} has shape {array.shape}, not {like.shape}")
-    model.set_weights(
-        [array.astype(like.dtype) for array, like in zip(stored, wanted, strict=True)]
-    )
+    pairs = zip(stored, wanted, strict=True)
+    model.set_weights([array.astype(like.dtype) for array, like in pairs])

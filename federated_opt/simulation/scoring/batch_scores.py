@@ -11,8 +11,9 @@ from federated_opt.experiment import settings
 from federated_opt.rounds.graphs import FlatFunction, specs_of
 from federated_opt.rounds.task import Batch, Rows
 from federated_opt.simulation.scoring.metrics import Metrics
-from federated_opt.tasks import feeding, model_call, objectives
+from federated_opt.tasks import feeding, model_call
 from federated_opt.tasks.keras_task import KerasTask
+from federated_opt.tasks.task_plan import LossSource
 from federated_opt.tasks.task_pool import TaskPool
 
 
@@ -40,11 +41,14 @@ class ScoringGraphs:
     Attributes:
         metrics: The metrics beside the loss and the compiled ones.
         lanes: A graph for each thread.
+        are_rows_independent: Whether some rows' figures can come from a batch that holds others.
     """
 
     def __init__(self, tasks: TaskPool, chosen: settings.Model) -> None:
         self.tasks, task = tasks, tasks.task
         self.metrics = Metrics(chosen, task.plan, task.shape)
+        is_default = task.plan.source is LossSource.DEFAULT
+        self.are_rows_independent = is_default and not task.compiled_metrics.names
         # Compiled metrics gather their state in the first thread's variables.
         threads = 1 if task.compiled_metrics.names else tasks.threads
         self.lanes = tasks.for_each_thread(self._trace(constants=[]))[:threads]
@@ -62,13 +66,6 @@ class ScoringGraphs:
         """The first thread's graph, for a constant in place of each output."""
         outputs = tf.nest.flatten(self.tasks.task.plan.outputs)
         return self._trace([tf.TensorSpec(s.shape[1:], s.dtype) for s in outputs])
-
-    @property
-    def are_rows_independent(self) -> bool:
-        """Whether the figures of some rows can be taken from a batch that holds others too."""
-        task = self.tasks.task
-        is_plain = isinstance(task.objective, objectives.PlainLoss)
-        return is_plain and not task.compiled_metrics.names
 
     def _load(self, weights: Sequence[tf.Tensor]) -> tuple[()]:
         self.tasks.task.load(weights)
@@ -92,7 +89,8 @@ class ScoringGraphs:
         batch = examples.batch(rows, tf.size(rows))
         task.reseed(tf.cast(rows[0], tf.int64))  # Some models keep their dropout on.
         # Only a mask or a loss of the model's own can need the model beside the constants.
-        is_needed = not constants or not isinstance(task.objective, objectives.PlainLoss)
+        has_own_loss = task.plan.source is not LossSource.DEFAULT
+        is_needed = not constants or task.plan.has_mask or has_own_loss
         outputs = task.call(batch.x, training=False) if is_needed else task.plan.outputs
         if constants:
             pairs = zip(constants, tf.nest.flatten(outputs), strict=True)

@@ -5,7 +5,7 @@ import math
 import operator
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +13,7 @@ import tensorflow as tf
 from federated_opt.core.cache import Cache
 from federated_opt.core.errors import log
 from federated_opt.core.round_part import Nest
-from federated_opt.data import limits, nests
+from federated_opt.data import examples, limits, nests
 from federated_opt.data.examples import NO_OWNER, FederatedData
 from federated_opt.experiment import metric_names, settings
 from federated_opt.rounds.graphs import FlatFunction
@@ -33,19 +33,6 @@ _ROW_SETS_KEPT = 64
 _MOST_ROWS_FOR_MASKS = 10_000
 
 
-class _Evaluation(NamedTuple):
-    """The latest evaluation. It is usually the one that the clients' figures need."""
-
-    weights: ScoredWeights
-    rows: np.ndarray
-    scores: BatchScores
-
-    def is_of(self, weights: ScoredWeights, rows: np.ndarray) -> bool:
-        if callable(weights) or callable(self.weights):
-            return rows is self.rows and weights is self.weights
-        return rows is self.rows and all(map(operator.is_, weights, self.weights))
-
-
 class Evaluator:
     """The figures of one model on one split of the data.
 
@@ -59,11 +46,12 @@ class Evaluator:
         self, graphs: ScoringGraphs, experiment: settings.Experiment, data: FederatedData, x: Nest
     ) -> None:
         """Takes the inputs as tensors in `x`."""
-        self._graphs, self._chosen, self._data = graphs, experiment.model, data
+        self._graphs, self._data = graphs, data
         self._task = task = graphs.tasks.task
         self._inputs = Inputs.of(feeding.scoring_rows(data.encoded, task.plan), x)
         self._units = tf.constant([data.encoded.target_mean, data.encoded.target_scale], tf.float32)
-        self._latest: _Evaluation | None = None
+        # The weights, rows and scores of the latest evaluation, which `by_client` usually needs.
+        self._latest: tuple[list[object], BatchScores] = [None], BatchScores((), ())
         self._trivial = Cache(_ROW_SETS_KEPT)  # The trivial predictor's outputs and figures.
         self._batch_size = _BATCH_SIZE
         if not graphs.are_rows_independent:
@@ -72,10 +60,9 @@ class Evaluator:
             self._batch_size = max(_BATCH_SIZE, largest)
         metrics = graphs.metrics
         self.names = list(dict.fromkeys(["loss", *metrics.names, *task.compiled_metrics.names]))
-        self.headline = metric_names.headline(metrics.asked, self.names)
-        self.directions = metric_names.directions_of(
-            experiment.model.metrics or [], task.compiled_metrics.directions
-        )
+        self.headline = metric_names.headline(list(metrics.asked), self.names)
+        asked = experiment.model.metrics or []
+        self.directions = metric_names.directions_of(asked, task.compiled_metrics.directions)
         self._check_asked_metrics()
 
     def evaluate(
@@ -86,7 +73,7 @@ class Evaluator:
             scores, logs = self._scores_by_owner(weights, rows)
         else:
             scores, logs = self._scores(self._lanes_with(weights, rows), rows)
-        self._latest = _Evaluation(weights, rows, scores)
+        self._latest = tf.nest.flatten([rows, weights]), scores
         return self._figures(rows, scores, logs, is_client)
 
     def by_client(self, weights: ScoredWeights) -> list[dict[str, Any]]:
@@ -130,9 +117,8 @@ class Evaluator:
             return {}
 
         def score() -> Figures:
-            figures = self._figures(
-                rows, *self._scores([self._graphs.with_constants], rows, constants)
-            )
+            scores, logs = self._scores([self._graphs.with_constants], rows, constants)
+            figures = self._figures(rows, scores, logs)
             if self._task.plan.source is LossSource.MODEL:
                 del figures["loss"]  # It may read the model itself, and not only its outputs.
             return figures
@@ -153,15 +139,15 @@ class Evaluator:
     def _by_group(
         self, weights: ScoredWeights, positions: np.ndarray, starts: np.ndarray
     ) -> dict[str, Any]:
-        """Scores runs of these positions in the test set, each from a start to the next."""
+        """Scores each client. Its `positions` in the test set reach from one start to the next."""
         test = self._data.held_out["test"]
         if not self._graphs.are_rows_independent:
             by_client = np.split(test[positions], starts[1:])
             found = [self.evaluate(weights, rows, is_client=True) for rows in by_client]
             return {name: [figures[name] for figures in found] for name in self.names}
-        if self._latest is None or not self._latest.is_of(weights, test):
+        if not all(map(operator.is_, self._latest[0], tf.nest.flatten([test, weights]))):
             self.evaluate(weights, test)
-        scores = nests.take(typing.cast(_Evaluation, self._latest).scores, positions)
+        scores = nests.take(self._latest[1], positions)
         return self._own_figures(test[positions], scores, starts, are_clients=True)
 
     @functools.cached_property
@@ -176,16 +162,14 @@ class Evaluator:
         self, weights_of: Callable[[int], Sequence[tf.Tensor]], rows: np.ndarray
     ) -> tuple[BatchScores, Nest]:
         """Scores each row with the weights of its owner."""
-        owners = self._owner_by_row[rows]
-        order = np.argsort(owners, kind="stable")
-        clients, starts = np.unique(owners[order], return_index=True)
+        by_owner = examples.positions_by_owner(self._owner_by_row[rows])
         parts: list[BatchScores] = []
-        for client, own in zip(clients.tolist(), np.split(rows[order], starts[1:]), strict=True):
-            lanes = self._lanes_with(weights_of(client), own)
-            scores, logs = self._scores(lanes, own, continues=bool(parts))
+        for client, own in by_owner.items():
+            lanes = self._lanes_with(weights_of(client), rows[own])
+            scores, logs = self._scores(lanes, rows[own], continues=bool(parts))
             parts.append(scores)
         joined = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
-        return nests.take(joined, np.argsort(order)), logs
+        return nests.take(joined, np.argsort(np.concatenate(list(by_owner.values())))), logs
 
     def _lanes_with(self, weights: Sequence[tf.Tensor], rows: np.ndarray) -> Sequence[FlatFunction]:
         return self._graphs.load(weights, threads=max(1, math.ceil(len(rows) / self._batch_size)))
@@ -194,12 +178,12 @@ class Evaluator:
         self,
         lanes: Sequence[FlatFunction],
         rows: np.ndarray,
-        constants: Any = (),
+        constants: Sequence[tf.Tensor] = (),
         continues: bool = False,
     ) -> tuple[BatchScores, Nest]:
-        """Shares the batches among the threads, and returns the compiled metrics' logs too.
+        """Divides the batches among the threads, and returns the compiled metrics' logs too.
 
-        With `continues`, those also cover the rows of the call before.
+        With `continues`, the logs also cover the rows of the call before.
         """
         batches = np.split(rows, range(self._batch_size, len(rows), self._batch_size))
         lanes, compiled = lanes[: len(batches)], self._task.compiled_metrics
@@ -245,7 +229,7 @@ class Evaluator:
         return own
 
     def _are_weightless(self, rows: np.ndarray, starts: np.ndarray) -> np.ndarray | bool:
-        """Returns which runs of rows have sample weights that are all zero."""
+        """Returns which groups of rows have sample weights that are all zero."""
         weights = tf.nest.flatten(self._data.encoded.sample_weight)
         weighs = [array[rows].reshape(len(rows), -1).any(1) for array in weights]
         return ~np.logical_or.reduceat(np.any(weighs, axis=0), starts) if weighs else False
@@ -265,7 +249,7 @@ class Evaluator:
         if readout.takes_numbers_as_given:
             labels = encoded.targets[rows].reshape(labels.shape).astype(np.int32)
         is_counted = np.isfinite(labels) if readout.kind == VALUES else labels >= 0
-        if (ignored := self._task.objective.ignored_class) is not None:
+        if (ignored := self._task.plan.ignored_class) is not None:
             is_counted &= labels != ignored
         if len(mask):
             is_counted &= mask.reshape(labels.shape)
@@ -278,12 +262,12 @@ class Evaluator:
         task, mask = self._task, ()
         if task.plan.readout is None:
             y = nests.take(self._inputs.arrays.y, train_rows)
-            return trivial.from_targets(task, self._chosen, y)
+            return trivial.from_targets(task, y)
         if task.plan.has_mask:  # Only the model can say where, so a sample has to do.
             train_rows = train_rows[:: 1 + len(train_rows) // _MOST_ROWS_FOR_MASKS]
             mask = self._scores(self._graphs.lanes[:1], train_rows)[0].mask
         labels, is_counted = self._labels(train_rows, mask)
-        return trivial.from_labels(task, self._chosen, task.plan.readout, labels, is_counted)
+        return trivial.from_labels(task.plan, task.plan.readout, labels, is_counted)
 
 
 def prefixed(name: str, figures: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from federated_opt.core.errors import InputError, log
 from federated_opt.experiment import metric_names, settings
+from federated_opt.experiment.metric_names import Metric
 from federated_opt.tasks import model_call
 from federated_opt.tasks.data_shape import DataShape
 from federated_opt.tasks.readout import MULTILABEL, VALUES
@@ -45,7 +46,7 @@ class Metrics:
 
     Attributes:
         names: Their names.
-        asked: The names of those in `model.metrics`.
+        asked: Those in `model.metrics`, by name.
         needs_probabilities: Whether predicted classes are not enough for them.
     """
 
@@ -54,9 +55,8 @@ class Metrics:
         if entries and readout is None:
             raise InputError(f"`model.metrics` cannot be computed. {plan.unread_because}")
         self._kind = readout and readout.kind
-        asked = [metric_names.Metric.of_entry(entry) for entry in entries]
-        self._own = {metric.name: metric.function for metric in asked if metric.function}
-        self.asked = [metric.name for metric in asked]
+        self.asked = {metric.name: metric for metric in map(Metric.of_entry, entries)}
+        self._own = {name: one.function for name, one in self.asked.items() if one.function}
         self._refusing: set[str] = set()
         is_regression = self._kind == VALUES
         valid = metric_names.FOR_VALUES if is_regression else metric_names.FOR_CLASSES
@@ -69,9 +69,8 @@ class Metrics:
                 )
         defaults = [name for name in metric_names.ALWAYS_COMPUTED if readout and name in valid]
         self.names = list(dict.fromkeys([*defaults, *self.asked]))
-        self.needs_probabilities = not is_regression and bool(
-            {*self.asked} & {*_RANKING, *self._own}
-        )
+        takes_scores = not self.asked.keys().isdisjoint([*_RANKING, *self._own])
+        self.needs_probabilities = takes_scores and not is_regression
         self._positive = None
         if readout and readout.takes_numbers_as_given:
             self._positive = 1 if readout.width == 2 else None
@@ -81,7 +80,7 @@ class Metrics:
     def by_group(
         self, found: Predictions, starts: np.ndarray, are_clients: bool
     ) -> dict[str, np.ndarray]:
-        """Returns every metric for each run of rows from a start to the next, or NaN."""
+        """Returns every metric for each group of rows, which reaches from one start to the next."""
 
         def sums(terms: np.ndarray) -> np.ndarray:
             by_row = terms.reshape(len(terms), -1).sum(1, np.float64)
@@ -95,9 +94,7 @@ class Metrics:
             if name in _TERMS and name not in self._own:
                 terms = _TERMS[name](found.labels, found.predicted)
                 means = sums(np.where(found.is_counted, terms, 0)) / counts
-                result[name] = np.where(
-                    is_defined, np.sqrt(means) if name == "rmse" else means, np.nan
-                )
+                result[name] = np.where(is_defined, means**0.5 if name == "rmse" else means, np.nan)
             else:
                 result[name] = np.full(len(starts), np.nan)
                 for group in np.flatnonzero(is_defined):
@@ -138,24 +135,26 @@ class Metrics:
 
 def _r2(labels: np.ndarray, predicted: np.ndarray) -> float:
     """Returns the mean over the targets that vary."""
+    from sklearn.metrics import r2_score  # It is slow to import.
+
     labels, predicted = labels.reshape(len(labels), -1), predicted.reshape(len(labels), -1)
     varies = np.ptp(labels, axis=0) > 0
-    if not varies.any():
-        return math.nan
-    return _scikit_learn("r2_score")(labels[:, varies], predicted[:, varies])
+    return r2_score(labels[:, varies], predicted[:, varies]) if varies.any() else math.nan
 
 
 def _for_classes(name: str, found: Predictions, positive: int | None, is_client: bool) -> Any:
     """With two classes, scores the positive one; with more, the mean over the classes."""
+    from sklearn import metrics  # It is slow to import, and the default metrics do without it.
+
     labels, predicted = found.labels, found.predicted
     if not len(labels):
         return math.nan
     occurring = np.unique(labels)
     if name == "balanced_accuracy":
-        return _scikit_learn("recall_score")(labels, predicted, labels=occurring, average="macro")
+        return metrics.recall_score(labels, predicted, labels=occurring, average="macro")
     scored = None if positive is None else [positive]
     if name not in _RANKING:
-        matrices = _scikit_learn("multilabel_confusion_matrix")(labels, predicted, labels=scored)
+        matrices = metrics.multilabel_confusion_matrix(labels, predicted, labels=scored)
         _, false_alarms, misses, hits = matrices.reshape(-1, 4).T
         errors = {"recall": misses, "precision": false_alarms, "f1": (misses + false_alarms) / 2}
         scores = hits / (hits + errors[name])
@@ -163,7 +162,7 @@ def _for_classes(name: str, found: Predictions, positive: int | None, is_client:
         return _mean(list(scores if is_client or name == "recall" else np.nan_to_num(scores)))
     if len(occurring) < 2:
         return math.nan
-    score = _scikit_learn("roc_auc_score" if name == "auc" else "average_precision_score")
+    score = metrics.roc_auc_score if name == "auc" else metrics.average_precision_score
     probabilities = np.asarray(found.probabilities)
     return _mean([score(labels == c, probabilities[:, c]) for c in scored or occurring])
 
@@ -171,9 +170,3 @@ def _for_classes(name: str, found: Predictions, positive: int | None, is_client:
 def _mean(scores: list[float]) -> float:
     defined = [score for score in scores if not math.isnan(score)]
     return sum(defined) / len(defined) if defined else math.nan
-
-
-def _scikit_learn(name: str) -> Callable[..., Any]:
-    from sklearn import metrics  # Slow to import, and the default metrics do without it.
-
-    return getattr(metrics, name)

@@ -1,16 +1,20 @@
 """`load`: a finished run's model, ready to predict."""
 
+import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
+
 from federated_opt.core.errors import InputError, check_names, listing, log
 from federated_opt.experiment import experiment_file, names, settings, user_code
-from federated_opt.migrations import formats
+from federated_opt.migrations import formats, older_models
 from federated_opt.simulation.storage import checkpoints, code_copies, files, run_folder
-from federated_opt.simulation.trained import model_record, older_folders
+from federated_opt.simulation.trained import model_record
 from federated_opt.simulation.trained.model_record import ModelRecord
 from federated_opt.simulation.trained.trained_model import TrainedModel
 from federated_opt.tasks import global_seeds, models, personal_weights, weights_file
@@ -50,52 +54,53 @@ def load(
     folder = Path(folder)
     result = _result(folder)
     check_names("key for predicting", overrides or {}, _KEYS_FOR_NEW_INPUT)
-    has_record = "baseline" in result  # `model.json` came with it.
-    experiment = _experiment(folder, overrides or {}, has_record)
+    experiment = _experiment(folder, overrides or {}, result)
     summary = files.read_json(folder / "data.json", files.DATA_KEYS)
-    path = folder / (run_folder.MODEL if has_record else weights_file.IN_RUN_FOLDER)
-    try:
-        if has_record:
-            record = ModelRecord.from_plain(files.read_json(path))
-        else:
-            record = older_folders.record(
-                experiment.model, summary, [*files.read_npz(path).values()]
-            )
-    except (FileNotFoundError, TypeError, *checkpoints.SIGNS_OF_DAMAGE) as error:
-        raise files.damaged(path) from error
-
-    private = PersonalWeights([], {})
+    personal = PersonalWeights([], {})
     if result.get("has_private_weights"):
-        private = _private_weights(folder, client)
+        personal = _personal_weights(folder, client)
     chosen = experiment.model
     with user_code.frozen(), user_code.exit_is_failure():
-        if (
-            model is None
-            and user_code.is_reference(chosen.name)
-            and "model.name" not in (overrides or {})
-        ):
+        is_replaced = model is not None or "model.name" in (overrides or {})
+        if user_code.is_reference(chosen.name) and not is_replaced:
             chosen = dataclasses.replace(chosen, name=_as_it_trained(folder, chosen.name))
-        call = ModelCall(_build(chosen, model, record), record.inputs, record.joins)
-    if not has_record:
-        readout = older_folders.readout(call, has_classes=summary["classes"] is not None)
-        record = dataclasses.replace(record, readout=readout)
+        build = functools.partial(_build, chosen, model)
+        if older_models.lacks_record(result):
+            with _reading(path := folder / weights_file.IN_RUN_FOLDER):
+                weights = list(files.read_npz(path).values())
+                plain = older_models.without_readout(chosen.name, summary, weights)
+            call = build(ModelRecord.from_plain(plain))
+            outputs = np.asarray(call.made_up_outputs, np.float64)
+            plain["readout"] = older_models.readout(call.model, outputs, bool(summary["classes"]))
+            record = ModelRecord.from_plain(plain)
+        else:
+            with _reading(path := folder / run_folder.MODEL):
+                record = ModelRecord.from_plain(files.read_json(path))
+            call = build(record)
     weights_file.load_into(call.model, folder)
     if client is not None:
-        call.model.set_weights(private.of(client, call.model.get_weights()))
+        call.model.set_weights(personal.of(client, call.model.get_weights()))
     if experiment.fine_tune.steps:
         log.warning("This is the model before [fine_tune], whose weights are not kept.")
     return TrainedModel(call, record, summary, experiment)
 
 
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, TypeError, *checkpoints.SIGNS_OF_DAMAGE) as error:
+        raise files.damaged(path) from error
+
+
 def _experiment(
-    folder: Path, overrides: Mapping[str, Any], has_record: bool
+    folder: Path, overrides: Mapping[str, Any], result: Mapping[str, Any]
 ) -> settings.Experiment:
     path = folder / "experiment.toml"
     tables = files.with_keys(path, experiment_file.load(path), files.EXPERIMENT_KEYS)
     for key in ("header", "sheet", "day_first"):  # They describe the training file alone.
         tables["data"].pop(key, None)
-    if not has_record:
-        tables["data"]["reader"] = 1
+    tables["data"].update(older_models.data_keys(result))
     return settings.Experiment.parse(experiment_file.load(tables, overrides))
 
 
@@ -116,18 +121,15 @@ def _result(folder: Path) -> dict[str, Any]:
     return result
 
 
-def _private_weights(folder: Path, client: object) -> PersonalWeights:
-    path = folder / personal_weights.IN_RUN_FOLDER
-    try:
-        private = PersonalWeights.from_arrays(files.read_npz(path))
-    except (FileNotFoundError, *checkpoints.SIGNS_OF_DAMAGE) as error:
-        raise files.damaged(path) from error
+def _personal_weights(folder: Path, client: object) -> PersonalWeights:
+    with _reading(path := folder / personal_weights.IN_RUN_FOLDER):
+        personal = PersonalWeights.from_arrays(files.read_npz(path))
     if client is None:
         raise InputError(
             "Each client of this run has a model of its own. Name one with `--client`, or "
-            f"`client=` in Python: {listing(private.clients)}."
+            f"`client=` in Python: {listing(personal.clients)}."
         )
-    return private
+    return personal
 
 
 def _as_it_trained(folder: Path, reference: str) -> str:
@@ -145,16 +147,17 @@ def _as_it_trained(folder: Path, reference: str) -> str:
     return f"{copies / file}:{function}"
 
 
-def _build(chosen: settings.Model, given: Callable[..., Any] | None, record: ModelRecord) -> Any:
+def _build(
+    chosen: settings.Model, given: Callable[..., Any] | None, record: ModelRecord
+) -> ModelCall:
     if given is not None or chosen.name != names.FROM_PYTHON:
-        return models.factory(given or chosen, record.shape)()
-    question = (
-        "This run's model came from Python, and its folder cannot describe it. Pass the same "
-        "function as `model=`, or name it with --set model.name=module:function."
-    )
-    if record.architecture is None:
-        raise InputError(question)
-    try:
-        return model_record.from_architecture(record.architecture)
-    except Exception as error:  # It may need a class that the training program had registered.
-        raise InputError(question) from error
+        model = models.factory(given or chosen, record.shape)()
+    else:
+        try:
+            model = model_record.from_architecture(record.architecture)
+        except Exception as error:  # It may need a class that the training program had registered.
+            raise InputError(
+                "This run's model came from Python, and its folder cannot describe it. Pass the "
+                "same function as `model=`, or name it with --set model.name=module:function."
+            ) from error
+    return ModelCall(model, record.inputs, record.joins)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from federated_opt.core.round_part import Nest
 from federated_opt.data import nests
 from federated_opt.data.examples import FederatedData
-from federated_opt.data.nests import Nest, Padded
+from federated_opt.data.nests import Padded
 from federated_opt.experiment import metric_names, names, settings
 from federated_opt.tasks import models
 from federated_opt.tasks.keras_task import KerasTask
@@ -29,16 +30,15 @@ class ModelRecord:
         joins: Whether the model takes several inputs as one matrix.
         columns: The column names of `x` and of `y`, where they were DataFrames.
         architecture: Keras's JSON for a model that was given in Python, if that describes it.
-        may_lack_rescaling: Whether the dtype of `x` is not known, so that a built-in model for
-            `uint8` images is built again without its first layer.
+        may_lack_rescaling: Whether `uint8` images must be scaled before the model takes them.
     """
 
     shape: models.ModelShape
     inputs: Nest
     readout: Readout | None
-    joins: bool = False
-    columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    architecture: str | None = None
+    joins: bool
+    columns: dict[str, list[str]]
+    architecture: str | None
     may_lack_rescaling: bool = False
 
     @classmethod
@@ -47,7 +47,8 @@ class ModelRecord:
         inputs = _specs_from_plain(plain["inputs"])
         shape = models.ModelShape(**_with_tuples(plain["shape"]))
         readout = plain["readout"] and Readout(**_with_tuples(plain["readout"]))
-        return cls(shape, inputs, readout, plain["joins"], plain["columns"], plain["architecture"])
+        others = plain["joins"], plain["columns"], plain["architecture"]
+        return cls(shape, inputs, readout, *others, plain.get("may_lack_rescaling", False))
 
 
 def describe(
@@ -68,10 +69,10 @@ def describe(
     }
 
 
-def from_architecture(text: str) -> Any:
-    """Builds a model from Keras's JSON, unless that holds compiled Python."""
-    if re.search(r'"class_name":\s*"(Lambda|__lambda__)"', text):
-        raise ValueError("a Lambda layer is stored as bytecode, which is not loaded")
+def from_architecture(text: str | None) -> tf.keras.Model:
+    """Builds a model from Keras's JSON, unless that holds a Lambda layer's bytecode."""
+    if text is None or re.search(r'"class_name":\s*"(Lambda|__lambda__)"', text):
+        raise ValueError("there is no architecture that is safe to load")
     return tf.keras.models.model_from_json(text)
 
 

@@ -11,8 +11,9 @@ import pandas as pd
 import tensorflow as tf
 
 from federated_opt.core.errors import log
+from federated_opt.core.round_part import Nest
 from federated_opt.data import examples, nests
-from federated_opt.data.nests import Nest, Padded
+from federated_opt.data.nests import Padded
 from federated_opt.experiment import settings
 from federated_opt.simulation.trained import new_inputs
 from federated_opt.simulation.trained.model_record import ModelRecord
@@ -41,11 +42,10 @@ class TrainedModel:
     ) -> None:
         self.model = call.model
         self._call, self._record = call, record
-        self._target = summary["preprocessing"].get("target", {"mean": 0.0, "scale": 1.0})
         table = summary["preprocessing"]
-        self._reader = InputReader(
-            record, table.get("features", ()), experiment, table.get("positions", 0)
-        )
+        self._target = table.get("target", {"mean": 0.0, "scale": 1.0})
+        features, positions = table.get("features", []), table.get("positions", 0)
+        self._reader = InputReader(record, features, experiment, positions)
         self.classes: list[str] | None = summary["classes"]
         if (readout := record.readout) and self.classes:
             known = [self.classes[index] for index in readout.pair or range(len(self.classes))]
@@ -103,9 +103,7 @@ class TrainedModel:
             for start in range(0, nests.count_rows(x), _BATCH_SIZE):
                 batch = nests.take(x, slice(start, start + _BATCH_SIZE))
                 outputs = self._call(tf.nest.map_structure(tf.constant, batch), training=False)
-                by_batch.append(
-                    [tf.cast(output, tf.float64) for output in tf.nest.flatten(outputs)]
-                )
+                by_batch.append([tf.cast(one, tf.float64) for one in tf.nest.flatten(outputs)])
         return [np.concatenate(parts) for parts in zip(*by_batch, strict=True)]
 
     def _raw(self, outputs: list[np.ndarray]) -> dict[str, Any]:
@@ -118,10 +116,9 @@ class TrainedModel:
     def _read(self, readout: Readout, output: np.ndarray) -> dict[str, Any]:
         if readout.kind == VALUES:
             values = self._in_own_units(output)
-            is_a_row = values.ndim == 2 and values.shape[1] > 1
-            return (
-                self._by_name("prediction", values) if is_a_row else {"prediction": _cells(values)}
-            )
+            if values.ndim == 2 and values.shape[1] > 1:
+                return self._by_name("prediction", values)
+            return {"prediction": _cells(values)}
         # New sequences may have another length than those in training.
         shape = output.shape[1 : 1 + len(readout.shape)]
         readout, tensor = dataclasses.replace(readout, shape=shape), tf.constant(output)
