@@ -7,7 +7,7 @@ import pytest
 
 import federated_opt as fo
 from federated_opt.data.sources.store import DataStore
-from federated_opt.experiment import settings
+from federated_opt.experiment import experiment_file, settings
 from tests.helpers import ROOT, assert_close
 
 CLEAN = """site,blood pressure,dose,colour,outcome
@@ -281,8 +281,6 @@ def test_what_is_assumed_is_said(load, text, note, caplog):
 
 @pytest.mark.parametrize("name", ["heart_disease", "parkinsons"])
 def test_example_beats_the_trivial_predictor(name):
-    from federated_opt.experiment import experiment_file
-
     tables = experiment_file.load(ROOT / f"simulations/{name}.toml")
     data = DataStore().split(settings.Data.parse(tables["data"]), 0)
     train, test = data.encoded.y[data.client_rows], data.encoded.y[data.held_out["test"]]

@@ -14,6 +14,8 @@ from federated_opt.data import examples
 from federated_opt.data.sources.store import DataStore
 from federated_opt.experiment import settings
 from tests.helpers import ROOT, assert_close
+from tests.problems import both_engines
+from tests.tasks.harness import Harness
 
 X = np.arange(600, dtype="f").reshape(200, 3)
 Y = np.arange(200) % 4
@@ -113,22 +115,20 @@ def test_shakespeare_roles_and_labels(tmp_path):
     assert "".join(data.classes[label] for label in labels[labels >= 0]) == "bcde\nc\n"
 
 
-@pytest.mark.parametrize("engine", ["local", pytest.param("tff", marks=pytest.mark.tff)])
-def test_lstm_learns_shakespeare(engine):
+@both_engines
+def test_lstm_learns_shakespeare(engine, tmp_path):
+    play = (ROOT / "simulations/data/tiny_shakespeare.txt").read_text()[:10_000]
+    (path := tmp_path / "play.txt").write_text(play)
     tables = {
-        "rounds": 8,
-        "clients_per_round": 2,
-        "data": {
-            "source": "shakespeare",
-            "path": ROOT / "simulations/data/tiny_shakespeare.txt",
-            "test_fraction": 0.01,
-            "sequence_length": 20,
-        },
-        "model": {"name": "lstm"},
-        "client": {"optimizer": "adamp", "learning_rate": 0.02, "nesterov": True},
+        "rounds": 10,
+        "clients_per_round": 3,
+        "data": {"source": "shakespeare", "path": path, "sequence_length": 10},
+        "model": {"name": "lstm", "units": 16},
+        "client": {"learning_rate": 4.0},
     }
-    # Knowing only how common each character is gives a loss of 3.3.
-    assert fo.simulation.run(tables, engine=engine).metrics["test_loss"] < 3.1
+    # The trivial predictor knows only how common each character is.
+    result = fo.simulation.run(tables, engine=engine)
+    assert result.metrics["test_loss"] < result.baseline["test_loss"] - 0.2
 
 
 @pytest.mark.tff
@@ -141,14 +141,11 @@ def test_lstm_learns_shakespeare(engine):
     ],
 )
 def test_tffs_data_sets(name, model, shape):
-    source = f"tff:{name}.synthetic"
-    assert split(source=source).encoded.x.shape[1:] == shape
-    assert (
-        fo.simulation.run(
-            {"rounds": 1, "data": {"source": source}, "model": {"name": model}}
-        ).status
-        == "completed"
-    )
+    harness = Harness(None, None, {"data.source": f"tff:{name}.synthetic", "model.name": model})
+    assert harness.data.encoded.x.shape[1:] == shape
+    # An untrained model knows no class, so its loss is near the logarithm of their number.
+    _, (loss,) = harness.descend(0.1, 1)
+    assert loss == pytest.approx(np.log(len(harness.data.classes)), rel=0.1)
 
 
 @pytest.mark.tff
@@ -157,6 +154,7 @@ def test_tffs_data_sets(name, model, shape):
     [
         lambda d: d,
         lambda d: d.batch(7),
+        lambda d: d.batch(10, drop_remainder=True),
         lambda d: d.map(lambda x, y: {"a": x[0], "b": x[1:], "label": y}),
     ],
 )
@@ -212,6 +210,12 @@ def test_client_data_with_nests_weights_and_variable_lengths(tff, batched):
     assert (weights == x["row"][:, 0] + 1).all()
 
 
+@pytest.mark.tff
+def test_rows_of_tokens_of_any_length_are_no_batches(tff):
+    clients = client_data(tff, lambda d: d.map(lambda x, y: (tf.range(y + 1), tf.range(y + 1))))
+    assert split(clients).encoded.y.shape == (200, 4)
+
+
 @hypothesis.given(strategies.integers(0, 99))
 def test_simulated_clients_are_tested_on_the_classes_that_they_train_on(seed):
     tables = {"seed": seed, "data": {"partition": "shards", "validation_fraction": 0.2}}
@@ -258,5 +262,6 @@ def test_bad_data(given, keys, message):
 
 
 def test_unused_key_is_pointed_out(caplog):
-    fo.simulation.run({"rounds": 1, "data": {"partition": "iid", "alpha": 0.1}})
+    tables = {"rounds": 1, "model": {"name": "linear"}, "data": {"partition": "iid", "alpha": 0.1}}
+    fo.simulation.run(tables, data=(X, Y))
     assert "`data.alpha` is not used: the partition is iid" in caplog.text

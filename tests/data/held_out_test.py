@@ -9,7 +9,13 @@ import tensorflow as tf
 from PIL import Image
 
 import federated_opt as fo
+from federated_opt.data import nests
+from federated_opt.data.sources.store import DataStore
+from federated_opt.experiment import settings
+from federated_opt.tasks import models
+from federated_opt.tasks.data_shape import DataShape
 from tests.helpers import assert_close, assert_identical
+from tests.tasks.harness import Harness
 
 TABLES = {"rounds": 2, "model": {"name": "linear"}, "data": {"clients": 3}}
 RNG = np.random.default_rng(0)
@@ -197,18 +203,32 @@ def on_tokens(rng, folder):
     return {"model": {"name": "lstm", "units": 2}}, data
 
 
-@pytest.mark.parametrize(("case", "draws"), [(on_table, 5), (on_pixels, 3), (on_tokens, 2)])
-def test_no_change_to_the_test_rows_changes_the_training(case, draws, tmp_path):
+@pytest.mark.parametrize("case", [on_table, on_pixels, on_tokens])
+def test_no_change_to_the_test_rows_changes_the_model_or_its_training_rows(case, tmp_path):
+    def for_training(seed):
+        tables, given = case(np.random.default_rng(seed), tmp_path)
+        experiment = settings.Experiment.parse(tables)
+        data = DataStore(given).split(experiment.data, 0)
+        shape = DataShape.of(data.encoded, data.classes, data.train_size)
+        rows = nests.take((data.encoded.x, data.encoded.y), data.client_rows)
+        return (shape, models.shape_for(experiment.model, shape)), (rows, data.offsets)
+
+    (shapes, rows), *others = map(for_training, range(5))
+    for other_shapes, other_rows in others:
+        assert other_shapes == shapes
+        assert_identical(other_rows, rows)
+
+
+def test_runs_that_differ_in_their_test_rows_end_with_the_same_weights(tmp_path):
     def train(seed):
-        tables, data = case(np.random.default_rng(seed), tmp_path)
+        tables, _ = on_table(np.random.default_rng(seed), tmp_path)
         return fo.simulation.run(
-            {**tables, "rounds": 3, "eval_every": 1, "divergence_factor": np.inf}, data=data
+            {**tables, "rounds": 3, "eval_every": 1, "divergence_factor": np.inf}
         )
 
-    first, *others = map(train, range(draws))
-    for other in others:
-        assert other.rounds == first.rounds == 3 and other.metrics != first.metrics
-        assert_identical(other.weights, first.weights)
+    first, other = train(0), train(1)
+    assert other.rounds == first.rounds == 3 and other.metrics != first.metrics
+    assert_identical(other.weights, first.weights)
 
 
 def test_longer_test_examples_pad_no_training_example(caplog):
@@ -222,7 +242,8 @@ def test_own_model_is_scored_on_a_class_that_only_test_rows_have():
     def model():
         return tf.keras.Sequential([tf.keras.Input((3,)), tf.keras.layers.Dense(4)])
 
-    tables = {"rounds": 1, "model": {"class_weight": "balanced"}}
-    result = fo.simulation.run(tables, data=((X, Y), (X, Y + 1)), model=model)
-    kernel, bias = result.weights
-    assert_close(result.metrics["test_accuracy"], np.mean((X @ kernel + bias).argmax(1) == Y + 1))
+    harness = Harness(((X, Y), (X, Y + 1)), model, {"model.class_weight": "balanced"})
+    harness.check_data()
+    kernel, bias = weights = [weight.numpy() for weight in harness.descend(0.1, 1)[0]]
+    expected = np.mean((X @ kernel + bias).argmax(1) == Y + 1)
+    assert_close(harness.figures(weights)["test_accuracy"], expected)

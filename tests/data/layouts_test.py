@@ -198,7 +198,7 @@ def test_quantity_skew_varies_sizes_and_not_labels():
     assert len(counts) == 10 and counts.max() < 2 * counts.min()
 
 
-def test_synthetic_has_the_papers_distributions(tmp_path):
+def test_synthetic_has_the_papers_distributions():
     def spreads(**keys):
         data = split(source="synthetic", clients=200, **keys)
         own = [data.encoded.x[data.rows_of(client)] for client in range(200)]
@@ -208,10 +208,12 @@ def test_synthetic_has_the_papers_distributions(tmp_path):
         return np.std([x.mean() for x in own])
 
     assert spreads(beta=3) == pytest.approx(3, rel=0.15) and spreads(partition="iid") < 0.01
-    tables = {"rounds": 2, "data": {"source": "synthetic", "clients": 5}}
-    first = fo.simulation.run(tables, out=tmp_path)
-    assert len(first.clients) == 5
-    assert_identical(fo.simulation.run(tmp_path / "experiment.toml").weights, first.weights)
+
+
+def test_synthetic_is_drawn_again_from_its_resolved_keys():
+    keys = settings.Data(source="synthetic", clients=5)
+    first, again = (DataStore().split(own, 0) for own in (keys, DataStore().resolve(keys)))
+    assert first.num_clients == 5 and again.fingerprint() == first.fingerprint()
 
 
 @pytest.mark.tff

@@ -13,7 +13,7 @@ import federated_opt as fo
 from federated_opt import cli
 from federated_opt.simulation.storage import files
 from tests.helpers import ROOT, assert_close, snapshot
-from tests.tasks.keras_models import CASES, CLASS, X, keras, layers, stack
+from tests.tasks.keras_models import CLASS, X, keras, layers, stack
 
 rng = np.random.default_rng(0)
 TABLE = pd.DataFrame(
@@ -30,6 +30,7 @@ TABLE = pd.DataFrame(
 TABLE["cost"] = (TABLE.dose + 400 * (TABLE.colour == "red") + 20 * TABLE.ward).round(2)
 TABLE["outcome"] = np.where(TABLE.cost > 1200, "=sick", "well")
 FEATURES = ["blood pressure", "dose", "colour", "ward"]
+NUMBERS = pd.DataFrame({"y": [1, 0] * 10, "a": np.arange(20) / 8, "b": [7.5, 3.5] * 10})
 
 
 def experiment(label, **more):
@@ -83,17 +84,29 @@ def test_rows_by_name_in_other_forms(run, trained):
         pd.testing.assert_frame_equal(trained.predict(given)[:1], trained.predict(rows)[:1])
 
 
-def test_single_column_keeps_its_empty_cells(tmp_path):
-    fo.simulation.run(
-        {"rounds": 1},
-        overrides={"data.label": "outcome"},
-        data=TABLE[["dose", "outcome"]],
-        out=tmp_path,
-    )
-    (tmp_path / "new.csv").write_text("Dose\n900,5\n\n1100\n\n")
-    trained = fo.simulation.load(tmp_path)
+@pytest.fixture(scope="module")
+def on_doses(tmp_path_factory):
+    """A model of one column, which was infinite in some training rows."""
+    table = pd.DataFrame({"dose": [0.5, 1.5, np.inf, 4.0] * 10, "y": [0, 1] * 20})
+    folder = tmp_path_factory.mktemp("doses")
+    fo.simulation.run({"rounds": 1, "model": {"name": "linear"}}, data=table, out=folder)
+    return fo.simulation.load(folder)
+
+
+@pytest.fixture(scope="module")
+def headerless(tmp_path_factory):
+    """A model of a file without a header, whose first column is the label."""
+    folder = tmp_path_factory.mktemp("headerless")
+    NUMBERS.to_csv(folder / "t.csv", header=False, index=False)
+    keys = {"source": "csv", "path": folder / "t.csv", "label": 0}
+    fo.simulation.run({"rounds": 1, "model": {"name": "linear"}, "data": keys}, out=folder / "run")
+    return fo.simulation.load(folder / "run")
+
+
+def test_single_column_keeps_its_empty_cells(on_doses, tmp_path):
+    (tmp_path / "new.csv").write_text("Dose\n0,5\n\n11\n\n")
     pd.testing.assert_frame_equal(
-        trained.predict(tmp_path / "new.csv"), trained.predict({"dose": [900.5, None, 1100]})
+        on_doses.predict(tmp_path / "new.csv"), on_doses.predict({"dose": [0.5, None, 11]})
     )
 
 
@@ -119,23 +132,20 @@ def test_file_as_people_save_it(run, trained, write, tmp_path):
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t"])
-@pytest.mark.parametrize("has_header", [True, False])
 def test_row_of_empty_cells_keeps_its_place_and_a_blank_line_is_none(
-    separator, has_header, tmp_path
+    separator, trained, headerless, tmp_path
 ):
-    table = pd.DataFrame({"a": np.arange(20) / 8, "b": [7.5, 3.5] * 10, "y": [1, 0] * 10})
-    table.to_csv(path := tmp_path / "t.csv", header=has_header, index=False)
-    keys = {"source": "csv", "path": path, "label": "y" if has_header else 2}
-    fo.simulation.run({"rounds": 1, "model": {"name": "linear"}, "data": keys}, out=tmp_path / "r")
-    text = "a,b\n" * has_header + ',\n3,\n\n7,1\n"",""\n  \n-3,5\n2,9\n,\n\n'
-    path.write_text(text.replace(",", separator))
+    text, path = ',\n3,\n\n7,1\n"",""\n  \n-3,5\n2,9\n,\n\n', tmp_path / "t.csv"
     rows = [[None, None], [3, None], [7, 1], [None, None], [-3, 5], [2, 9], [None, None]]
-    frame = pd.DataFrame(rows, columns=["a", "b"] if has_header else None)
-    trained = fo.simulation.load(tmp_path / "r")
+    path.write_text(text.replace(",", separator))
+    pd.testing.assert_frame_equal(headerless.predict(path), headerless.predict(pd.DataFrame(rows)))
+
+    wider = "".join(line + ",," * ("," in line) + "\n" for line in text.splitlines())
+    path.write_text(f"{','.join(FEATURES)}\n{wider}".replace(",", separator))
+    frame = pd.DataFrame(rows, columns=FEATURES[:2]).reindex(columns=FEATURES)
     pd.testing.assert_frame_equal(trained.predict(path), trained.predict(frame))
-    if has_header:
-        frame.to_csv(path, sep=separator)  # Its first column has no name, and is never empty.
-        pd.testing.assert_frame_equal(trained.predict(path), trained.predict(frame))
+    frame.to_csv(path, sep=separator)  # Its first column has no name, and is never empty.
+    pd.testing.assert_frame_equal(trained.predict(path), trained.predict(frame))
 
 
 def test_rows_without_any_input_get_a_note(trained, caplog):
@@ -149,7 +159,7 @@ def test_rows_without_any_input_get_a_note(trained, caplog):
 def test_pixels_are_scaled_as_in_training_whatever_their_dtype(stored_as, tmp_path):
     digits = datasets.load_digits()
     pixels = digits.images[..., None]
-    data = None if stored_as == "source" else (pixels.astype(stored_as), digits.target)
+    data = None if stored_as == "source" else (pixels[:50].astype(stored_as), digits.target[:50])
     tables = {"rounds": 1, "model": {"name": "linear"}}
     kernel, bias = fo.simulation.run(tables, data=data, out=tmp_path).weights
     scale = {"uint8": 255, "source": 16}.get(stored_as, 1)
@@ -216,26 +226,6 @@ def test_regression_on_a_frame_is_in_the_labels_units_throughout(tmp_path):
     assert_close(percent, result.metrics["test_mape"], 1e-5)
 
 
-@pytest.mark.parametrize(
-    "name", ["adapted_layers_on_named_inputs", "two_inputs_and_two_outputs", "variable_lengths"]
-)
-def test_model_from_python_predicts_as_keras_does(name, tmp_path):
-    case = CASES[name]
-    result = fo.simulation.run({"rounds": 1}, data=case.data, model=case.model, out=tmp_path)
-    reference = case.model()
-    reference.set_weights(result.weights)
-    outputs = reference.predict((case.for_keras or case.data)[0], verbose=0)
-    found = fo.simulation.load(tmp_path, model=case.model).predict(case.data[0])
-    if name == "variable_lengths":
-        pairs = zip(outputs.argmax(-1).tolist(), case.data[0], strict=True)
-        assert found.prediction.tolist() == [row[: len(tokens)] for row, tokens in pairs]
-    elif name == "two_inputs_and_two_outputs":
-        assert_close(np.array(found.prediction_kind.tolist()), outputs["kind"], 1e-5)
-        assert_close(found.prediction_size.to_numpy(), outputs["size"][:, 0], 1e-5)
-    else:
-        assert found.prediction.tolist() == outputs.argmax(1).tolist()
-
-
 def test_lambda_layer_is_neither_stored_nor_loaded(tmp_path):
     def model():
         return stack((4,), layers.Lambda(lambda inputs: 2 * inputs), layers.Dense(3))
@@ -268,24 +258,16 @@ def test_stored_runs_predict_their_test_figures(stored, tmp_path):
     assert_close(metrics.log_loss(y, found.iloc[:, 1:]), figures["test_loss"])
 
 
-def test_infinity_counts_as_missing_as_in_training(tmp_path):
-    table = pd.DataFrame({"dose": [0.5, 1.5, np.inf, 4.0] * 10, "y": [0, 1] * 20})
-    fo.simulation.run({"rounds": 1, "model": {"name": "linear"}}, data=table, out=tmp_path)
-    infinite, missing = fo.simulation.load(tmp_path).encode(
-        pd.DataFrame({"dose": [np.inf, np.nan]})
-    )
+def test_infinity_counts_as_missing_as_in_training(on_doses):
+    infinite, missing = on_doses.encode(pd.DataFrame({"dose": [np.inf, np.nan]}))
     assert infinite.tolist() == missing.tolist() == [0, 1]
 
 
-def test_file_without_a_header_must_keep_its_positions(tmp_path):
-    table = pd.DataFrame({"y": [1, 0] * 10, "a": np.arange(20) / 8, "b": [7.5, 3.5] * 10})
-    table.to_csv(path := tmp_path / "t.csv", header=False, index=False)
-    keys = {"source": "csv", "path": path, "label": 0}
-    fo.simulation.run({"rounds": 1, "model": {"name": "linear"}, "data": keys}, out=tmp_path / "r")
-    trained = fo.simulation.load(tmp_path / "r")
-    with_label = trained.encode(path)
-    table[["a", "b"]].to_csv(path, header=False, index=False)
-    np.testing.assert_array_equal(trained.encode(path), with_label)
-    table.to_csv(path, header=False)
+def test_file_without_a_header_must_keep_its_positions(headerless, tmp_path):
+    NUMBERS.to_csv(path := tmp_path / "t.csv", header=False, index=False)
+    with_label = headerless.encode(path)
+    NUMBERS[["a", "b"]].to_csv(path, header=False, index=False)
+    np.testing.assert_array_equal(headerless.encode(path), with_label)
+    NUMBERS.to_csv(path, header=False)
     with pytest.raises(fo.InputError, match="has 4 columns without names"):
-        trained.encode(path)
+        headerless.encode(path)

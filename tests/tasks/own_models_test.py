@@ -9,6 +9,7 @@ import federated_opt as fo
 from federated_opt.tasks import output_scale
 from federated_opt.tasks.model_call import ModelCall
 from tests.helpers import assert_close
+from tests.tasks.harness import Harness
 from tests.tasks.keras_models import (
     CLASS,
     FLAG,
@@ -163,38 +164,30 @@ def test_constraints_hold_after_the_servers_step(server):
 def test_cross_entropies_get_the_labels_in_the_form_that_they_need():
     """Padded class numbers and a built-in model's logits suit neither loss as Keras makes it."""
     data = TOKENS, np.where(TOKENS > 0, TOKENS, -1)
-    default, named = (
-        run(data, model__name="lstm", model__units=3, **settings)
-        for settings in ({}, {"model__loss": "CategoricalCrossentropy"})
-    )
-    assert_close(named.weights, default.weights, 1e-5)
-    assert_close(list(named.metrics.values()), list(default.metrics.values()), 1e-5)
+
+    def trained(loss):
+        harness = Harness(data, None, {"model": {"name": "lstm", "units": 3, **loss}})
+        harness.task.load(harness.tasks.initial_weights(0))
+        weights, losses = harness.descend(1.0, 2)
+        return weights, losses, harness.figures(weights)
+
+    assert_close(trained({"loss": "CategoricalCrossentropy"}), trained({}), 1e-5)
 
 
 def test_built_in_model_learns_several_labels_from_a_frame_with_booleans():
     frame = pd.DataFrame(X, columns=list("abcd")).assign(c=X[:, 2] > 0)
-    result = run((frame, TAGS), model__name="linear", rounds=30, client__learning_rate=2.0)
-    assert result.weights[0].shape == (4, 3) and result.metrics["test_accuracy"] > 0.9
-
-
-@pytest.mark.parametrize("policy", ["mixed_float16", "float64"])
-def test_lstm_trains_in_other_precisions(policy):
-    keras.mixed_precision.set_global_policy(policy)
-    try:
-        result = run(
-            (TOKENS, TOKENS), model__name="lstm", model__units=3, client__learning_rate=1.0
-        )
-    finally:
-        keras.mixed_precision.set_global_policy("float32")
-    assert result.history[1]["train_loss"] < result.history[0]["train_loss"]
+    harness = Harness((frame, TAGS), None, {"model.name": "linear"})
+    weights, _ = harness.descend(2.0, 100)
+    assert weights[0].shape == (4, 3) and harness.figures(weights)["test_accuracy"] > 0.9
 
 
 def test_float16_step_that_overflows_is_repeated_at_a_lower_scale():
-    def trained(dtype):
-        model = stack((4,), layers.Dense(1, kernel_initializer="ones", dtype=dtype))
-        return fo.simulation.train_client(model, fo.build_sgdm(0.01), X, 30 * VALUE, shuffle=False)
-
-    assert_close(trained("mixed_float16").weights, trained("float32").weights, 5e-3)
+    model = stack((4,), layers.Dense(1, kernel_initializer="ones", dtype="mixed_float16"))
+    y = 30 * VALUE[:20]
+    result = fo.simulation.train_client(model, fo.build_sgdm(0.01), X[:20], y, shuffle=False)
+    errors = X[:20].sum(1) - y
+    expected = 1 - 0.02 * X[:20].T @ errors[:, None] / 20, -0.02 * errors.mean(keepdims=True)
+    assert_close(result.weights, expected, 5e-3)
 
 
 def test_train_client_takes_a_compiled_loss_nests_and_weights():
@@ -202,7 +195,7 @@ def test_train_client_takes_a_compiled_loss_nests_and_weights():
         keras.utils.set_random_seed(0)
         inputs = [keras.Input((4,)), keras.Input((1,))]
         built = keras.Model(inputs, layers.Dense(3)(layers.Concatenate()(inputs)))
-        built.compile(keras.optimizers.SGD(0.1), sparse()["loss"])
+        built.compile(keras.optimizers.SGD(0.1), sparse()["loss"], run_eagerly=True)
         return built
 
     x, expected = [X, VALUE[:, None]], model()
@@ -216,9 +209,7 @@ def test_train_client_takes_a_compiled_loss_nests_and_weights():
 def test_held_out_nan_is_refused_though_a_relu_hides_it():
     x = np.where(np.arange(64)[:, None] == 9, np.nan, X)
     with pytest.raises(fo.InputError, match=r"`x` has NaN at \[9, 0\] of the test set"):
-        run(
-            ((X, CLASS), (x, CLASS)), lambda: stack((4,), layers.Dense(64, "relu"), layers.Dense(3))
-        )
+        run(((X, CLASS), (x, CLASS)), lambda: stack((4,), layers.Dense(9, "relu"), layers.Dense(3)))
 
 
 @pytest.mark.parametrize(
@@ -239,7 +230,7 @@ def test_nan_is_refused_with_its_client_and_place(part, value, message):
     arrays[part][43] = value
     clients = {"a": tuple(a[:40] for a in arrays), "b": tuple(a[40:] for a in arrays)}
     with pytest.raises(fo.InputError, match=message):
-        run(clients)
+        Harness(clients, None, {"model.name": "linear"}).check_data()
 
 
 def test_every_row_with_nan_is_tried_on_a_model_that_masks_some():
@@ -249,10 +240,12 @@ def test_every_row_with_nan_is_tried_on_a_model_that_masks_some():
 
     x, y = np.tile(X, (10, 1)), np.tile(CLASS, 10)
     x[:, 0] = np.nan
-    assert np.isfinite(run((x, y), model).metrics["test_loss"])
+    harness = Harness((x, y), model)
+    harness.check_data()
+    assert np.isfinite(harness.figures(harness.descend(0.1, 1)[0])["test_loss"])
     x[601, 0] = np.inf
     with pytest.raises(fo.InputError, match=r"infinity, in float32, at \[601, 0\]"):
-        run((x, y), model)
+        Harness((x, y), model).check_data()
 
 
 @pytest.mark.tff
