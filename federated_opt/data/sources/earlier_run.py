@@ -76,27 +76,26 @@ def report_unknown_rows(folder: Path, data: settings.Data) -> None:
     log.warning("%s. This data differs from its own, and is taken to share no rows with it.", start)
 
 
-def refuse_other_form(source: Examples, folder: Path) -> None:
-    """Refuses a table after arrays, or arrays after a table: their rows cannot be compared."""
-    if (source.table_rows is not None) != ("features" in _summary(folder)["preprocessing"]):
-        raise InputError(
-            f"Of this data and that of the run in `model.weights`, {folder}, only one is a table, "
-            "so the rows that were trained on cannot be recognized. Give both in one form or, if "
-            'those weights never saw this data, set model.origin = "public".'
-        )
+def encoded_alike(source: Examples, folder: Path, must_compare: bool = False) -> Examples:
+    """Returns a table with the encoding of the run in a folder.
 
-
-def encoded_alike(source: Examples, folder: Path) -> Examples:
-    """Returns a table with the encoding of the run in a folder."""
+    If the rows `must_compare` with that run's, a table after arrays is refused, and the reverse.
+    """
     summary = _summary(folder)
     classes, preprocessing = summary["classes"], summary["preprocessing"]
     is_a_table = source.table_rows is not None
+    if is_a_table != ("features" in preprocessing):
+        note = f"Of this data and that of the run in `model.weights`, {folder}, only one is a table"
+        if must_compare:
+            raise InputError(
+                f"{note}, so the rows that were trained on cannot be recognized. Give both in one "
+                'form or, if those weights never saw this data, set model.origin = "public".'
+            )
+        log.warning("%s that was encoded.", note)
     if is_a_table and classes and source.classes:
         source = _numbered_alike(source, classes)
     if source.classes and classes and source.classes != classes:
         log.warning("The weights in %s were trained on other classes.", folder)
-    if is_a_table != ("features" in preprocessing):
-        log.warning("Of this data and that of %s, only one is a table that was encoded.", folder)
     if not is_a_table or "features" not in preprocessing:
         return source
     encoder: Any = source.encode

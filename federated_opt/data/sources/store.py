@@ -59,11 +59,8 @@ class DataStore:
                 )
             if (folder := earlier_run.folder_of(weights)) is None:
                 return splitting.split(source, resolved, seed)
-            fitted = earlier_run.encoded_alike(source, folder)
-            key = sources.identity(data), folder
-            if origin is None:
-                earlier_run.refuse_other_form(source, folder)
-            if key not in self.earlier:
+            fitted = earlier_run.encoded_alike(source, folder, must_compare=origin is None)
+            if (key := (sources.identity(data), folder)) not in self.earlier:
                 self.earlier[key] = earlier_run.rows_of(folder, data, self._given)
             if (rows := self.earlier[key]) is None and origin is None:
                 earlier_run.report_unknown_rows(folder, data)

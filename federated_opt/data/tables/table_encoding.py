@@ -111,7 +111,7 @@ def _matrix(features: list[Feature], columns: Columns) -> np.ndarray:
             return rows == (-1 if feature["equals"] is None else names.index(feature["equals"]))
         if "equals" in feature:
             return np.isnan(rows)
-        # A fill differs from the mean by rounding alone, which the data's fingerprint would show.
+        # The fill equals the mean up to rounding. Stored fingerprints of data depend on its bits.
         fill, rows = feature.get("fill", feature["mean"]), _quantity(feature, rows)
         scaled = (np.where(np.isnan(rows), fill, rows) - feature["mean"]) / feature["scale"]
         return scaled.astype(np.float32)
