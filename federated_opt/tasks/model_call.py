@@ -41,7 +41,7 @@ class ModelCall:
         self.model, self.x_specs = model, x_specs
         self.joins = may_join and not nests.is_single(x_specs)
         if self.joins:
-            with contextlib.suppress(Exception):  # Then it may take them apart.
+            with contextlib.suppress(Exception):  # A model that fails may take them separately.
                 self.made_up_outputs = self(made_up(x_specs), training=False)
                 return
         self.joins = False
@@ -67,6 +67,23 @@ class ModelCall:
         with explained("The model cannot be traced into a graph, as the simulator needs"):
             trace(lambda x: found.append(self(x, training=False)), self.x_specs)
         return found[-1]
+
+    def penalizes_inputs(self) -> bool:
+        """Returns whether a term of `model.losses` depends on the rows, and not only on weights."""
+        terms: list[tf.Tensor] = []
+        seen: set[tf.Operation] = set()
+
+        def find_terms(x: Nest) -> None:
+            self(x, training=False)
+            terms.extend(map(tf.identity, self.model.losses))
+
+        with explained("The model cannot be traced into a graph, as the simulator needs"):
+            trace(find_terms, self.x_specs)
+        while terms:
+            if (operation := terms.pop().op) not in seen:
+                seen.add(operation)
+                terms += [tensor for tensor in operation.inputs if tensor.dtype != tf.resource]
+        return any(operation.type == "Placeholder" for operation in seen)
 
     def _unpadded(self, array: Any) -> Any:
         if not isinstance(array, Padded):
@@ -120,7 +137,7 @@ def explained(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def failing_on_data() -> Iterator[None]:
-    """The same for an operation that rejects the data while it runs, as an `Embedding` may."""
+    """Explains the error of an operation that rejects the data, as an `Embedding` may."""
     try:
         yield
     except Exception as error:

@@ -78,7 +78,6 @@ class DefaultLoss(Objective):
     def losses_by_row(
         self, batch: Batch, outputs: Nest, with_penalty: bool
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each row's numbers are its own here, so a batch may hold the rows of many clients."""
         terms, is_counted = self._terms(batch, outputs)
         counts = _sum_by_row(tf.ones_like(batch.y) if is_counted is None else is_counted)
         penalties = self._penalties(tf.float64) if with_penalty else []

@@ -132,7 +132,7 @@ class _Replay:
 
     def __init__(self, function: Callable[..., Nest], arguments: Sequence[Nest]) -> None:
         def record(*own: Nest) -> None:
-            # A function's own outputs would also wait for every update of a metric.
+            # The result is not returned, since outputs would depend on the updates of metrics.
             self._arguments, self._result = own, function(*own)
 
         specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, arguments)

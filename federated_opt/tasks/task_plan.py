@@ -43,6 +43,7 @@ class TaskPlan:
         unread_because: Why there is no readout, and how to get one.
         reads_targets: Whether the loss takes `y` as it was given, rather than the data's labels.
         has_mask: Whether the single output has one of Keras's masks.
+        has_loss_by_row: Whether each row's loss is known apart from the other rows in its batch.
     """
 
     source: LossSource
@@ -53,6 +54,7 @@ class TaskPlan:
     unread_because: str = ""
     reads_targets: bool = False
     has_mask: bool = False
+    has_loss_by_row: bool = False
 
     @property
     def ignored_class(self) -> int | None:
@@ -65,9 +67,11 @@ def make(call: ModelCall, data: DataShape, chosen: settings.Model) -> TaskPlan:
     model, outputs = call.model, tf.nest.flatten(call.made_up_outputs)
     _check_supported(model, outputs)
     source, losses = _loss_source(model, chosen), losses_by_output(call, chosen)
+    by_row = source is LossSource.DEFAULT and not (model.losses and call.penalizes_inputs())
     scales = _scales(call, chosen, losses, is_needed=data.num_classes is not None)
     specs = tf.nest.map_structure(spec_of, call.made_up_outputs)
-    plan = TaskPlan(source, specs, losses, scales, reads_targets=nests.is_present(data.targets))
+    has_y = nests.is_present(data.targets)
+    plan = TaskPlan(source, specs, losses, scales, reads_targets=has_y, has_loss_by_row=by_row)
     if len(outputs) > 1 or len(nests.arrays_in(data.targets)) > 1:
         if source is LossSource.DEFAULT:
             raise InputError(

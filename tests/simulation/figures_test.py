@@ -209,6 +209,23 @@ def test_a_clients_loss_is_weighted_and_constant_or_uncounted_targets_give_no_fi
     assert_figures(clients["west"], {"loss": expected})
 
 
+@pytest.mark.parametrize("kind", ["kernel", "activity"])
+def test_a_clients_loss_has_the_penalty_of_its_own_rows(kind):
+    def model():
+        return stack((3,), layers.Dense(3, **{f"{kind}_regularizer": keras.regularizers.L2(0.5)}))
+
+    y, weights = NOISY.argmax(1), weights_for(3)
+    harness = by_site(y, model=model)
+    assert harness.task.plan.has_loss_by_row == (kind == "kernel")
+    _, test = rows_of(harness)
+    own = test[SITE[test] == "west"]
+    reference = model()
+    reference.set_weights(weights)
+    reference(X[own])
+    expected = metrics.log_loss(y[own], probabilities_of(weights, own)) + sum(reference.losses)
+    assert_figures(harness.by_client(weights)["west"], {"loss": float(expected)})
+
+
 def test_direction_of_a_compiled_metric_is_that_of_its_class_or_function():
     def mean_squared_error(y_true, y_pred):
         return -((y_true - y_pred) ** 2)

@@ -47,8 +47,7 @@ class ScoringGraphs:
     def __init__(self, tasks: TaskPool, chosen: settings.Model) -> None:
         self.tasks, task = tasks, tasks.task
         self.metrics = Metrics(chosen, task.plan, task.shape)
-        is_default = task.plan.source is LossSource.DEFAULT
-        self.are_rows_independent = is_default and not task.compiled_metrics.names
+        self.are_rows_independent = task.plan.has_loss_by_row and not task.compiled_metrics.names
         # Compiled metrics gather their state in the first thread's variables.
         threads = 1 if task.compiled_metrics.names else tasks.threads
         self.lanes = tasks.for_each_thread(self._trace(constants=[]))[:threads]

@@ -263,7 +263,7 @@ class Evaluator:
         if task.plan.readout is None:
             y = nests.take(self._inputs.arrays.y, train_rows)
             return trivial.from_targets(task, y)
-        if task.plan.has_mask:  # Only the model can say where, so a sample has to do.
+        if task.plan.has_mask:  # Finding the masks runs the model, so only a sample is used.
             train_rows = train_rows[:: 1 + len(train_rows) // _MOST_ROWS_FOR_MASKS]
             mask = self._scores(self._graphs.lanes[:1], train_rows)[0].mask
         labels, is_counted = self._labels(train_rows, mask)
