@@ -11,8 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError
+from federated_opt.core.round_part import Nest
 from federated_opt.data import examples, nests
-from federated_opt.data.nests import Nest, Padded
+from federated_opt.data.nests import Padded
 from federated_opt.rounds.graphs import trace
 
 MADE_UP_ROWS = 3
@@ -27,7 +28,7 @@ class ModelCall:
         made_up_outputs: Its outputs for `made_up(x_specs)`.
     """
 
-    def __init__(self, model: Any, x_specs: Nest, may_join: bool = False) -> None:
+    def __init__(self, model: tf.keras.Model, x_specs: Nest, may_join: bool = False) -> None:
         check_backend()
         if not isinstance(model, tf.keras.Model):
             kind = f"{type(model).__module__}.{type(model).__name__}".removeprefix("builtins.")
@@ -40,7 +41,7 @@ class ModelCall:
         self.model, self.x_specs = model, x_specs
         self.joins = may_join and not nests.is_single(x_specs)
         if self.joins:
-            with contextlib.suppress(Exception):  # Then it may take them apart.
+            with contextlib.suppress(Exception):  # A model that fails may take them separately.
                 self.made_up_outputs = self(made_up(x_specs), training=False)
                 return
         self.joins = False
@@ -66,6 +67,23 @@ class ModelCall:
         with explained("The model cannot be traced into a graph, as the simulator needs"):
             trace(lambda x: found.append(self(x, training=False)), self.x_specs)
         return found[-1]
+
+    def penalizes_inputs(self) -> bool:
+        """Returns whether a term of `model.losses` depends on the rows, and not only on weights."""
+        terms: list[tf.Tensor] = []
+        seen: set[tf.Operation] = set()
+
+        def find_terms(x: Nest) -> None:
+            self(x, training=False)
+            terms.extend(map(tf.identity, self.model.losses))
+
+        with explained("The model cannot be traced into a graph, as the simulator needs"):
+            trace(find_terms, self.x_specs)
+        while terms:
+            if (operation := terms.pop().op) not in seen:
+                seen.add(operation)
+                terms += [tensor for tensor in operation.inputs if tensor.dtype != tf.resource]
+        return any(operation.type == "Placeholder" for operation in seen)
 
     def _unpadded(self, array: Any) -> Any:
         if not isinstance(array, Padded):
@@ -119,7 +137,7 @@ def explained(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def failing_on_data() -> Iterator[None]:
-    """The same for an operation that rejects the data while it runs, as an `Embedding` may."""
+    """Explains the error of an operation that rejects the data, as an `Embedding` may."""
     try:
         yield
     except Exception as error:
@@ -129,7 +147,7 @@ def failing_on_data() -> Iterator[None]:
         raise
 
 
-def _is_a_stateful_rnn(layer: Any) -> bool:
+def _is_a_stateful_rnn(layer: tf.keras.layers.Layer) -> bool:
     layer = getattr(layer, "forward_layer", layer)
     return isinstance(layer, tf.keras.layers.RNN) and layer.stateful
 
@@ -150,7 +168,7 @@ def _side_by_side(arrays: list[tf.Tensor]) -> tf.Tensor:
     return tf.concat([tf.cast(column, dtype) for column in columns], 1)
 
 
-def _call(model: Any, x: Nest, training: bool) -> Nest:
+def _call(model: tf.keras.Model, x: Nest, training: bool) -> Nest:
     return model(x, training=training)
 
 
