@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from federated_opt.experiment import user_code
 from federated_opt.experiment.code_files import Modules
 from federated_opt.experiment.definitions import Definition
+from federated_opt.migrations.older_code import DATA_HEADING
 
 
 class CodeFile(NamedTuple):
@@ -51,7 +52,8 @@ def collect(references: Iterable[str], objects: Mapping[str, Any]) -> CodeRecord
         definition = Definition(given)
         if definition.files:
             origin = f"the code of the {purpose} in {' or '.join(definition.files)}"
-            text = "\n".join(definition.sources).encode()
+            data = DATA_HEADING + "".join(definition.data) if definition.data else ""
+            text = ("\n".join(definition.sources) + data).encode()
             digest = f"source {hashlib.sha256(text).hexdigest()}"
             name = "".join(c if c.isalnum() else "_" for c in purpose.lower())
             record[f"from_python/{name}.txt"] = CodeFile(

@@ -4,6 +4,7 @@ The program's whole file would be no measure, since raising `rounds` edits it to
 definition counts, with the functions, classes, constants and modules that it names.
 """
 
+import argparse
 import ast
 import contextlib
 import dis
@@ -12,10 +13,12 @@ import hashlib
 import inspect
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from federated_opt.core.libraries import is_library
+from federated_opt.experiment import data_values, variable_uses
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 
@@ -28,6 +31,7 @@ class Definition:
         homes: The modules that hold the functions and classes.
         modules: The modules that they use.
         sources: The text of each function, without comments or layout, and each constant.
+        data: The same for tables, paths and dates.
         unchecked: The names of what they use that has no such text.
     """
 
@@ -36,51 +40,52 @@ class Definition:
         self.homes: dict[str, None] = {}
         self.modules: dict[str, None] = {}
         self.sources: list[str] = []
+        self.data: list[str] = []
         self.unchecked: dict[str, None] = {}
-        self._seen: set[object] = set()
-        if isinstance(given, dict):  # It holds the keywords that a config cannot describe.
-            for key, value in given.items():
-                self._visit(f"given.{key}", value)
-        else:
-            self._visit("given", given)
+        self._seen: dict[object, Any] = {}
+        self._visit("given", given)
 
     def _visit(self, name: str, value: Any) -> None:
+        home = Path(next(iter(self.files), "/")).absolute().parent
         if isinstance(value, _PLAIN):
             self.sources.append(f"# {name} = {value!r}\n")
-        elif isinstance(value, tuple):
-            for index, item in enumerate(value):
-                self._visit(f"{name}.{index}", item)
-        elif isinstance(value, types.ModuleType):
+        elif hasattr(value, "__array__") and not hasattr(value, "assign"):  # Variables change.
+            array = value.__array__()
+            content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+            self._visit(name, f"array {hashlib.sha256(content).hexdigest()}")
+            self._note_data(name, value, home)  # A Series has an index too.
+        elif not self._note_data(name, value, home) and self._is_new(value):
+            self._visit_object(name, value)
+
+    def _note_data(self, name: str, value: Any, home: Path) -> bool:
+        if (text := data_values.describe(value, home)) is not None:
+            self.data.append(f"# {name} = {text}\n")
+        return text is not None
+
+    def _is_new(self, value: Any) -> bool:
+        is_method = isinstance(value, types.MethodType)
+        key = (id(value.__func__), id(value.__self__)) if is_method else id(value)
+        was_seen = key in self._seen
+        self._seen[key] = value  # Holding the value stops its id from being reused.
+        return not was_seen
+
+    def _visit_object(self, name: str, value: Any) -> None:
+        if isinstance(value, types.ModuleType):
             self.modules[value.__name__] = None
         elif isinstance(value, type):
             self._class(value)
         elif isinstance(value, types.FunctionType):
             self._function(value)
-        elif isinstance(value, functools.partial):
-            parts = [("function", value.func), *enumerate(value.args), *value.keywords.items()]
-            for label, part in parts:
-                self._visit(f"{name}.{label}", part)
-        elif isinstance(value, types.MethodType):
-            self._visit(name, value.__func__)
-            self.unchecked[f"{name}.__self__"] = None
-        elif wrapped := getattr(value, "fget", None) or getattr(value, "__wrapped__", None):
-            self._visit(name, wrapped)  # It is a property, a static method or a `tf.function`.
-        elif hasattr(value, "__array__") and not hasattr(value, "assign"):  # Variables change.
-            array = value.__array__()
-            content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
-            self._visit(name, f"array {hashlib.sha256(content).hexdigest()}")
-        elif not inspect.isbuiltin(value):
-            # A list, a dictionary or an object may hold `rounds`, or change as the program runs.
-            self.unchecked[name] = self.homes[type(value).__module__] = None
-            if callable(value):
-                self._class(type(value))
+        elif isinstance(value, types.MethodType) and inspect.isfunction(value.__func__):
+            self._function(value.__func__, value.__self__)
+        elif (members := _members(value)) is not None:
+            for label, member in members:
+                self._visit(f"{name}.{label}", member)
+        elif not callable(value):
+            self.unchecked[name] = None
 
     def _class(self, cls: type) -> None:
-        for base in cls.__mro__:
-            file = getattr(sys.modules.get(base.__module__), "__file__", None)
-            if base in self._seen or base.__module__ == "builtins" or (file and is_library(file)):
-                continue
-            self._seen.add(base)
+        for base in filter(_is_users, cls.__mro__):
             self.homes[base.__module__] = None
             parents = ", ".join(parent.__name__ for parent in base.__bases__)
             self.sources.append(f"# class {base.__name__}({parents})\n")
@@ -89,26 +94,50 @@ class Definition:
                 if _is_written(name, member):
                     self._visit(name, member)
 
-    def _function(self, function: types.FunctionType) -> None:
+    def _function(self, function: types.FunctionType, owner: Any = None) -> None:
         code = function.__code__
-        if function in self._seen:
-            return
-        self._seen.add(function)
         if is_library(code.co_filename):
-            if hasattr(function, "__wrapped__"):
-                self._visit("wrapped", function.__wrapped__)
-            return
+            self._visit("owner", owner)
+            return self._visit("wrapped", getattr(function, "__wrapped__", None))
         self.files[code.co_filename] = self.homes[function.__module__ or "__main__"] = None
         if not (definitions := _definitions_of(code)):
             self.unchecked[function.__name__] = None
         self.sources += [ast.unparse(definition) + "\n" for definition in definitions]
 
         self.modules.update(dict.fromkeys(_names(code, "IMPORT_NAME")))
-        for name, value in _values_read(function).items():
-            self._visit(name, value)
-        self._visit("defaults.0", function.__defaults__ or ())
-        for name, value in (function.__kwdefaults__ or {}).items():
-            self._visit(f"defaults.1.{name}", value)
+        values = _values_read(function)
+        if owner is not None and code.co_argcount:
+            values[code.co_varnames[0]] = owner
+        for name, value in values.items():
+            for label, part in variable_uses.parts_read(name, value, definitions).items():
+                self._visit(label, part)
+        self._visit("defaults", (function.__defaults__ or (), function.__kwdefaults__ or {}))
+
+
+def _members(value: Any) -> list[tuple[Any, Any]] | None:
+    """Returns what a container, a wrapped function or an object holds, if that can be read."""
+    if isinstance(value, functools.partial):
+        return [("function", value.func), *enumerate(value.args), *value.keywords.items()]
+    if isinstance(value, tuple | list):
+        return list(enumerate(value))
+    if isinstance(value, set | frozenset):
+        return list(enumerate(sorted(value, key=repr)))
+    if isinstance(value, Mapping):
+        return [pair for key, item in value.items() for pair in (("key", key), (key, item))]
+    if wrapped := getattr(value, "fget", None) or getattr(value, "__wrapped__", None):
+        return [("function", wrapped)]  # It is a property, a static method or a `tf.function`.
+    if _is_users(type(value)) or isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return [("class", type(value)), *getattr(value, "__dict__", {}).items()]
+    if hasattr(value, "get_config") and not hasattr(value, "weights"):
+        with contextlib.suppress(Exception):  # It is a Keras regularizer or schedule, say.
+            return [("config", repr(value.get_config()))]
+    return None
+
+
+def _is_users(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    is_built_in = cls.__module__ in sys.builtin_module_names
+    return not is_built_in and not (file and is_library(file))
 
 
 def _definitions_of(code: types.CodeType) -> list[ast.FunctionDef | ast.Lambda]:

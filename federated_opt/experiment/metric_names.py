@@ -134,7 +134,7 @@ def for_best_weights(asked: Sequence[str], best_by: str | None) -> Metric:
     name = headline(asked, others=())
     if (direction := higher_is_better(name, directions_of(asked[:1], {}))) is None:
         raise InputError(
-            'keep_weights = "best" goes by the first of `model.metrics`. '
+            'keep_weights = "best" and `patience` go by the first of `model.metrics`. '
             f'{question(name)} Or set best_by = "highest {name}", or "lowest ...".'
         )
     return Metric(f"validation_{name}", direction)

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from federated_opt.core.errors import log
 
-_DATA = "\n# The data that this code refers to:\n"
+DATA_HEADING = "\n# The data that this code refers to:\n"
 # An empty line ends a source if a constant, a class, a function or a lambda follows.
 _END_OF_SOURCE = re.compile(r"\n\n(?=# \S+ = |class |[ \t]*(@|def )|.*\blambda\b)|\Z")
 
@@ -23,8 +23,6 @@ class _Code(Protocol):
     def digest(self) -> str: ...
     @property
     def text(self) -> bytes: ...
-    @property
-    def unchecked(self) -> tuple[str, ...]: ...
 
 
 def digests(
@@ -42,9 +40,8 @@ def digests(
     older = [name for name in stored if name.endswith(".txt") and " " not in stored[name]]
     if not older:
         return stored
-    # Those formats also followed lists and objects, so they may know of more code.
-    upgraded = {name: digest for name, digest in stored.items() if name in code}
-    for name in upgraded.keys() & older:
+    upgraded = dict(stored)
+    for name in code.keys() & older:
         if (copies / name).is_file() and is_copy_of(copies / name, code[name]):
             upgraded[name] = code[name].digest
     return upgraded
@@ -54,10 +51,12 @@ def is_copy_of(copy: Path, code: _Code) -> bool:
     """Returns whether a folder's copy, in any format, holds this code."""
     if copy.suffix != ".txt":
         return copy.read_bytes() == code.text
-    old, new = copy.read_text(encoding="utf-8").partition(_DATA)[0], code.text.decode()
+    old, _, old_data = copy.read_text(encoding="utf-8").partition(DATA_HEADING)
+    new, _, new_data = code.text.decode().partition(DATA_HEADING)
     functions = {ast.unparse(node) for node in ast.parse(new).body}
-    # An older copy also holds what is now unchecked.
-    is_alike = _outline(new) <= _outline(old) if code.unchecked else _outline(new) == _outline(old)
+    # Format 2 has no record of data, and format 3 cut its long lines.
+    has_its_data = all(line in new_data for line in old_data.splitlines())
+    is_alike = has_its_data and _outline(new) == _outline(old)
     return is_alike and functions <= set(_functions(old))
 
 

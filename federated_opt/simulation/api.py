@@ -136,7 +136,7 @@ def _start(
     path = None if options.out is None else Path(options.out)
     tables = given.load_experiment(source, overrides, engine)
     if is_resumed := path is not None and (stored := path / run_folder.CHECKPOINT).exists():
-        older_settings.carry_over(tables, checkpoints.load(stored).record["experiment"])
+        older_settings.carry_over(tables, checkpoints.experiment_in(stored))
     written = _parse(tables, options.ray)
     with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as own:
         resources = on_failure.enter_context(Resources(given))

@@ -203,6 +203,18 @@ def test_a_definition_counts_with_what_it_uses_and_nothing_else(tmp_path, old, n
         lambda n: np.r_[np.zeros(900), n, np.zeros(900)],
         lambda n: tf.constant([n]),
         lambda n: functools.partial(print, n),
+        lambda n: [64, n],
+        lambda n: tf.keras.regularizers.L2(n),
+        lambda n: pd.DataFrame({"a": [1.0, n], "b": ["x", None]}),
+        lambda n: pd.DataFrame({f"a{n}": [1.0]}),
+        lambda n: pd.DataFrame({"a": [np.r_[np.zeros(900), n, np.zeros(900)]]}),
+        lambda n: pd.Series([1.0], index=[n]),
+        lambda n: {"train": sparse.csr_matrix([[0, n]])},
+        lambda n: sparse.csc_matrix(np.eye(3)[[n]]),
+        lambda n: pathlib.Path(f"data/{n}.csv"),
+        range,
+        lambda n: datetime.date(2020, 1, n),
+        lambda n: pd.Timestamp(2020, 1, n),
     ],
 )
 def test_a_constant_that_the_code_refers_to_is_part_of_it(make):
@@ -212,19 +224,40 @@ def test_a_constant_that_the_code_refers_to_is_part_of_it(make):
     assert digest(make(1)) == digest(make(1)) != digest(make(2))
 
 
+class Settings:
+    def __init__(self, **values):
+        vars(self).update(values)
+
+    def doubled(self):
+        return 2 * self.k
+
+
+def read_k(settings):
+    return settings.k
+
+
 @pytest.mark.parametrize(
-    "value",
+    ("container", "reader", "ignores_the_rest"),
     [
-        [1],
-        {"k": 1},
-        argparse.Namespace(k=1),
-        pd.DataFrame({"a": [1.0]}),
-        sparse.csr_matrix([[0, 1]]),
-        pathlib.Path("data.csv"),
-        datetime.date(2020, 1, 1),
+        (dict, lambda s: lambda mean: s["k"] * mean["update"], True),
+        (dict, lambda s: lambda key: s["rounds"] and s[key], False),
+        (Settings, lambda s: lambda: s.k, True),
+        (Settings, lambda s: lambda: s.doubled(), True),
+        (Settings, lambda s: s.doubled, True),
+        (Settings, lambda s: lambda: read_k(s), False),
+        (argparse.Namespace, lambda s: lambda: s.k, True),
+        (argparse.Namespace, lambda s: lambda: read_k(s), False),
     ],
-    ids=lambda value: type(value).__name__,
 )
+def test_a_setting_that_the_code_reads_is_part_of_it(container, reader, ignores_the_rest):
+    def digest(k, rounds):
+        return record_of(reader(container(k=k, rounds=rounds))).digest
+
+    assert digest(1, 5) == digest(1, 5) != digest(2, 5)
+    assert (digest(1, 5) == digest(1, 9)) == ignores_the_rest
+
+
+@pytest.mark.parametrize("value", [np.random.default_rng(0), tf.Variable(1.0)])
 def test_any_other_value_is_said_to_be_unchecked(value, tmp_path, caplog):
     code_copies.write(tmp_path, {"model.txt": record_of(lambda: print(value))})
     assert "an edit to `value` will not stop a resume" in caplog.text
@@ -236,11 +269,12 @@ def test_a_function_without_source_is_said_to_be_unchecked():
 
 
 def test_what_the_code_itself_changes_is_no_part_of_it():
-    calls, count = [], 0
+    calls, counts, count = [], {"model": 0}, 0
 
     def model():
         nonlocal count
         calls.append(count := count + 1)
+        counts["model"] += 1
 
     before = record_of(model).digest
     model()

@@ -79,10 +79,11 @@ def test_unchanged_code_resumes_whatever_its_comments(tmp_path):
     assert edits(tmp_path, PROGRAM.replace("# A comment.", "")) == []
 
 
-def test_code_that_uses_what_is_now_unchecked_resumes(tmp_path):
+@pytest.mark.parametrize(("decay", "count"), [("0.5", 0), ("0.6", 1)])
+def test_entry_of_a_dictionary_is_compared(tmp_path, decay, count):
     program = PROGRAM.replace("- 4", '- RATES["decay"]') + 'RATES = {"decay": 0.5}\n'
     copy = COPY.replace("- 4", '- RATES["decay"]') + "\n# RATES.decay = 0.5\n"
-    assert edits(tmp_path, program, copy) == []
+    assert len(edits(tmp_path, program.replace("0.5", decay), copy)) == count
 
 
 @pytest.mark.parametrize(

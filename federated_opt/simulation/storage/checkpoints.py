@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from federated_opt.core import structures
 from federated_opt.core.errors import InputError
-from federated_opt.migrations import formats, older_checkpoints
+from federated_opt.migrations import formats, older_checkpoints, older_settings
 from federated_opt.rounds.drops import Drops
 from federated_opt.rounds.run_state import Change, Peak, RunState, Snapshot
 from federated_opt.rounds.state import ByPart, ClientState, Hparams, ServerState
@@ -69,6 +69,16 @@ def load(path: Path) -> Checkpoint:
         raise _damaged(path) from error
     formats.check(path, version)
     return Checkpoint(path, record, arrays)
+
+
+def experiment_in(path: Path) -> dict[str, Any]:
+    """Returns the settings that a checkpoint records, without reading its arrays."""
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open("record.npy") as member:
+            record = json.loads(np.load(member).tobytes())
+        return older_settings.upgraded(record)["experiment"]
+    except SIGNS_OF_DAMAGE as error:
+        raise _damaged(path) from error
 
 
 def restore(checkpoint: Checkpoint, first: RunState) -> RunState:

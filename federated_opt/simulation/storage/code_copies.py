@@ -21,8 +21,8 @@ def write(folder: Path, code: CodeRecord) -> None:
             copy.write(file.text)
         if file.unchecked:
             log.warning(
-                "In %s, an edit to %s will not stop a resume. Only source code, numbers, text, "
-                "tuples and arrays are compared; to have all checked, name it as `module:name`.",
+                "In %s, an edit to %s will not stop a resume, since it has neither source code nor "
+                "a plain value to compare.",
                 file.origin,
                 listing(f"`{name}`" for name in file.unchecked),
             )
