@@ -6,6 +6,7 @@ python_package(
     deps = [
         "//federated_opt/core",
         "//federated_opt/experiment",
+        "//federated_opt/migrations",
         "//federated_opt/optimizers",
         "//federated_opt/simulation",
         "//federated_opt/sweep",

@@ -11,6 +11,7 @@ from federated_opt.cli import default_folders
 from federated_opt.core.errors import InputError
 from federated_opt.experiment import experiment_file, metric_names, settings, verdicts
 from federated_opt.simulation import process
+from federated_opt.sweep.results import outcomes
 
 if TYPE_CHECKING:
     from federated_opt.simulation.trained.run_result import RunResult
@@ -43,10 +44,13 @@ def run(arguments: argparse.Namespace) -> int:
         )
     else:
         print(f"Completed {result.rounds} rounds, at {seconds * 1000:,.0f} ms a round.")
+    if result.stopped_early:
+        print(f"Stopped early by `patience`: no gain in {tables['patience']} evaluation(s).")
+    if result.hparam_changes:
+        print(f"Hyperparameters were changed on the way; see {run_folder.CHANGES}.")
     directions = files.read_json(Path(arguments.out, run_folder.MODEL))["directions"]
     _print_figures(result, model.metrics or [], directions)
-    absent = sum(row.get("absent_clients", 0) for row in result.history)
-    if dropped := sum(row["dropped_clients"] for row in result.history) - absent:
+    if dropped := outcomes.dropped_in(result.history):
         print(f"  {dropped} client updates were not finite, and were dropped.")
     if result.privacy:
         print(verdicts.about_privacy(result.privacy))
@@ -116,14 +120,12 @@ def optimizers(arguments: argparse.Namespace) -> int:
 
     for name, rule in catalog.list_optimizers().items():
         print(f"{name} ({', '.join(rule['roles'])}): {rule['summary']}")
-        _print_keywords(rule["keywords"], "")
+        _print_keywords(rule["keywords"])
         print()
     print("Every rule also takes clipnorm, clipvalue, global_clipnorm and these wrappers:")
     for name, wrapper in WRAPPERS.all().items():
-        if keywords := catalog.keywords(wrapper):
-            _print_keywords(keywords, f"{name}.")
-        else:
-            _print_keywords({name: {"default": False}}, "")
+        keywords = {f"{name}.{key}": value for key, value in catalog.keywords(wrapper).items()}
+        _print_keywords(keywords or {name: {"default": False}})
     print("A rule with weight decay takes weight_decay_mask.")
     return 0
 
@@ -138,7 +140,7 @@ def algorithms(arguments: argparse.Namespace) -> int:
         for name, method in methods.items():
             source = f" From {method['source']}." if method["source"] else ""
             print(f"{name}: {method['text'].splitlines()[0]}{source}")
-            _print_keywords(method["keywords"], "", by_role=False)
+            _print_keywords(method["keywords"], by_role=False)
             print()
     return 0
 
@@ -151,11 +153,10 @@ def _print_figures(
         print(f"Kept the weights of round {result.weights_round}, the best on validation data.")
     for name, value in result.metrics.items():
         is_rising = metric_names.higher_is_better(name, directions)
-        best = _earlier_best(result.history, name) if is_last and is_rising else ""
-        trivial = (
-            f"; trivial predictor {result.baseline[name]:.4f}" if name in result.baseline else ""
-        )
-        print(f"  {name}: {value:.4f}{best}{trivial}")
+        more = _earlier_best(result.history, name) if is_last and is_rising else ""
+        if name in result.baseline:
+            more += f"; trivial predictor {result.baseline[name]:.4f}"
+        print(f"  {name}: {value:.4f}{more}")
     if "test_loss" in result.metrics:
         names = [name.removeprefix("test_") for name in result.metrics]
         headline = metric_names.headline(asked, names)
@@ -178,19 +179,14 @@ def _earlier_best(history: list[dict[str, Any]], name: str) -> str:
     return "" if best is history[-1] else f" (at best {best[name]:.4f}, in round {best['round']})"
 
 
-def _print_keywords(keywords: dict[str, dict[str, Any]], prefix: str, by_role: bool = True) -> None:
+def _print_keywords(keywords: dict[str, dict[str, Any]], by_role: bool = True) -> None:
     for name, keyword in keywords.items():
         default = str(keyword.get("default", "required")).lower()
-        spans = {
-            role: f"{low:g} to {high:g}" for role, (low, high) in keyword.get("search", {}).items()
-        }
-        ranges = (
-            [f"{role} {span}" for role, span in spans.items()]
-            if by_role
-            else list(spans.values())[:1]
-        )
+        spans = keyword.get("search", {}).items()
+        ranges = [f"{role} " * by_role + f"{low:g} to {high:g}" for role, (low, high) in spans]
+        ranges = ranges if by_role else ranges[:1]
         search = f"search: {', '.join(ranges)}" if ranges else ""
-        print(f"  {prefix + name:30} {default:9} {keyword.get('valid', ''):13} {search}".rstrip())
+        print(f"  {name:30} {default:9} {keyword.get('valid', ''):13} {search}".rstrip())
 
 
 def _uses_tff(tables: dict[str, Any], engine: str | None) -> bool:

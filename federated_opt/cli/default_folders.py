@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from federated_opt.experiment import experiment_file
+from federated_opt.migrations import older_sweeps
 from federated_opt.sweep.planning.dimensions import FREE_KEYS
 
 
@@ -44,9 +45,7 @@ def of_sweep(experiment: str, tables: Mapping[str, Any], engine: str | None) -> 
         return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
 
     portable = experiment_file.map_paths(tables, movable)
-    # Format 1 named its folders after absolute paths, which change when a project moves. And a
-    # direction may be added to a sweep that began without one.
-    earlier = (
-        named_after(t, *free) for free in ((), ["sweep.direction"]) for t in (tables, portable)
-    )
+    # A direction may be added to a sweep that began without one.
+    namings = older_sweeps.folder_namings(tables, portable)
+    earlier = (named_after(t, *free) for free in ((), ["sweep.direction"]) for t in namings)
     return next(filter(Path.exists, earlier), named_after(portable))

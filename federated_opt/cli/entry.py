@@ -27,6 +27,11 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(command=getattr(commands, name))
         return command
 
+    def add_set(command: argparse.ArgumentParser, summary: str) -> None:
+        command.add_argument(
+            "--set", action="append", default=[], metavar="KEY=VALUE", help=summary
+        )
+
     run = add("run", "Train one model by federated averaging.")
     run.add_argument(
         "experiment", nargs="?", metavar="EXPERIMENT.toml", help="default: the bundled digits"
@@ -35,22 +40,15 @@ def _parser() -> argparse.ArgumentParser:
     sweep.add_argument(
         "experiment", metavar="EXPERIMENT.toml", help="an experiment with a [sweep] table"
     )
-    for command in (run, sweep):
-        command.add_argument(
-            "--set",
-            action="append",
-            default=[],
-            metavar="KEY=VALUE",
-            help="override a key, such as server.learning_rate=0.1",
-        )
+    for command, on_ray in ((run, "train the clients"), (sweep, "run the trials")):
+        add_set(command, "override a key, such as server.learning_rate=0.1")
         command.add_argument("--engine", choices=("local", "tff"), help="default: local")
         command.add_argument(
             "--out",
             metavar="DIR",
             help="the folder to write or resume; default: in runs/ or sweeps/",
         )
-    run.add_argument("--ray", metavar="ADDRESS", help="train the clients on this Ray cluster")
-    sweep.add_argument("--ray", metavar="ADDRESS", help="run the trials on this Ray cluster")
+        command.add_argument("--ray", metavar="ADDRESS", help=f"{on_ray} on this Ray cluster")
     report = add("report", "Write an HTML report on a sweep, or on several runs.")
     report.add_argument(
         "folders", nargs="+", metavar="DIR", help="one sweep folder, or run folders"
@@ -64,13 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "--out", dest="predictions", metavar="FILE.csv", help="default: print them"
     )
-    predict.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="say how the input is written, as with data.decimal, or set model.name",
-    )
+    add_set(predict, "say how the input is written, as with data.decimal, or set model.name")
     predict.add_argument("--client", metavar="NAME", help="whose model, if each has its own")
     add("optimizers", "List every rule with its hyperparameters.")
     add("algorithms", "List the algorithms and aggregators with their keywords.")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from federated_opt.aggregators import Mean, Sampling
-from federated_opt.algorithms import FedAvg
+from federated_opt.algorithms import Algorithm, FedAvg
 from federated_opt.core import config as configs
 from federated_opt.core.errors import InputError, check_names, errors_in, log
 from federated_opt.core.round_part import RoundPart
@@ -91,6 +91,11 @@ def without_data(written: settings.Experiment, given: Given) -> tuple[settings.E
         cohort = dataclasses.replace(experiment.cohort, sampling="poisson")
         experiment = dataclasses.replace(experiment, cohort=cohort)
     return experiment, method
+
+
+def unused_keys(algorithm: type[Algorithm]) -> tuple[str, ...]:
+    """Returns the top-level keys and tables that have no effect under an algorithm."""
+    return () if algorithm.baseline is None else ("clients_per_round", *settings.FEDERATION_TABLES)
 
 
 def _build_tables(

@@ -3,6 +3,7 @@ load("//:bazel/python_package.bzl", "python_package")
 python_package(
     name = "migrations",
     visibility = [
+        "//federated_opt/cli:__pkg__",
         "//federated_opt/experiment:__pkg__",
         "//federated_opt/simulation:__pkg__",
         "//federated_opt/sweep:__pkg__",

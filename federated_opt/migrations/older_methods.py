@@ -9,8 +9,12 @@ _IDLE_KEYWORDS = {"momentum": 0.0, "nesterov": False, "weight_decay": 0.0}
 
 
 def in_file(tables: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns an experiment that names the algorithm in its own table."""
-    if not _names_it(tables) or tables.get("algorithm"):
+    """Returns an experiment that names the algorithm in its own table.
+
+    A sweep's space may refer to the old spelling, so a sweep is rewritten trial by trial.
+    """
+    has_other_algorithm = tables.get("algorithm") not in (None, {}, {"name": "fedavg"})
+    if not _names_it(tables) or has_other_algorithm or "sweep" in tables:
         return dict(tables)
     server = {**tables["server"], "optimizer": "sgdm"}
     keywords = {"epsilon": server.pop("epsilon")} if "epsilon" in server else {}
@@ -18,7 +22,7 @@ def in_file(tables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def in_record(tables: Mapping[str, Any]) -> dict[str, Any]:
-    """The same for a folder's record. That of a run spells every keyword out."""
+    """The same for the record of a run or a trial, which spells every keyword out."""
     upgraded = in_file(tables)
     if _names_it(tables) and "sweep" not in tables:
         upgraded["server"] = {**_IDLE_KEYWORDS, **upgraded["server"]}

@@ -17,7 +17,7 @@ from federated_opt.engines import choose
 from federated_opt.engines.base import Engine
 from federated_opt.experiment import experiment_file, own_code, settings, user_code
 from federated_opt.experiment.given import Given
-from federated_opt.migrations import older_settings
+from federated_opt.migrations import older_methods, older_settings
 from federated_opt.rounds import steering
 from federated_opt.rounds.run_state import Row, RunState
 from federated_opt.simulation.remote import client_workers, cluster
@@ -184,6 +184,7 @@ def _parse(tables: dict[str, Any], ray: str | None) -> settings.Experiment:
         )
     if sweep is not None:
         log.warning("[sweep] is read by `fedopt sweep` only; this is a single run.")
+        tables = older_methods.in_file(tables)
     parsed = settings.Experiment.parse(tables)
     if ray is not None:
         if parsed.engine != "local":

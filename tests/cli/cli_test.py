@@ -15,8 +15,9 @@ from federated_opt.core import protocol
 from federated_opt.experiment import experiment_file
 from tests import helpers
 from tests.helpers import assert_identical, has_rows, read_csv, read_weights, wait_until
+from tests.sweep.grids import page_of
 
-LONG = ["--set", "rounds=100000"]
+LINEAR = ["--set=model.name=linear", "--set=clients_per_round=2"]
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def main(capsys, tmp_path, monkeypatch):
         ("model.name=lenett", "Did you mean 'lenet'"),
         ("client.learning_rate=-1", "In [client]: `learning_rate` must be"),
         ("client.learning_rate={schedule='cosin'}", "Did you mean 'cosine'"),
-        ("client.optimizer=fedexp", "server only"),
+        ("client.optimizer=fedexp", 'write algorithm.name = "fedexp"'),
         ("client.freeze.mask=[true]", "1 entries but there are 6"),
         ("rounds=many", "must be a whole number"),
         ("model=mlp", "is a table"),
@@ -92,7 +93,7 @@ def test_worst_client_and_trivial_predictor_go_by_a_known_direction(main, tmp_pa
     keys = ("rounds=3", "model.name=linear", "data.clients=3", "model.metrics=mine:miss_accuracy")
     _, output, _ = main("run", "--out", "run", *(f"--set={key}" for key in keys))
     worst = min(read_csv("run/clients.csv"), key=lambda row: float(row["test_accuracy"]))
-    page = fo.sweep.report("run").read_text()
+    page = page_of(tmp_path / "run")
     assert (f"Worst client: {worst['client']}," in output) == is_stated
     assert ("Mean test_miss_accuracy" in page) == is_stated
     for text in (output, page):
@@ -101,8 +102,24 @@ def test_worst_client_and_trivial_predictor_go_by_a_known_direction(main, tmp_pa
 
 
 def test_divergence_is_status_1(main):
-    status, output, _ = main("run", "--set", "server.learning_rate=1e6")
-    assert status == 1 and "Diverged in round" in output
+    status, output, _ = main("run", *LINEAR, "--set", "server.learning_rate=1e6")
+    assert status == 1 and "Diverged in round" in output and "patience" not in output
+
+
+def test_run_says_that_patience_ended_it(main):
+    """At a rate of zero the first evaluation stays the best."""
+    keys = ("patience=2", "eval_every=1", "data.validation_fraction=0.2", "server.learning_rate=0")
+    status, output, _ = main("run", *LINEAR, *(f"--set={key}" for key in keys))
+    assert status == 0 and "Completed 3 rounds" in output and "early by `patience`" in output
+
+
+def test_sweep_finds_its_default_folder_again_and_is_reported(main, tmp_path):
+    text = 'rounds = 2\n[sweep]\npipeline = "tests.sweep.pipelines:bowl"\ntrials = 1\n'
+    (tmp_path / "mine.toml").write_text(text)
+    assert main("sweep", "mine.toml")[0] == 0
+    assert "Resuming after 1 trials" in main("sweep", "mine.toml", "--set=sweep.trials=2")[1]
+    (folder,) = (tmp_path / "sweeps").iterdir()
+    assert main("report", folder)[:2] == (0, f"Wrote {folder / 'report.html'}\n")
 
 
 def test_exit_in_a_model_is_status_1_with_a_message(main, tmp_path):
@@ -165,24 +182,40 @@ def test_quick_answers_import_no_tensorflow(tmp_path, arguments):
     assert "usage: fedopt" in done.stdout or (done.returncode == 2 and "line 1" in done.stderr)
 
 
-def test_kill_and_resume_ends_like_an_undisturbed_run(tmp_path):
+LATE_IMPORT = """
+import sys, tensorflow as tf, federated_opt as fo
+
+def build(input_shape, num_outputs):
+    if not hasattr(fo, "has_looked") and "pytest" not in sys.modules:
+        fo.has_looked = fo.build_adamw(0.1)
+        assert "tensorflow_federated" not in sys.modules
+        import tensorflow_federated as tff
+        assert isinstance(fo.has_looked, tff.learning.optimizers.Optimizer)
+    layers = [tf.keras.layers.Flatten(), tf.keras.layers.Dense(num_outputs)]
+    return tf.keras.Sequential([tf.keras.Input(input_shape), *layers])
+"""
+
+
+@pytest.mark.tff
+def test_killed_run_resumes_undisturbed_and_imports_tff_only_if_its_code_does(main, tmp_path):
+    (tmp_path / "mine.py").write_text(LATE_IMPORT)
     settings = {
-        "rounds": 40,
-        "model.name": "cnn",
+        "rounds": 120,
+        "model.name": f"{tmp_path}/mine.py:build",
         "clients_per_round": 3,
         "server.optimizer": "adamw",
         "checkpoint_every": 3,
     }
     command = ["run", "--out", tmp_path, *(f"--set={k}={v}" for k, v in settings.items())]
     with helpers.start_fedopt(*command) as process:
-        wait_until(has_rows(tmp_path / "metrics.csv", 8))
+        wait_until(lambda: has_rows(tmp_path / "metrics.csv", 8)() or process.poll() is not None)
         process.kill()
-    done = helpers.fedopt(*command)
-    assert done.returncode == 0 and "Resuming after round" in done.stdout
-    assert all("round" in line for line in done.stderr.strip().splitlines()), (
-        "only the progress bar"
-    )
-    assert [int(row["round"]) for row in read_csv(tmp_path / "metrics.csv")] == list(range(1, 41))
+        error = process.communicate()[1]
+    assert process.returncode == -signal.SIGKILL, error
+    assert all("round" in line for line in error.strip().splitlines()), "only the progress bar"
+    status, output, _ = main(*command)
+    assert status == 0 and "Resuming after round" in output
+    assert [int(row["round"]) for row in read_csv(tmp_path / "metrics.csv")] == list(range(1, 121))
     assert_identical(read_weights(tmp_path), fo.simulation.run(overrides=settings).weights)
 
 
@@ -192,7 +225,8 @@ def test_kill_and_resume_ends_like_an_undisturbed_run(tmp_path):
     [("run", signal.SIGINT, 130), ("run", signal.SIGKILL, -9), ("worker", signal.SIGKILL, 1)],
 )
 def test_no_worker_survives(tmp_path, victim, blow, status):
-    with helpers.start_fedopt("run", "--engine", "tff", "--out", tmp_path, *LONG) as process:
+    options = [*LINEAR, "--set=rounds=100000", "--out", tmp_path]
+    with helpers.start_fedopt("run", "--engine", "tff", *options) as process:
         try:
             wait_until(has_rows(tmp_path / "metrics.csv", 2))
             children = psutil.Process(process.pid).children(recursive=True)
@@ -203,21 +237,3 @@ def test_no_worker_survives(tmp_path, victim, blow, status):
             process.kill()
     assert process.returncode == status and "Traceback" not in error
     wait_until(lambda: not worker.is_running(), seconds=10)
-
-
-@pytest.mark.tff
-def test_command_imports_tff_only_if_the_users_code_does(tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "import sys, tensorflow as tf, federated_opt as fo\n"
-        "def build(input_shape, num_outputs):\n"
-        "    if not hasattr(fo, 'has_looked'):\n"
-        "        fo.has_looked = fo.build_adamw(0.1)\n"
-        "        assert 'tensorflow_federated' not in sys.modules\n"
-        "    import tensorflow_federated as tff\n"
-        "    assert isinstance(fo.has_looked, tff.learning.optimizers.Optimizer)\n"
-        "    layers = [tf.keras.layers.Flatten(), tf.keras.layers.Dense(num_outputs)]\n"
-        "    return tf.keras.Sequential([tf.keras.Input(input_shape), *layers])\n"
-    )
-    model = f"--set=model.name={tmp_path}/mine.py:build"
-    done = helpers.fedopt("run", "--set=rounds=1", model, "--out", tmp_path / "run")
-    assert done.returncode == 0, done.stderr

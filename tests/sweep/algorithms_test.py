@@ -3,7 +3,9 @@
 import pytest
 
 import federated_opt as fo
-from tests.sweep.grids import GRID, sweep
+from federated_opt.experiment.given import Given
+from federated_opt.sweep.planning import plan
+from tests.sweep.grids import GRID, page_of, sweep
 
 
 class Damped(fo.Algorithm):
@@ -17,73 +19,66 @@ def scores(result):
     return [trial["score"] for trial in result.trials]
 
 
-@pytest.fixture(scope="module")
-def by_server_rate():
-    return scores(sweep({"server.learning_rate": [0.5, 1.0]}, {"sweep.metric": "loss"}))
+def test_algorithms_are_compared_with_their_own_keywords_and_reported(tmp_path):
+    """A factor on the update is the same as the server's rate."""
+    options = {"sweep.metric": "loss", "rounds": 2}
+    by_rate = scores(sweep({"server.learning_rate": [0.5, 1.0]}, options))
+    given = sweep({"algorithm.factor": [0.5, 1.0]}, options, algorithm=Damped())
+    assert scores(given) == pytest.approx(by_rate)
 
-
-def test_keyword_of_a_given_object_is_swept(by_server_rate):
-    result = sweep({"algorithm.factor": [0.5, 1.0]}, {"sweep.metric": "loss"}, algorithm=Damped())
-    assert scores(result) == pytest.approx(by_server_rate)
-
-
-def test_algorithms_are_compared_with_their_own_keywords_and_reported(tmp_path, by_server_rate):
     fo.register(Damped)
-    space = {"algorithm.name": ["fedavg", "scaffold", "damped"], "algorithm.factor": [0.5, 1.0]}
-    result = sweep(space, {"sweep.metric": "loss"}, out=tmp_path)
-    by_name = {}
-    for trial in result.trials:
-        by_name.setdefault(trial["algorithm.name"], []).append(trial["score"])
-    assert by_name["damped"] == pytest.approx(by_server_rate)
-    assert by_name["fedavg"] == pytest.approx(by_server_rate[1:])
-    assert len(by_name["scaffold"]) == 1 and by_name["scaffold"] != by_name["fedavg"]
-    page = fo.sweep.report(tmp_path).read_text()
-    assert len(result.winners) == 3 and "SCAFFOLD" in page and "damped" in page
+    space = {"algorithm.name": ["damped", "ditto"], "algorithm.factor": [0.5], "rounds": [2]}
+    result = sweep(space, options, out=tmp_path)
+    assert [trial["algorithm.factor"] for trial in result.trials] == [0.5, None]
+    assert scores(result)[0] == pytest.approx(by_rate[0])
+    rows = {row["method"]: row for row in result.winners}
+    assert rows.keys() == {"Ditto", "damped"} and rows["damped"]["global_test_loss"] is None
+    overrides = {"algorithm.name": "ditto", "data.validation_fraction": 0.2, "rounds": 2}
+    alone = fo.simulation.run(GRID, overrides=overrides, out=tmp_path / "run").metrics
+    assert rows["Ditto"]["score"] == alone["validation_loss"] != by_rate[1]
+    assert alone["global_validation_loss"] == pytest.approx(by_rate[1])
+    for column in ("test_loss", "global_test_loss"):
+        assert rows["Ditto"][column] == alone[column]
+    assert f"{alone['global_test_loss']:.4f}" in page_of(tmp_path)
+    page = page_of(tmp_path / "run")
+    assert "build_stateful_process" in page and f"{alone['global_test_accuracy']:.4f}" in page
 
 
 def test_declared_range_of_an_algorithm_is_searched():
-    result = fo.sweep.run({**GRID, "sweep": {"trials": 3}}, algorithm=Damped())
-    factors = {trial["algorithm.factor"] for trial in result.trials}
-    assert len(factors) == 3 and all(0.1 <= factor <= 2 for factor in factors)
-
-
-def test_runs_that_differ_in_their_algorithm_stand_apart_in_a_report(tmp_path):
-    tables = {"rounds": 2, "model": {"name": "linear"}}
-    for name, algorithm in (("a", None), ("b", Damped(0.5))):
-        fo.simulation.run(tables, algorithm=algorithm, out=tmp_path / name)
-    page = fo.sweep.report([tmp_path / "a", tmp_path / "b"]).read_text()
-    assert "<h2>FedAvg</h2>" in page and "It leads damped by" in page
+    given = Given(algorithm=Damped())
+    (candidate,) = plan.make(given.load_experiment({"sweep": {}}, None, None), given).candidates
+    assert candidate.space["algorithm.factor"].extremes() == [0.1, 2.0]
 
 
 def test_namesakes_in_two_files_are_ranked_apart(tmp_path):
     (tmp_path / "copy").mkdir()
     for name in ("old.py", "new.py", "copy/new.py"):
         (tmp_path / name).write_text("import federated_opt as fo\nclass Mine(fo.Algorithm): pass\n")
-    result = sweep(
-        {
-            "algorithm.name": [f"{tmp_path}/old.py:Mine", f"{tmp_path}/new.py:Mine"],
-            "client.epochs": [1],
-        }
-    )
+    names = [f"{tmp_path}/{file}:Mine" for file in ("old.py", "new.py", "copy/new.py")]
+    result = sweep({"algorithm.name": names[:2], "rounds": [1]})
     assert len(result.winners) == 2 and "old:Mine" in result.leaderboard
     with pytest.raises(fo.InputError, match="could not be told apart"):
-        sweep({"algorithm.name": [f"{tmp_path}/new.py:Mine", f"{tmp_path}/copy/new.py:Mine"]})
+        sweep({"algorithm.name": names[1:]})
 
 
 def test_baselines_and_a_fixed_server_step_are_not_searched_over_the_server():
     names = ["fedavg", "feddyn", "alone", "pooled"]
-    result = fo.sweep.run({**GRID, "sweep": {"trials": 4, "space": {"algorithm.name": names}}})
-    assert [trial["status"] for trial in result.trials] == ["completed"] * 4
-    searched = [trial["server.learning_rate"] is not None for trial in result.trials]
-    assert searched == [True, False, False, False]
+    candidates = plan.make({"sweep": {"space": {"algorithm.name": names}}}).candidates
+    assert ["server.learning_rate" in c.space for c in candidates] == [True, False, False, False]
+    assert all("client.learning_rate" in c.space for c in candidates)
 
 
 def test_baseline_runs_once_beside_all_aggregators_and_the_snippet_is_a_federated_one(tmp_path):
     space = {"algorithm.name": ["fedavg", "pooled"], "aggregator.name": ["mean", "top_k"]}
-    result = sweep({**space, "client.epochs": [1]}, out=tmp_path)
+    options = {"sweep.metric": "loss", "sweep.target": 9}
+    result = sweep({**space, "server.learning_rate": [0.01, 0.02]}, options, out=tmp_path)
     assert [row["method"] for row in result.winners] == ["Pooled", "FedAvg", "FedAvg (top_k)"]
-    assert len(result.trials) == 3
-    assert "best that has one: FedAvg." in fo.sweep.report(tmp_path).read_text()
+    assert len(result.trials) == 5
+    pooled, plain, _ = result.winners
+    assert plain["good_server_rate_low"] == 0.01 and plain["bytes_to_target"] > 0
+    assert pooled["good_server_rate_low"] is None and pooled["bytes_to_target"] is None
+    page = page_of(tmp_path)
+    assert "best that has one: FedAvg." in page and "Recommendation" not in page
 
 
 def test_trials_are_scored_after_fine_tuning_and_show_their_epsilon(tmp_path):
@@ -96,13 +91,16 @@ def test_trials_are_scored_after_fine_tuning_and_show_their_epsilon(tmp_path):
     assert result.winners[0]["score"] == winner.metrics["fine_tuned_validation_loss"]
     assert result.winners[0]["test_loss"] == winner.metrics["fine_tuned_test_loss"]
     assert result.trials[0]["epsilon"] == winner.privacy["epsilon"]
-    assert "are not private" in fo.sweep.report(tmp_path).read_text()
+    assert "are not private" in page_of(tmp_path)
 
 
-def test_wrappers_are_swept_like_other_keys():
-    space = {"client.accumulate.steps": [1, 2], "client.cautious": [False, True]}
-    result = sweep(space, {"sweep.metric": "loss", "sweep.confirm_seeds": 1})
-    (plain,) = sweep({"client.learning_rate": [0.05]}, {"sweep.metric": "loss"}).trials
-    scores = [trial["score"] for trial in result.trials]
-    assert scores[0] == pytest.approx(plain["score"]) and len(set(scores)) == 4
-    assert min(scores) in scores[:2] and "widen" not in result.leaderboard
+def in_order(round, clients, size, rng):
+    return range(size)
+
+
+def test_own_sampler_gets_no_epsilon(tmp_path):
+    options = {"aggregator.name": "dp", "cohort.sampling": f"{__name__}:in_order", "rounds": 1}
+    result = sweep({"aggregator.noise_multiplier": [0.01]}, options, out=tmp_path)
+    assert result.trials[0]["epsilon"] is None
+    for text in (result.leaderboard, page_of(tmp_path)):
+        assert "no epsilon holds" in text and "epsilon inf" not in text

@@ -39,9 +39,10 @@ def test_trials_in_a_batch_equal_trials_on_threads(batch):
 
 def test_best_file_reproduces_its_trial_exactly(batch):
     result, _ = batch
-    runs = [fo.simulation.run(result.folder / "best.toml", overrides={"seed": s}) for s in (0, 1)]
-    losses = [run.metrics["validation_loss"] for run in runs]
-    assert np.mean(losses) == result.winners[0]["score"]
+    run = fo.simulation.run(result.folder / "best.toml", overrides={"seed": 1})
+    curves, trial = result.history_frame(), result.winners[0]["trial"]
+    last = curves.query(f"trial == {trial} and round == 4")["validation_loss"].tolist()
+    assert last[1] == run.metrics["validation_loss"] and np.mean(last) == result.winners[0]["score"]
 
 
 def test_interrupted_batch_resumes_to_the_same_table(batch, tmp_path):

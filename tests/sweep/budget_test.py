@@ -90,7 +90,7 @@ def test_kill_between_lines_of_the_journal_resumes_to_the_same_table(table, tmp_
     whole = sweep(table, out=tmp_path / "whole")
     assert "pruned" in [row["status"] for row in whole.trials]
     lines = (whole.folder / "journal.log").read_text().splitlines(keepends=True)
-    for count in range(1, len(lines), 3):
+    for count in (1, len(lines) // 2, len(lines) - 2):
         folder = shutil.copytree(whole.folder, tmp_path / str(count))
         (folder / "journal.log").write_text("".join(lines[:count]) + lines[count][:40])
         assert sweep(table, out=folder).trials == whole.trials

@@ -9,15 +9,16 @@ from scipy import stats
 
 import federated_opt as fo
 from federated_opt.experiment import experiment_file
-from federated_opt.sweep.execution import trial_runner
+from federated_opt.sweep.execution import trials
 from federated_opt.sweep.planning import plan
 from federated_opt.sweep.reporting import notes
 from federated_opt.sweep.results import gaps
-from federated_opt.sweep.results.outcomes import Metric, Outcome
+from federated_opt.sweep.results.outcomes import Metric, Outcome, SeedResult
 from federated_opt.sweep.results.ranking import Ranking
 from federated_opt.sweep.storage import sweep_folder
 from tests.helpers import read_csv
-from tests.sweep.grids import GRID, sweep
+from tests.sweep import pipelines
+from tests.sweep.grids import GRID, page_of
 
 ACCURACY = Metric.named("validation_accuracy")
 MOMENTUM = "=<i>FedAvgM"
@@ -40,11 +41,13 @@ def compared(tmp_path_factory):
     return fo.sweep.run(COMPARISON, out=tmp_path_factory.mktemp("comparison"))
 
 
-def trial(number, candidate, scores, rate=1.0, **fields):
+def trial(number, candidate, scores, rate=1.0, trivial=None, **fields):
+    seeds = [
+        SeedResult(seed, score=score, test={"test_accuracy": score}, trivial=trivial or {})
+        for seed, score in enumerate(scores)
+    ]
     experiment = {"server": {"learning_rate": rate}}
-    tests = [{"test_accuracy": score} for score in scores]
-    point = {"candidate": candidate}
-    return Outcome(str(number), point, experiment, scores=scores, tests=tests, **fields)
+    return Outcome(experiment, seeds, str(number), {"candidate": candidate}, **fields)
 
 
 def test_candidates_have_their_own_values_and_share_the_space(compared):
@@ -87,35 +90,37 @@ def test_winners_are_measured_on_seeds_that_the_search_did_not_use(compared):
 
 def test_target_is_added_without_training_and_names_stay_text(compared, tmp_path, monkeypatch):
     folder = shutil.copytree(compared.folder, tmp_path / "sweep")
-    monkeypatch.delattr(trial_runner.TrialRunner, "start")
+    monkeypatch.delattr(trials.TrialRunner, "start")
     result = fo.sweep.run(folder / "experiment.toml", overrides={"sweep.target": 9}, out=folder)
     assert result.trials == compared.trials
     best = read_csv(folder / "leaderboard.csv")[0]
     assert (best["candidate"], best["rounds_to_target"]) == (f"'{MOMENTUM}", "2")
     # In each of two rounds, four clients get and return 650 weights of four bytes.
     assert int(best["bytes_to_target"]) == 2 * 4 * 2 * 650 * 4
-    page = fo.sweep.report(folder).read_text()
+    page = page_of(folder)
     assert "41.6kB" in page
     assert "on fresh seeds" in page and "Rounds to 9" in page and "<i>" not in page
 
 
 def test_score_window_averages_the_last_evaluations():
-    options = {"eval_every": 1, "sweep.score_window": 3, "sweep.metric": "loss"}
-    result = sweep({"client.learning_rate": [0.1]}, options)
-    history = fo.simulation.run(result.best).history
-    losses = [row["validation_loss"] for row in history]
-    assert len(losses) == 4 and result.trials[0]["score"] == pytest.approx(np.mean(losses[1:]))
-    assert result.winners[0]["test_loss"] == history[-1]["test_loss"]
+    def train(trial):
+        yield from ({"loss": loss, "test_loss": -loss} for loss in (8, 1, 2, 6))
+
+    (winner,) = pipelines.sweep({"score_window": 3, "trials": 1}, train, rounds=4).winners
+    assert (winner["score"], winner["test_loss"]) == (3, -6)
 
 
-def test_lost_repeats_are_run_again_and_damaged_ones_are_named(compared, tmp_path):
-    folder = shutil.copytree(compared.folder, tmp_path / "sweep")
-    (folder / "confirmation.json").write_text('{"seeds": 2}')
+def test_lost_repeats_are_run_again_and_damaged_ones_are_named(tmp_path):
+    def run():
+        return pipelines.sweep({"trials": 2, "confirm_seeds": 2}, out=tmp_path).winners
+
+    winners = run()
+    (tmp_path / "confirmation.json").write_text('{"seeds": 2}')
     with pytest.raises(fo.InputError, match=r"confirmation\.json is damaged"):
-        fo.sweep.run(COMPARISON, out=folder)
-    (folder / "confirmation.json").unlink()
-    assert "fresh seeds" not in fo.sweep.report(folder).read_text()
-    assert fo.sweep.run(COMPARISON, out=folder).winners == compared.winners
+        run()
+    (tmp_path / "confirmation.json").unlink()
+    assert "fresh seeds" not in page_of(tmp_path)
+    assert run() == winners and "fresh seeds" in page_of(tmp_path)
 
 
 def test_fresh_seeds_decide_the_ranking_and_a_divergence_there_is_shown():
@@ -127,11 +132,8 @@ def test_fresh_seeds_decide_the_ranking_and_a_divergence_there_is_shown():
     }
     ranking = Ranking(searched, Metric.named("validation_accuracy"), repeats=repeats)
     rows = sweep_folder.winner_rows(ranking, ["candidate"])
-    assert [(row["candidate"], row["clearly_behind"]) for row in rows] == [
-        ("C", False),
-        ("B", True),
-        ("A", None),
-    ]
+    verdicts = [(row["candidate"], row["verdict"]) for row in rows]
+    assert verdicts == [("C", "best"), ("B", "behind"), ("A", "")]
     assert (rows[-1]["status"], rows[-1]["test_accuracy"]) == ("diverged", None)
     assert notes.of_sweep(ranking, [{"fixed": {}, "space": {}}]) == [
         ("For A, the best trial diverged on a fresh seed: round 3.", False)
@@ -140,21 +142,23 @@ def test_fresh_seeds_decide_the_ranking_and_a_divergence_there_is_shown():
 
 @pytest.mark.parametrize(("metric", "sign"), [("validation_accuracy", 1), ("validation_loss", -1)])
 def test_rounds_to_the_target_and_good_rates(metric, sign):
-    by_seed = [(0.8, 0.1, 0.9), (0.1, 0.7, 0.9), (0.1, 0.1, 0.6)]
+    by_seed = [(0.8, 0.1, 0.9), (0.1, 0.7), (0.1, 0.1, 0.6)]
     curves = [[[10 * n, sign * value] for n, value in enumerate(seed, 1)] for seed in by_seed]
     finals = {0.01: 0.6, 0.1: 0.7, 1.0: 0.9, 3.0: 0.8, 10.0: 0.2}
-    tried = [trial(0, "A", [sign * v], rate, curves=curves) for rate, v in finals.items()]
+    tried = [trial(0, "A", [sign * v], rate) for rate, v in finals.items()]
+    unmetered, metered = (
+        Outcome({}, [SeedResult(0, *seed, score=0.5) for seed in zip(curves, sent, strict=True)])
+        for sent in ([[], [], []], [[5, 10, 15], [4, 7], [1, 2, 3]])
+    )
     ranking = Ranking(
         [*tried, trial(1, "B", [sign * 1.0], 100.0)], Metric.named(metric), sign * 0.7
     )
-    assert ranking.rounds_to_target(tried[0]) == 20
-    assert ranking.bytes_to_target(tried[0]) is None
-    tried[0].traffic = [[5, 10, 15], [4, 7, 9], [1, 2, 3]]
-    assert ranking.bytes_to_target(tried[0]) == 7
+    assert ranking.cost_of_target(unmetered) == (20, None)
+    assert ranking.cost_of_target(metered) == (20, 7)
     assert ranking.good_rates(tried[0], "server") == (0.1, 3.0)
     assert ranking.roles_with_swept_rate == ["server"]
     out_of_reach = Ranking(tried, Metric.named(metric), sign * 0.95)
-    assert out_of_reach.rounds_to_target(tried[0]) is None
+    assert out_of_reach.cost_of_target(metered) == (None, None)
     assert out_of_reach.good_rates(tried[0], "server") is None
 
 
@@ -189,27 +193,15 @@ def test_lead_is_clear_only_over_all_rivals_and_seeds_that_differ():
     assert "undecided" in unseeded.confidence()
 
 
-def test_baseline_has_no_server_rates_or_bytes_and_is_not_recommended(tmp_path):
-    candidates = {
-        "Slow": {"server.learning_rate": [0.01, 0.02]},
-        "Pooled": {"algorithm.name": "pooled", "client.learning_rate": [0.1]},
-    }
-    table = {"metric": "loss", "target": 9, "candidates": candidates}
-    pooled, slow = fo.sweep.run({**GRID, "sweep": table}, out=tmp_path).winners
-    assert slow["good_server_rate_low"] == 0.01 and slow["bytes_to_target"] > 0
-    assert pooled["good_server_rate_low"] is None and pooled["bytes_to_target"] is None
-    assert "Recommendation" not in fo.sweep.report(tmp_path).read_text()
-
-
 def test_large_gaps_are_written_in_full():
     assert str(gaps.Gap(159.2, (-90.3, 412.0))) == "159 (-90 to 410)"
 
 
 @pytest.mark.parametrize("worst", [0.13, 0.16 + 1e-8], ids=["below", "equal but for rounding"])
 def test_a_seed_that_learns_nothing_is_not_hidden_in_the_mean(worst):
-    trivial = [{"validation_accuracy": 0.16}] * 3
-    steady = trial(0, "A", [0.46, 0.47, 0.47], baselines=trivial)
-    unsteady = trial(1, "B", [worst, 0.46, 0.44], baselines=trivial)
+    trivial = {"validation_accuracy": 0.16}
+    steady = trial(0, "A", [0.46, 0.47, 0.47], trivial=trivial)
+    unsteady = trial(1, "B", [worst, 0.46, 0.44], trivial=trivial)
     ranking = Ranking([steady, unsteady], ACCURACY)
     assert ranking.verdict(unsteady) == "undecided"
     assert notes.of_any(ranking) == [

@@ -1,6 +1,7 @@
 """A small sweep that several tests share."""
 
 import federated_opt as fo
+from federated_opt.sweep.reporting import html_report
 
 GRID = {
     "rounds": 4,
@@ -16,6 +17,11 @@ GRID = {
         },
     },
 }
+
+
+def page_of(*folders):
+    """The report's HTML without its plots, which take seconds to draw."""
+    return html_report.page(html_report.read(folders), {})
 
 
 def sweep(space=None, overrides=None, **arguments):

@@ -7,6 +7,7 @@ import pytest
 
 import federated_opt as fo
 from tests.helpers import read_csv
+from tests.sweep.grids import page_of
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(1500, 3))
@@ -39,7 +40,7 @@ def test_winner_that_finds_no_positive_is_called_no_better_than_trivial(tmp_path
     clients = fo.simulation.split(result.best, data=RARE).values()
     share = 1 - np.concatenate([client.test[1] for client in clients]).mean()
     assert result.baseline["test_accuracy"] == pytest.approx(share)
-    for text in (result.leaderboard, fo.sweep.report(tmp_path).read_text()):
+    for text in (result.leaderboard, page_of(tmp_path)):
         assert "no better than the trivial predictor" in text and f"{share:.4f}" in text
 
 
@@ -63,7 +64,7 @@ def test_own_metric_needs_a_direction_which_the_report_keeps(tmp_path):
         == max(trial["score"] for trial in result.trials)
         > min(trial["score"] for trial in result.trials)
     )
-    assert "<p>client.learning_rate = 1</p>" in fo.sweep.report(tmp_path).read_text()
+    assert "<p>client.learning_rate = 1</p>" in page_of(tmp_path)
 
 
 def test_own_function_has_the_direction_that_it_states_whatever_its_name():
@@ -100,7 +101,7 @@ def test_folder_goes_on_with_the_direction_that_was_once_guessed(tmp_path, keys)
         k: v for k, v in record.items() if k not in ("higher_is_better", "direction_is_guessed")
     }
     (tmp_path / "sweep.json").write_text(json.dumps(older))
-    assert "guessed from the name" in fo.sweep.report(tmp_path).read_text()
+    assert "guessed from the name" in page_of(tmp_path)
 
     wider = {**keys, "space": {"params.value": [1, 2, 3]}}
     for _ in range(2):
@@ -123,7 +124,7 @@ def test_tables_show_dropped_clients_but_not_absent_ones(tmp_path):
     assert lost and alone.absent_clients.any()
     assert [int(row["dropped_clients"]) for row in read_csv(tmp_path / "trials.csv")] == [0, lost]
     assert "dropped" in result.leaderboard and result.trials[1]["reason"] in result.leaderboard
-    assert "Dropped clients" in fo.sweep.report(tmp_path).read_text()
+    assert "Dropped clients" in page_of(tmp_path)
 
 
 @pytest.mark.parametrize("is_a_file", [True, False])

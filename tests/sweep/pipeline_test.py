@@ -3,6 +3,7 @@
 import pytest
 
 import federated_opt as fo
+from tests.sweep.grids import page_of
 from tests.sweep.pipelines import bowl, sweep
 
 CODE = """
@@ -37,7 +38,7 @@ def test_named_pipeline_gets_params_and_seeds_and_is_reported(tmp_path):
     width = max(row["params.width"] for row in seen)
     assert type(width) is int and result.best["params"] == {"scale": 2, "width": width}
     assert result.winners[0]["test_reward"] == -(2 * width + 12.5)
-    page = fo.sweep.report(result.folder).read_text()
+    page = page_of(result.folder)
     assert "your pipeline mine:train" in page and "fo.build_sgdm(" in page
     assert fo.sweep.run(result.folder / "experiment.toml", out=result.folder).trials == seen
 

@@ -5,10 +5,13 @@ import os
 import numpy as np
 import pytest
 import tensorflow as tf
+import tomli_w
 
 import federated_opt as fo
+from federated_opt import cli
+from federated_opt.sweep.execution.search import Search
 from tests import helpers
-from tests.sweep.grids import sweep
+from tests.sweep.grids import GRID, sweep
 
 pytestmark = pytest.mark.tff  # Ray is installed with the main stack.
 
@@ -46,51 +49,55 @@ def kill_workers(most=None):
     return pids
 
 
-def test_same_table_with_a_killed_worker_and_no_shared_files(address, grid, tmp_path, monkeypatch):
-    from federated_opt.sweep.execution.search import Search
+OWN_CODE = """
+import os, tensorflow as tf, federated_opt as fo, knobs
 
-    code = tmp_path / "mine.py"
-    code.write_text(
-        "import tensorflow as tf\n"
-        "def build(input_shape, num_outputs):\n"
-        "    layers = [tf.keras.layers.Flatten(), tf.keras.layers.Dense(num_outputs)]\n"
-        "    return tf.keras.Sequential([tf.keras.Input(input_shape), *layers])\n"
-    )
-    should_prune, killed = Search.should_prune, []
+def build(input_shape, num_outputs):
+    assert tf.keras.mixed_precision.global_policy().name == "float64"
+    assert os.getpid() == knobs.DRIVER or os.environ["HIP_VISIBLE_DEVICES"] == ""
+    layers = [tf.keras.layers.Flatten(), tf.keras.layers.Dense(num_outputs)]
+    return tf.keras.Sequential([tf.keras.Input(input_shape), *layers])
 
-    def kill_the_workers_once(search, name, observation):
-        if not killed:
-            code.unlink()  # From here on, only the copy that the driver sent is left.
+class Scaled(fo.Algorithm):
+    def pseudo_gradient(self, server, mean):
+        return fo.each(lambda d: knobs.FACTOR * d, mean["update"])
+"""
+
+
+@pytest.fixture
+def float64():
+    tf.keras.mixed_precision.set_global_policy("float64")
+    yield
+    tf.keras.mixed_precision.set_global_policy("float32")
+
+
+def test_sweep_outlives_a_worker_with_the_drivers_code_and_precision(
+    address, float64, tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "mine.py").write_text(OWN_CODE)
+    (tmp_path / "knobs.py").write_text(f"FACTOR, DRIVER = 2, {os.getpid()}\n")
+    space = {"client.learning_rate": [0.03, 0.1]}
+    tables = {**GRID, "threads": 2, "model": {"name": "mine:build"}}
+    tables["algorithm"] = {"name": "mine:Scaled"}
+    tables["sweep"] = {"metric": "loss", "prune": True, "confirm_seeds": 1, "space": space}
+    (experiment := tmp_path / "sweep.toml").write_text(tomli_w.dumps(tables))
+    here, ask, killed = fo.sweep.run(experiment, out=tmp_path / "here"), Search.reason_to_prune, []
+
+    def kill_the_worker_once(search, name, curve):
+        if not killed:  # From here on, only the copies that the driver sends are right.
+            (tmp_path / "mine.py").unlink()
+            (tmp_path / "knobs.py").write_text("FACTOR, DRIVER = 1, 0\n")
             killed.extend(kill_workers())
-        return should_prune(search, name, observation)
+        return ask(search, name, curve)
 
-    monkeypatch.setattr(Search, "should_prune", kill_the_workers_once)
-    result = sweep(overrides={"model.name": f"{code}:build"}, ray=address)
-    assert killed and result.trials == grid.trials
-
-
-def test_workers_run_the_drivers_code_and_not_their_own_copy(address, tmp_path):
-    (tmp_path / "methods.py").write_text(
-        "import federated_opt as fo, knobs\n"
-        "class Scaled(fo.Algorithm):\n"
-        "    def pseudo_gradient(self, server, mean):\n"
-        "        return fo.each(lambda d: knobs.FACTOR * d, mean['update'])\n"
+    monkeypatch.setattr(Search, "reason_to_prune", kill_the_worker_once)
+    monkeypatch.setattr(cli.entry, "_show_notes", lambda: None)  # It would outlast the test.
+    assert (
+        cli.main(["sweep", str(experiment), "--ray", address, "--out", str(tmp_path / "ray")]) == 0
     )
-    space, results = {"client.learning_rate": [0.1]}, []
-    overrides = {"algorithm.name": f"{tmp_path}/methods.py:Scaled", "sweep.metric": "loss"}
-    for factor in (1, 2):
-        (tmp_path / "knobs.py").write_text(f"FACTOR = {factor}\n")
-        results.append(sweep(space, overrides, ray=address).trials[0]["score"])
-    here = sweep({**space, "server.learning_rate": [1, 2]}, {"sweep.metric": "loss"})
-    assert results == pytest.approx([trial["score"] for trial in here.trials])
-
-
-def test_command_connects_by_address(address, grid, tmp_path):
-    experiment, confirm = grid.folder / "experiment.toml", "--set=sweep.confirm_seeds=1"
-    done = helpers.fedopt("sweep", experiment, confirm, "--ray", address, "--out", tmp_path)
-    here = sweep(overrides={"sweep.confirm_seeds": 1})
-    assert done.returncode == 0 and here.leaderboard in done.stdout
-    assert (tmp_path / "trials.csv").read_text() == (grid.folder / "trials.csv").read_text()
+    assert killed and here.leaderboard in capsys.readouterr().out
+    for name in ("trials.csv", "curves.csv"):
+        assert (tmp_path / "ray" / name).read_text() == (here.folder / name).read_text()
 
 
 def test_address_that_would_start_a_cluster_is_refused():
@@ -104,7 +111,7 @@ def test_budgeted_pipeline_gives_the_table_of_one_machine(address):
         for number in range(1, trial.rounds + 1):
             yield {"loss": rate + (1 + rate) ** -number}
 
-    tables = {"rounds": 6, "sweep": {"budget": 250}}
+    tables = {"rounds": 6, "sweep": {"budget": 240}}
     assert (
         fo.sweep.run(tables, pipeline=train, ray=address).trials
         == fo.sweep.run(tables, pipeline=train).trials
@@ -133,28 +140,12 @@ def test_run_equals_local_with_client_state_a_survey_and_a_killed_worker(address
 
 def test_run_command_stacks_updates_and_resumes_without_ray(address, tmp_path):
     overrides = {"aggregator.name": "median", "client.momentum": 0.5, "client.keep_state": "true"}
+    overrides.update({"model.name": "linear", "threads": 2})
     options = [f"--set={key}={value}" for key, value in {**overrides, "rounds": 3}.items()]
     assert helpers.fedopt("run", *options, "--ray", address, "--out", tmp_path).returncode == 0
     overrides.update({"client.keep_state": True, "rounds": 4})
     resumed = fo.simulation.run(overrides=overrides, out=tmp_path)
     helpers.assert_close(resumed.weights, fo.simulation.run(overrides=overrides).weights, 1e-5)
-
-
-def test_workers_get_the_precision_policy_and_no_gpu(address):
-    driver = os.getpid()
-
-    def model(input_shape, num_outputs):
-        assert tf.keras.mixed_precision.global_policy().name == "float64"
-        assert os.getpid() == driver or os.environ["HIP_VISIBLE_DEVICES"] == ""
-        layers = [tf.keras.layers.Flatten(), tf.keras.layers.Dense(num_outputs)]
-        return tf.keras.Sequential([tf.keras.Input(input_shape), *layers])
-
-    tf.keras.mixed_precision.set_global_policy("float64")
-    try:
-        result = sweep({"client.learning_rate": [0.1]}, model=model, ray=address)
-    finally:
-        tf.keras.mixed_precision.set_global_policy("float32")
-    assert result.trials[0]["status"] == "completed"
 
 
 def test_model_that_differs_on_a_worker_is_refused(address):

@@ -2,6 +2,7 @@
 
 import base64
 import html
+import math
 import re
 import shutil
 
@@ -10,25 +11,42 @@ import pytest
 
 import federated_opt as fo
 from federated_opt.simulation.storage import files
-from tests.helpers import snapshot
+from federated_opt.sweep.reporting import html_report, latex
+from tests.helpers import read_csv, snapshot
 from tests.optimizers.own_rules_test import rule_with
-from tests.sweep.grids import sweep
+from tests.sweep import pipelines
+from tests.sweep.grids import page_of
 
 HOSTILE = "<script>alert(1)</script>$\\frac$"
+RUN = {"rounds": 12, "eval_every": 2, "clients_per_round": 3, "model": {"name": "linear"}}
+
+
+class Logging(fo.Algorithm):
+    """It takes a tenth of FedAvg's step, and logs a figure that looks like a perfect score."""
+
+    def pseudo_gradient(self, server, mean):
+        server.log("accuracy", 1.0)
+        return fo.each(lambda d: 0.1 * d, mean["update"])
 
 
 def snippet_in(page):
-    return html.unescape(re.search(r'<pre id="snippet">(.*?)</pre>', page.read_text(), re.S)[1])
+    return html.unescape(re.search(r'<pre id="snippet">(.*?)</pre>', page, re.S)[1])
 
 
-def test_sweep_report_is_self_contained(grid, tmp_path):
-    page = fo.sweep.report(grid.folder, out=tmp_path / "page.html").read_text()
+@pytest.fixture(scope="module")
+def written(grid, tmp_path_factory):
+    """A folder with the report on the grid."""
+    return fo.sweep.report(grid.folder, out=tmp_path_factory.mktemp("report") / "r.html").parent
+
+
+def test_sweep_report_is_self_contained(grid, written):
+    page = (written / "r.html").read_text()
     embedded = {
         base64.b64decode(image)
         for image in re.findall(r'src="data:image/png;base64,([^"]+)"', page)
     }
     assert embedded == {
-        (tmp_path / f"page-{n}.png").read_bytes()
+        (written / f"r-{n}.png").read_bytes()
         for n in ("curves", "bytes", "sensitivity", "rates", "labels")
     }
     assert page.count("src=") == 5 and "href=" not in page
@@ -55,7 +73,7 @@ def test_snippet_builds_the_same_optimizers_in_tff(tff, tmp_path):
     }
     fo.simulation.run(tables, out=tmp_path)
     scope = {"model_fn": tff_contract_test.variable_model(tff)}
-    exec(snippet_in(fo.sweep.report(tmp_path)), scope)
+    exec(snippet_in(page_of(tmp_path)), scope)
     assert (
         scope["client_optimizer"].get_config()
         == fo.proximal(fo.build_sgdm(fo.schedules.InverseTime(0.1, 1)), 0.1).get_config()
@@ -68,9 +86,9 @@ def test_snippet_builds_the_same_optimizers_in_tff(tff, tmp_path):
 @pytest.mark.parametrize("name", ["halving", "adam"])
 def test_snippet_calls_the_builder_of_a_registered_rule(name, tmp_path):
     rule_with(lambda weight, gradient: gradient / 2, name)
-    tables = {"rounds": 1, "client": {"optimizer": "RMSprop"}, "server": {"optimizer": name}}
-    fo.simulation.run(tables, out=tmp_path)
-    snippet = snippet_in(fo.sweep.report(tmp_path))
+    names = {"client.optimizer": "RMSprop", "server.optimizer": name}
+    pipelines.sweep({"trials": 1}, overrides=names, out=tmp_path)
+    snippet = snippet_in(page_of(tmp_path))
     assert f"server_optimizer = build_{name}(" in snippet
     assert "client_optimizer = fo.build_rmsprop(" in snippet
 
@@ -104,7 +122,9 @@ def test_runs_are_grouped_by_seed_and_names_stay_text(tmp_path):
 
 
 def test_report_when_nothing_completed(tmp_path):
-    assert sweep({"server.learning_rate": [1e6, 1e7]}, out=tmp_path).best is None
+    space = {"server.learning_rate": [1e6, 1e7]}
+    result = pipelines.sweep({"space": space}, lambda _: iter([{"loss": math.inf}]), out=tmp_path)
+    assert result.best is None
     assert "Nothing completed" in fo.sweep.report(tmp_path).read_text()
 
 
@@ -124,46 +144,74 @@ def test_csv_cells_are_never_formulas():
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """Two rates with one seed run twice, and one run that holds out other rows."""
-    folder, tables = tmp_path_factory.mktemp("runs"), {"rounds": 12, "eval_every": 2}
-    changes = {"a": {}, "b": {"client.learning_rate": 0.06}, "other": {"data.test_seed": 1}}
-    for name, overrides in changes.items():
-        fo.simulation.run(
-            {**tables, "model": {"name": "linear"}}, overrides=overrides, out=folder / name
-        )
+    folder = tmp_path_factory.mktemp("runs")
+    fo.simulation.run(RUN, out=folder / "a")
+    fo.simulation.run(RUN, algorithm=Logging(), out=folder / "b")
+    fo.simulation.run(RUN, overrides={"data.test_seed": 1}, out=folder / "other")
     for name in "ab":
         shutil.copytree(folder / name, folder / f"{name}_again")
     return folder
 
 
-def test_seed_counts_once_and_other_rows_are_pointed_out(runs, tmp_path):
-    page = fo.sweep.report(
-        [runs / n for n in ("a", "a_again", "b", "b_again")], out=tmp_path / "r.html"
-    )
-    text = page.read_text()
+def test_seed_counts_once_and_other_rows_are_pointed_out(runs):
+    text = page_of(*(runs / name for name in ("a", "a_again", "b", "b_again")))
     assert "clear lead" not in text and "left out: a_again, b_again" in text
     assert "Model: linear." in text and "different rows" not in text
-    assert "different rows" in fo.sweep.report([runs / "a", runs / "other"], out=page).read_text()
+    assert "different rows" in page_of(runs / "a", runs / "other")
+
+
+def test_algorithms_stand_apart_and_logged_columns_rank_nothing(runs):
+    assert read_csv(runs / "b/metrics.csv")[0]["accuracy"] == "1.0"
+    page = page_of(runs / "a", runs / "b")
+    assert "<h2>FedAvg</h2>" in page and "It leads logging by" in page
+    assert "ranked on test_accuracy" in page
+
+
+def test_run_with_changed_hyperparameters_stands_apart_and_says_so(runs, tmp_path):
+    session = fo.simulation.start(RUN, overrides={"seed": 1}, out=tmp_path / "cut")
+    session.step()
+    session.set_hparams({"server": {"learning_rate": 0.25}})
+    session.finish()
+    change = "server.learning_rate = 0.25 after round 1"
+    assert change in snippet_in(page_of(tmp_path / "cut"))
+    found = html_report.read([runs / "a", tmp_path / "cut"])
+    assert [len(setting.seeds) for setting in found.ranking.trials] == [1, 1]
+    assert any(change in note.text for note in found.notes)
+    assert "FedAvg (hparams changed) &" in latex.table(found.ranking)
 
 
 def test_resorted_tables_give_the_same_report(runs, tmp_path):
     folder = shutil.copytree(runs / "a", tmp_path / "a")
-    before = fo.sweep.report(folder).read_text()
+    before = html_report.read([folder])
     for name in ("metrics.csv", "clients.csv"):
         header, *rows = (folder / name).read_text().splitlines()
         (folder / name).write_text("\r\n".join([header, *reversed(rows), ",,"]), "utf-8-sig")
-    assert fo.sweep.report(folder).read_text() == before
+    after = html_report.read([folder])
+    assert after == before and list(after.clients.scores["FedAvg"]) == list(
+        before.clients.scores["FedAvg"]
+    )
+
+
+@pytest.fixture(scope="module")
+def one_plot(tmp_path_factory):
+    return pipelines.sweep({"trials": 1}, out=tmp_path_factory.mktemp("one")).folder
+
+
+def test_report_replaces_its_own_files(one_plot):
+    page = fo.sweep.report(one_plot)
+    before = snapshot(one_plot)
+    assert fo.sweep.report(one_plot) == page and snapshot(one_plot) == before
 
 
 @pytest.mark.parametrize("name", ["page.html", "page-table.tex", "page-curves.png"])
-def test_file_that_is_not_a_reports_is_never_overwritten(runs, tmp_path, name):
+def test_file_that_is_not_a_reports_is_never_overwritten(one_plot, tmp_path, name):
     (tmp_path / name).write_text("My notes on federated-opt.")
     with pytest.raises(fo.InputError, match="is not from a report"):
-        fo.sweep.report(runs / "a", out=tmp_path / "page.html")
+        fo.sweep.report(one_plot, out=tmp_path / "page.html")
     assert snapshot(tmp_path) == {name: b"My notes on federated-opt."}
 
 
-def test_parts_for_a_paper_hold_the_sweeps_figures(grid, tmp_path):
-    fo.sweep.report(grid.folder, out=tmp_path / "r.html")
+def test_parts_for_a_paper_hold_the_sweeps_figures(grid, written):
     best, curves = grid.winners[0], pd.read_csv(grid.folder / "curves.csv")
     last = curves[(curves["trial"] == best["trial"]) & (curves["round"] == 4)]
     assert last["seed"].tolist() == [0, 1]
@@ -173,22 +221,23 @@ def test_parts_for_a_paper_hold_the_sweeps_figures(grid, tmp_path):
     pd.testing.assert_frame_equal(grid.history_frame(), curves)
     assert grid.trials_frame()["rounds"].max() == 8
     assert grid.leaderboard_frame()["method"].tolist() == ["FedOpt (adamw server)", "FedAvg"]
-    table = (tmp_path / "r-table.tex").read_text()
+    table = (written / "r-table.tex").read_text()
     assert rf"FedOpt (adamw server) & {best['score']:.4f} $\pm$" in table and r"95\%" in table
-    assert (tmp_path / "r-curves.pdf").read_bytes().startswith(b"%PDF")
-    assert grid.figures().keys() == fo.sweep.figures(grid.folder).keys()
-    line = grid.figures()["curves"].axes[0].lines[0]
+    assert (written / "r-curves.pdf").read_bytes().startswith(b"%PDF")
+    figures = grid.figures()
+    assert figures.keys() == fo.sweep.figures(grid.folder).keys()
+    line = figures["curves"].axes[0].lines[0]
     assert line.get_ydata()[-1] == pytest.approx(best["score"])
 
 
 def test_method_that_diverged_stays_in_the_tables(runs, tmp_path):
-    tables = {"rounds": 12, "model": {"name": "linear"}, "server": {"learning_rate": 1e38}}
-    fo.simulation.run(tables, out=tmp_path / "lost")
-    fo.sweep.report([runs / "a", tmp_path / "lost"], out=tmp_path / "r.html")
-    assert "FedAvg (lost) & diverged" in (tmp_path / "r-table.tex").read_text()
-    candidates = {"Fine": {"server": {"learning_rate": [1]}}}
-    candidates["Lost"] = {"server": {"learning_rate": [1e38]}}
-    result = fo.sweep.run({**tables, "rounds": 2, "sweep": {"candidates": candidates}})
+    fo.simulation.run(RUN, overrides={"server.learning_rate": 1e38}, out=tmp_path / "lost")
+    ranking = html_report.read([runs / "a", tmp_path / "lost"]).ranking
+    assert "FedAvg (lost) & diverged" in latex.table(ranking)
+    candidates = {"Fine": {"params.loss": [1.0]}, "Lost": {"params.loss": [1e308]}}
+    result = pipelines.sweep(
+        {"candidates": candidates}, lambda t: iter([{"loss": 2 * t.params["loss"]}]), rounds=1
+    )
     assert "For Lost, no trial completed." in result.warnings
 
 

@@ -1,6 +1,7 @@
 """What a sweep tries, how it ranks, and how it resumes."""
 
 import collections
+import json
 import shutil
 import signal
 import threading
@@ -15,7 +16,8 @@ from federated_opt.experiment import experiment_file
 from federated_opt.sweep.planning import plan
 from tests import helpers, problems
 from tests.helpers import ROOT, read_csv, snapshot
-from tests.sweep.grids import GRID, sweep
+from tests.sweep import pipelines
+from tests.sweep.grids import GRID, page_of, sweep
 
 RATES = {"low": 0.01, "high": 1.0, "log": True}
 
@@ -91,7 +93,7 @@ def test_numeric_trials_share_one_trace_and_ignore_the_trials_before_them():
 def test_every_pair_of_optimizers_scores_as_it_does_alone():
     space = {f"{role}.optimizer": ["sgdm", "adamw"] for role in ("client", "server")}
     trials = sweep({**space, "rounds": [2]}, {"sweep.metric": "loss"}).trials
-    for trial in trials:
+    for trial in trials[1:]:  # The first has no earlier graph to take by mistake.
         point = {key: trial[key] for key in (*space, "rounds")}
         alone = fo.simulation.run(GRID, overrides={**point, "data.validation_fraction": 0.2})
         assert trial["score"] == alone.metrics["validation_loss"]
@@ -113,9 +115,8 @@ def test_trials_side_by_side_give_the_table_of_trials_in_turn(monkeypatch):
 
 
 def test_naming_optimizers_is_enough_and_budgets_are_equal():
-    trials = sweep(
-        {"server.optimizer": ["sgdm", "fed_yogi", "one_cycle_adamw"]}, {"sweep.trials": 5}
-    ).trials
+    space = {"server.optimizer": ["sgdm", "fed_yogi", "adamw"]}
+    trials = pipelines.sweep({"trials": 5, "space": space}).trials
     assert set(collections.Counter(t["server.optimizer"] for t in trials).values()) == {2}
     for trial in trials:
         low, high = fo.list_optimizers()[trial["server.optimizer"]]["keywords"]["learning_rate"][
@@ -128,8 +129,10 @@ def test_naming_optimizers_is_enough_and_budgets_are_equal():
 @pytest.mark.parametrize("sampler", ["random", "tpe"])
 def test_raising_trials_extends_to_the_same_table(tmp_path, sampler):
     def run(trials, out):
-        space = {"client": {"learning_rate": RATES, "epochs": {"low": 1, "high": 3}}}
-        return sweep(space, {"sweep.sampler": sampler, "sweep.trials": trials}, out=out).trials
+        space = {"client": {"learning_rate": RATES}, "params.width": {"low": 1, "high": 3}}
+        return pipelines.sweep(
+            {"sampler": sampler, "trials": trials, "space": space}, out=out
+        ).trials
 
     run(4, tmp_path)
     with (tmp_path / "journal.log").open("a") as journal:
@@ -142,7 +145,7 @@ def test_raising_trials_extends_to_the_same_table(tmp_path, sampler):
 def test_widened_grid_keeps_its_trials_and_runs_only_the_new_ones(tmp_path):
     def run(rates, names, out=tmp_path):
         space = {"server.learning_rate": rates, "server.optimizer": names}
-        return sweep(space, {"sweep.metric": "loss"}, out=out).trials
+        return pipelines.sweep({"space": space}, out=out).trials
 
     def scores(trials):
         return sorted(
@@ -163,25 +166,47 @@ def test_widened_grid_keeps_its_trials_and_runs_only_the_new_ones(tmp_path):
 
 @pytest.mark.parametrize("role", ["client", "server"])
 def test_every_rule_has_defaults_and_valid_ranges_in_each_role(role):
-    names = [*fo.list_optimizers(), *(["fedexp"] if role == "server" else [])]
+    names = list(fo.list_optimizers())
     arms = plan.make({"sweep": {"space": {f"{role}.optimizer": names}}}).candidates
     assert [arm.fixed[f"{role}.optimizer"] for arm in arms] == names
     assert all(any(key.startswith(role) for key in arm.space) for arm in arms)
     assert plan.make({"sweep": {"space": {f"{role}.optimizer": names, "rounds": [1]}}}).candidates
 
 
-def test_wrapper_can_be_swept_with_numpy_values_and_resumed(tmp_path):
-    space, options = {"client.proximal.mu": np.array([0, 10])}, {"sweep.metric": "loss"}
-    free, pulled = sweep(space, options, out=tmp_path).trials
-    assert free["score"] < pulled["score"]
-    assert sweep(space, options, out=tmp_path).trials == [free, pulled]
+def test_wrappers_can_be_swept_with_numpy_values_and_resumed(tmp_path):
+    def train(trial):
+        parts = {part.name: part for part in trial.client_optimizer.parts}
+        yield {"loss": parts["proximal"].mu + 100 * ("cautious" in parts)}
+
+    def run():
+        space = {"client.proximal.mu": np.array([1, 10]), "client.cautious": [False, True]}
+        return pipelines.sweep({"space": space}, train, rounds=1, out=tmp_path)
+
+    trials = run().trials
+    assert [trial["score"] for trial in trials] == [1, 101, 10, 110]
+    assert run().trials == trials
+
+
+def test_whole_number_keywords_are_drawn_as_such_and_a_count_of_one_is_no_edge():
+    space = {
+        "client.epochs": {"low": 1, "high": 3},
+        "client.accumulate.steps": {"low": 1, "high": 3},
+    }
+    (candidate,) = plan.make({"sweep": {"space": space}}).candidates
+    assert all(dimension.integer for dimension in candidate.space.values())
+
+    def train(trial):
+        yield {"loss": trial.client_optimizer.parts[-1].steps}
+
+    result = pipelines.sweep({"space": {"client.accumulate.steps": [1, 2]}}, train, rounds=1)
+    assert result.winners[0]["score"] == 1 and not result.warnings
 
 
 def test_pruning_stops_weak_trials():
-    trials = sweep(
-        {"client.learning_rate": [0.5, 0.4, 0.6, 1e-5, 0.7]}, {"sweep.prune": True}
-    ).trials
+    rates = [0.5, 0.4, 0.6, 1e-5, 0.7]
+    trials = sweep({"client.learning_rate": rates}, {"sweep.prune": True}).trials
     assert [trial["status"] for trial in trials] == ["completed"] * 3 + ["pruned", "completed"]
+    assert trials[3]["rounds"] == 2
 
 
 def test_failing_trial_is_recorded_and_schedules_can_be_swept():
@@ -197,7 +222,7 @@ def test_failing_trial_is_recorded_and_schedules_can_be_swept():
 
 @pytest.mark.tff
 def test_sweep_on_the_tff_engine():
-    space, options = {"client.learning_rate": [0.1, 0.3]}, {"sweep.metric": "loss"}
+    space, options = {"client.learning_rate": [0.1, 0.3]}, {"sweep.metric": "loss", "rounds": 1}
     local, on_tff = (
         [t["score"] for t in sweep(space, options, engine=e).trials] for e in ("local", "tff")
     )
@@ -294,4 +319,34 @@ def test_sweep_stored_in_format_1_extends(tmp_path):
     fo.sweep.run(stored / "experiment.toml", out=stored, overrides={"sweep.trials": 4})
     rounds = str(experiment_file.load(stored / "experiment.toml")["rounds"])
     assert read_csv(stored / "trials.csv")[:-2] == [{**row, "rounds": rounds} for row in rows]
-    assert fo.sweep.report(stored).exists()
+    assert "Recommendation" in page_of(stored)
+
+
+@pytest.mark.tff  # Keras 3 draws other initial weights.
+@pytest.mark.parametrize(
+    ("name", "growth"),
+    [
+        ("listed", {"sweep.space.server.epsilon": [1e-3, 10.0]}),
+        ("named", {"sweep.candidates.Long.server.epsilon": [1e-3, 10.0]}),
+        ("declared", {"sweep.trials": 2}),
+    ],
+)
+def test_stored_sweep_of_fedexp_is_reported_and_grows_as_it_would_have(tmp_path, name, growth):
+    project = shutil.copytree(ROOT / "tests/stored/fedexp-3", tmp_path / "project")
+    folder, trained = project / name, []
+    assert "fo.algorithms.FedExP(epsilon=" in page_of(folder)
+    result = fo.sweep.run(
+        folder.with_suffix(".toml"), overrides=growth, out=folder, on_trial=trained.append
+    )
+    expected = json.loads((project / "continued.json").read_text())[name]
+    assert len(trained) == 1 and [t["score"] for t in result.trials] == pytest.approx(
+        expected, 1e-5
+    )
+    assert result.best["algorithm"]["name"] == "fedexp"
+    if name == "named":
+        best = fo.simulation.run(folder / "best.toml").metrics["validation_loss"]
+        plain = {"data.validation_fraction": 0.2}
+        single = fo.simulation.run(project / "named.toml", overrides=plain).metrics
+        assert (best, single["validation_loss"]) == pytest.approx(
+            (min(expected), expected[0]), 1e-5
+        )

@@ -1,24 +1,22 @@
-"""Repeats each optimizer's best trial on fresh seeds, since the best of many is partly luck."""
+"""Repeats each candidate's best trial on fresh seeds, since the best of many is partly luck."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
+from federated_opt.sweep.execution.trials import TrialQueue, TrialSpec
 from federated_opt.sweep.results.outcomes import Outcome
-from federated_opt.sweep.storage import repeats
+from federated_opt.sweep.storage import journal
 
 
-class Confirmation:
-    """The `TrialQueue` of the repeats that a folder still lacks."""
+class Confirmation(TrialQueue):
+    """The repeats that a folder still lacks."""
 
-    def __init__(
-        self, folder: Path, winners: Iterable[Outcome], searched_seeds: int, seeds: int
-    ) -> None:
-        self._folder, self._searched_seeds, self.seeds = folder, searched_seeds, seeds
-        self.repeats, winners = repeats.read(folder, seeds), list(winners)
-        done = {name for name, repeat in self.repeats.items() if repeat.status != "failed"}
+    def __init__(self, folder: Path, winners: Collection[Outcome], seeds: int) -> None:
+        self._folder, self._seeds, self._total = folder, seeds, len(winners)
+        self._repeats = journal.read_repeats(folder, seeds)
+        done = {name for name, repeat in self._repeats.items() if repeat.status != "failed"}
         self._waiting = [winner for winner in winners if winner.name not in done]
-        self._total, self._remaining = len(winners), len(self._waiting)
-        self.on_finish: Callable[..., object] = lambda _: None
+        self._remaining = len(self._waiting)
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -28,18 +26,15 @@ class Confirmation:
     def most_at_once(self) -> int:
         return self._remaining
 
-    def ask(self) -> Outcome | None:
+    def ask(self) -> TrialSpec | None:
         if not self._waiting:
             return None
         winner = self._waiting.pop(0)
-        seed = (winner.experiment["seed"] + self._searched_seeds) % 2**31
-        return Outcome(winner.name, winner.point, {**winner.experiment, "seed": seed})
-
-    def should_prune(self, name: str, observation: object) -> str | None:
-        return None
+        experiment = {**winner.experiment, "seed": (winner.seeds[-1].seed + 1) % 2**31}
+        return TrialSpec(winner.name, winner.point, experiment, self._seeds)
 
     def finish(self, outcome: Outcome) -> None:
-        self.repeats[outcome.name] = outcome
-        repeats.write(self._folder, self.seeds, self.repeats.values())
+        self._repeats[outcome.name] = outcome
+        journal.write_repeats(self._folder, self._seeds, self._repeats.values())
         self._remaining -= 1
         self.on_finish(outcome)

@@ -2,68 +2,51 @@
 
 import concurrent.futures
 import threading
-import typing
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from federated_opt.simulation.resources import Resources
-from federated_opt.sweep.execution.trial_runner import (
-    Observation,
-    Training,
-    TrialQueue,
-    TrialRunner,
-)
+from federated_opt.sweep.execution.trials import TrialQueue, TrialRunner, TrialSpec
 from federated_opt.sweep.results.outcomes import Outcome
 
 
-def run(
-    queue: TrialQueue,
-    resources: Resources,
-    training: Callable[[Resources], Training],
-    side_by_side: bool,
-) -> None:
-    """Runs the queue's trials in turn or, if `side_by_side`, one on each core.
+def run(queue: TrialQueue, runners: Sequence[TrialRunner]) -> None:
+    """Runs the queue's trials. Several runners get a thread each.
 
     That keeps the cores busier than sharing out a cohort does: a round waits for its largest
     client, and for the server.
     """
-    # A lane with nothing to do waits for the running trials, whose ends may bring more.
+    # A runner with nothing to do waits for the running trials, whose ends may bring more.
     changed, busy = threading.Condition(), set[TrialRunner]()
 
-    def next_trial(runner: TrialRunner) -> Outcome | None:
+    def next_trial(runner: TrialRunner) -> TrialSpec | None:
         with changed:
             while not runner.interrupted:
-                if (trial := queue.ask()) is not None:
+                if (spec := queue.ask()) is not None:
                     busy.add(runner)
-                    return trial
+                    return spec
                 if not busy:
                     break
                 changed.wait()
         return None
 
     def work(runner: TrialRunner) -> None:
-        while (trial := next_trial(runner)) is not None:
-            answer = runner.start(trial)
-            while isinstance(answer, Observation):
+        while (spec := next_trial(runner)) is not None:
+            answer = runner.start(spec)
+            while not isinstance(answer, Outcome):
                 with changed:
-                    reason = queue.should_prune(trial.name, answer)
+                    reason = queue.reason_to_prune(spec.name, answer)
                 answer = runner.advance(reason)
             with changed:
-                queue.finish(typing.cast(Outcome, answer))
+                queue.finish(answer)
                 busy.remove(runner)
                 changed.notify_all()
 
-    lanes = min(resources.cores, queue.most_at_once) if side_by_side else 1
-    if lanes <= 1:
-        return work(TrialRunner(training(resources), queue.seeds))
-    runners = [
-        TrialRunner(training(resources.for_thread(resources.cores // lanes)), queue.seeds)
-        for _ in range(lanes)
-    ]
+    if (count := len(runners)) == 1:
+        return work(runners[0])
     policy = tf.keras.mixed_precision.global_policy()
-    with concurrent.futures.ThreadPoolExecutor(lanes, "federated_opt", _adopt, (policy,)) as pool:
+    with concurrent.futures.ThreadPoolExecutor(count, "federated_opt", _adopt, (policy,)) as pool:
         try:
             for lane in concurrent.futures.as_completed([pool.submit(work, r) for r in runners]):
                 lane.result()

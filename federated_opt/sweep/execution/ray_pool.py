@@ -1,67 +1,46 @@
 """Runs trials on an existing Ray cluster."""
 
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 from federated_opt.simulation import process
 from federated_opt.simulation.remote import cluster, pool
-from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.execution.trials import SeedRun, TrialQueue, TrialRunner
+from federated_opt.sweep.results.outcomes import Curve, Outcome
 
-if TYPE_CHECKING:
-    from federated_opt.simulation.resources import Resources
-    from federated_opt.sweep.execution.trial_runner import Training, TrialQueue
-
-
-class Job(NamedTuple):
-    """What every worker is sent.
-
-    Attributes:
-        training: Returns what trains a trial, given the worker's resources.
-    """
-
-    shipment: cluster.Shipment
-    seeds: int
-    training: Callable[["Resources"], "Training"]
+# What the driver's program defined, and what starts a seed from resources and an experiment.
+Cargo = tuple[cluster.Shipment, Callable[..., SeedRun]]
 
 
-class TrialWorker(pool.Worker):
+class TrialWorker(pool.Worker, TrialRunner):
     """The Ray actor."""
 
-    def load(self, job: "Job") -> None:
-        """Receives the data and what the driver's program defined."""
-        from federated_opt.sweep.execution.trial_runner import TrialRunner
-
+    def load(self, cargo: Cargo) -> None:
+        """Receives the data and the code, after which it can run trials."""
+        shipment, training = cargo
         self._for_life.enter_context(process.own_tff_worker())
-        self._runner = TrialRunner(job.training(job.shipment.unpack()), job.seeds)
-
-    def start(self, trial: Outcome) -> Any:
-        """See `TrialRunner.start`."""
-        return self._runner.start(trial)
-
-    def advance(self, reason_to_stop: str | None) -> Any:
-        """See `TrialRunner.advance`."""
-        return self._runner.advance(reason_to_stop)
+        TrialRunner.__init__(self, functools.partial(training, shipment.unpack()))
 
 
-def run(address: str, queue: "TrialQueue", job: Job, cores: int) -> None:
+def run(address: str, queue: TrialQueue, cargo: Cargo, cores: int) -> None:
     """Runs the queue's trials, one per `cores` cores of the cluster at a time."""
 
     def next_errand() -> pool.Errand | None:
-        if (trial := queue.ask()) is None:
+        if (spec := queue.ask()) is None:
             return None
 
-        def reply(answer: Any) -> pool.Call | None:
+        def reply(answer: Curve | Outcome) -> pool.Call | None:
             if isinstance(answer, Outcome):
                 queue.finish(answer)
                 return None
-            return "advance", queue.should_prune(trial.name, answer)
+            return "advance", queue.reason_to_prune(spec.name, answer)
 
         def give_up(error: Exception) -> None:
-            trial.status, trial.reason = "failed", f"its worker died {pool.ATTEMPTS} times"
-            queue.finish(trial)
+            reason = f"its worker died {pool.ATTEMPTS} times"
+            queue.finish(Outcome(spec.experiment, (), spec.name, spec.point, "failed", reason))
 
-        return pool.Errand(("start", trial), reply, give_up)
+        return pool.Errand(("start", spec), reply, give_up)
 
     with pool.connected(address, TrialWorker, cores) as workers:
-        workers.start(min(workers.capacity, queue.most_at_once), ("load", workers.ray.put(job)))
+        workers.start(min(workers.capacity, queue.most_at_once), ("load", workers.ray.put(cargo)))
         workers.work(next_errand)

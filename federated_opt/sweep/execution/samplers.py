@@ -1,4 +1,4 @@
-"""Optuna's samplers and its median pruner, each time on one candidate's trials alone."""
+"""Chooses a trial's point, each time on one candidate's trials alone."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,17 +7,46 @@ import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from federated_opt.core import seeds
 from federated_opt.experiment.metric_names import Metric
+from federated_opt.sweep.execution.schedulers import Turn
 from federated_opt.sweep.planning import dimensions
-from federated_opt.sweep.planning.candidates import Candidate, Point
+from federated_opt.sweep.planning.candidates import Candidate
+from federated_opt.sweep.planning.dimensions import Choice, Dimension, Point, as_param
+from federated_opt.sweep.planning.plan import Plan
 from federated_opt.sweep.results import outcomes
 from federated_opt.sweep.results.outcomes import Outcome
 
 # Optuna ignores a failed trial but steers away from a pruned one, as it should from divergence.
 _STATES = {"completed": TrialState.COMPLETE, "failed": TrialState.FAIL}
-_TRIALS_BEFORE_PRUNING = 3
+_RANDOM_TRIALS, _RANDOM_TRIALS_PER_CANDIDATE = 8, 4  # Before TPE starts to model.
 _MOST_EVIDENCE = 120  # Trials. More would make each choice slower as the sweep grows.
 _MOST_CHOICES = 100  # In each trial's record, for the same reason.
+
+
+def choose(plan: Plan, turn: Turn, metric: Metric) -> Point | None:
+    """Returns a turn's point, or `None` if all have been tried."""
+    evidence, candidate = recent_and_best(turn.evidence, metric), turn.candidate
+    if plan.settings.sampler == "gp":
+        from federated_opt.sweep.execution import surrogate  # Its libraries are slow to import.
+
+        return surrogate.Surrogate(plan, turn, metric).choose(evidence)
+    # Seeded by the trial's number, so that a resumed sweep draws what an undisturbed one would.
+    seed = int(seeds.generator(plan.seed, seeds.Stream.SEARCH, turn.number).integers(2**31))
+    sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(seed)
+    if plan.settings.sampler == "tpe":
+        first = max(_RANDOM_TRIALS // len(plan.candidates), _RANDOM_TRIALS_PER_CANDIDATE)
+        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=first, multivariate=False)
+    direction: Any = "maximize" if metric.higher_is_better else "minimize"
+    study = optuna.create_study(direction=direction, sampler=sampler)
+    study.add_trials(as_frozen(candidate, outcome) for outcome in evidence)
+    drawn = study.ask({key: _distribution(d) for key, d in candidate.space.items()}).params
+    return {
+        key: next(v for v in d.values if as_param(v) == drawn[key])
+        if isinstance(d, Choice)
+        else drawn[key]
+        for key, d in candidate.space.items()
+    }
 
 
 def recent_and_best(evidence: Sequence[Outcome], metric: Metric) -> list[Outcome]:
@@ -30,56 +59,24 @@ def recent_and_best(evidence: Sequence[Outcome], metric: Metric) -> list[Outcome
 
 def as_frozen(candidate: Candidate, outcome: Outcome) -> FrozenTrial:
     """Returns Optuna's view of a finished trial, whose scores have been averaged."""
-    params, distributions = {}, {}
-    for key, dimension in candidate.space.items():
-        if key in outcome.point:
-            name, value = _param(candidate, key), outcome.point[key]
-            params[name] = dimensions.as_param(value)
-            distributions[name] = _distribution(dimension, params[name])
-    curve = outcome.curves[0] if outcome.curves and outcome.status != "diverged" else []
+    params = {key: as_param(outcome.point[key]) for key in candidate.space}
+    curve = outcome.seeds[0].curve if outcome.seeds and outcome.status != "diverged" else []
     return optuna.trial.create_trial(
         state=_STATES.get(outcome.status, TrialState.PRUNED),
         value=outcome.score,
         params=params,
-        distributions=distributions,
+        distributions={key: _distribution(d, params[key]) for key, d in candidate.space.items()},
         intermediate_values={int(number): value for number, value in curve},
     )
 
 
-def new_trial(
-    sampler: optuna.samplers.BaseSampler, evidence: Sequence[FrozenTrial], metric: Metric
-) -> optuna.Trial:
-    """Returns a trial in a study of its own, which holds nothing but this evidence."""
-    study = optuna.create_study(
-        direction="maximize" if metric.higher_is_better else "minimize",
-        sampler=sampler,
-        pruner=optuna.pruners.MedianPruner(n_startup_trials=_TRIALS_BEFORE_PRUNING),
-    )
-    study.add_trials(evidence)
-    return study.ask()
-
-
-def draw(trial: optuna.Trial, candidate: Candidate) -> Point:
-    """Has the trial's sampler choose a value for each key."""
-    return {key: d.suggest(trial, _param(candidate, key)) for key, d in candidate.space.items()}
-
-
-def _param(candidate: Candidate, key: str) -> str:
-    """Each candidate has its own parameters, and so has a grid after each widening."""
-    widened = f"#{candidate.widenings}" if candidate.widenings else ""
-    return "/".join([*candidate.names, key]) + widened
-
-
-def _distribution(dimension: dimensions.Dimension, value: Any) -> Any:
+def _distribution(dimension: Dimension, *tried: Any) -> Any:
+    """Returns what a value is drawn from or, given the value that was tried, is recorded under."""
     if dimensions.is_free_range(dimension):
         # A widened search, or a default, may lie outside the range.
-        low, high = min(dimension.low, value), max(dimension.high, value)
+        low, high = min([dimension.low, *tried]), max([dimension.high, *tried])
         kind: Any = IntDistribution if dimension.integer else FloatDistribution
         return kind(low, high, log=dimension.log and low > 0)
-    count = (
-        dimension.points if isinstance(dimension, dimensions.Interval) else len(dimension.values)
-    )
-    is_few = (count or 0) <= _MOST_CHOICES
-    return CategoricalDistribution(
-        list(map(dimensions.as_param, dimension.grid() if is_few else [value]))
-    )
+    count = len(dimension.values) if isinstance(dimension, Choice) else dimension.points or 0
+    values = tried if tried and count > _MOST_CHOICES else dimension.grid()
+    return CategoricalDistribution(list(map(as_param, values)))

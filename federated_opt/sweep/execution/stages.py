@@ -2,25 +2,23 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from federated_opt.core import progress_bars
-from federated_opt.engines import choose
-from federated_opt.rounds import steering
 from federated_opt.simulation.remote import cluster
 from federated_opt.simulation.resources import Resources
-from federated_opt.simulation.trainer import Trainer
-from federated_opt.sweep.execution import batched_pool, confirmation, local_pool, ray_pool
+from federated_opt.sweep.execution import batched_pool, local_pool, ray_pool
+from federated_opt.sweep.execution.confirmation import Confirmation
 from federated_opt.sweep.execution.search import Search
-from federated_opt.sweep.execution.simulated import Simulation
-from federated_opt.sweep.execution.trial_runner import Training, TrialQueue
+from federated_opt.sweep.execution.trials import TrialQueue, TrialRunner
 from federated_opt.sweep.planning.plan import Plan
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
-from federated_opt.sweep.storage import repeats, sweep_folder
+from federated_opt.sweep.storage import journal, sweep_folder
 
 # The tables take longer to write as they grow, so trials run this many times as long in between.
 _TRAINING_PER_PUBLICATION = 20
@@ -28,20 +26,21 @@ _TRAINING_PER_PUBLICATION = 20
 
 @dataclasses.dataclass
 class Stages:
-    """The work of one call of `run`."""
+    """The work of one call of `run`.
+
+    Attributes:
+        training: Returns a `SeedRun`, given resources and an experiment.
+    """
 
     plan: Plan
     folder: Path
     search: Search
     resources: Resources
-    training: Callable[[Resources], Training]
+    training: Callable[..., Any]
     ray: str | None
     progress: bool
     on_trial: Callable[[dict[str, Any]], object] | None
-
-    def __post_init__(self) -> None:
-        self._repeats = repeats.read(self.folder, self.plan.settings.confirm_seeds)
-        self._next_publication = 0.0
+    _next_publication: float = 0.0
 
     def run(self) -> Ranking:
         """Runs all that the folder still lacks."""
@@ -49,9 +48,7 @@ class Stages:
             self._work_through(self.search, "round" if self.plan.settings.budget else "trial")
             if seeds := self.plan.settings.confirm_seeds:
                 winners = self._publish().winners.values()
-                queue = confirmation.Confirmation(self.folder, winners, self.search.seeds, seeds)
-                self._repeats = queue.repeats
-                self._work_through(queue, "winner")
+                self._work_through(Confirmation(self.folder, winners, seeds), "winner")
         except BaseException:
             with contextlib.suppress(OSError):  # The journal still stands.
                 self._publish()
@@ -59,10 +56,9 @@ class Stages:
         return self._publish()
 
     def _publish(self) -> Ranking:
-        start, search = time.perf_counter(), self.search
-        ranking = Ranking.of_sweep(
-            self.plan.settings, search.metric, search.finished, self._repeats
-        )
+        start, sweep = time.perf_counter(), self.plan.settings
+        repeats = journal.read_repeats(self.folder, sweep.confirm_seeds)
+        ranking = Ranking.of_sweep(sweep, self.search.metric, self.search.finished, repeats)
         sweep_folder.write_results(self.folder, ranking, self.plan.keys)
         now = time.perf_counter()
         self._next_publication = now + _TRAINING_PER_PUBLICATION * (now - start)
@@ -83,25 +79,29 @@ class Stages:
                     self.on_trial(sweep_folder.trial_rows([outcome], self.plan.keys)[0])
 
             queue.on_finish = show
-            training = self.training(self.resources)
-            if self.ray is None and isinstance(training, Simulation) and self._is_batched():
-                batched_pool.run(queue, training)
-            elif self.ray is None:
-                local_pool.run(queue, self.resources, self.training, self.plan.can_run_side_by_side)
-            elif queue.most_at_once:
-                cores = int(self.plan.base.get("threads", 1))
-                shipment = cluster.Shipment.of(self.resources, self.plan.probes())
-                job = ray_pool.Job(shipment, queue.seeds, self.training)
-                ray_pool.run(self.ray, queue, job, cores)
+            if queue.most_at_once:
+                self._train(queue)
             bar.set_postfix_str("", refresh=False)  # Later trials may have overtaken that best.
+
+    def _train(self, queue: TrialQueue) -> None:
+        """Trains on Ray, in blocks, with a trial on each core, or one trial after another."""
+        plan, resources = self.plan, self.resources
+        if self.ray is not None:
+            cargo = cluster.Shipment.of(resources, plan.probes()), self.training
+            ray_pool.run(self.ray, queue, cargo, cores=int(plan.base.get("threads", 1)))
+        elif queue is self.search and self._is_batched():
+            batched_pool.run(queue, functools.partial(self.training, resources))
+        else:
+            count = min(resources.cores, queue.most_at_once) if plan.can_run_side_by_side else 1
+            threads = (resources.for_thread(resources.cores // count) for _ in range(count))
+            each = threads if count > 1 else [resources]
+            local_pool.run(queue, [TrialRunner(functools.partial(self.training, r)) for r in each])
 
     def _is_batched(self) -> bool:
         """Returns whether the trials are many, and the first of them is trained in blocks."""
-        if not self.plan.has_many_independent_trials or not self.search.most_at_once:
+        if not self.plan.has_many_independent_trials:
             return False
         try:
-            trainer = Trainer(self.plan.probes()[0], self.resources)
-            zeros = steering.always_zero(trainer.spec.method, trainer.first)
-            return trainer.engine(choose.for_many_runs, zeros).is_batched
+            return self.training(self.resources, self.plan.probes()[0]).engine.is_batched
         except Exception:  # Its trial will fail with that error, and the others go on.
             return False

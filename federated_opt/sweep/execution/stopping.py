@@ -1,4 +1,4 @@
-"""Stops a trial only once it can no longer win, so that a slow start counts for nothing."""
+"""The two rules that prune a trial: the median's, and the more patient one of a budget."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,28 +6,64 @@ from typing import Any
 
 import numpy as np
 
-from federated_opt.experiment import experiment_file
+from federated_opt.experiment import experiment_file, settings
 from federated_opt.experiment.metric_names import Metric
-from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.planning.dimensions import Sweep
+from federated_opt.sweep.results.outcomes import Curve, Outcome
 
-Curve = Sequence[Sequence[float]]  # `[round, metric]` for each evaluation.
+_TRIALS_FOR_A_MEDIAN = 3
 _FEWEST_EVALUATIONS = 3
 
 
-def is_hopeless(
+def applies(sweep: Sweep) -> bool:
+    """Returns whether any rule may prune this sweep's trials."""
+    return sweep.prune or _has_patient_rule(sweep)
+
+
+def reason(
+    sweep: Sweep,
+    curve: Curve,
+    experiment: Mapping[str, Any],
+    evidence: Sequence[Outcome],
+    metric: Metric,
+) -> str | None:
+    """Returns why a trial should stop, given its first seed's curve and its candidate's trials."""
+    completed, now = [trial for trial in evidence if trial.status == "completed"], curve[-1][0]
+    if sweep.prune and _is_below_the_median(curve, completed, metric):
+        return f"below the median trial in round {now}"
+    if _has_patient_rule(sweep) and _is_hopeless(curve, experiment, completed, metric):
+        return f"too far behind in round {now} to catch up with the best trial"
+    return None
+
+
+def _has_patient_rule(sweep: Sweep) -> bool:
+    return sweep.budget is not None and sweep.sampler == "gp"
+
+
+def _is_below_the_median(curve: Curve, completed: Sequence[Outcome], metric: Metric) -> bool:
+    """A trial that `patience` ended before this round counts with its last figure."""
+    (rounds, values), others = _falling(curve, metric), []
+    for trial in completed:
+        own_rounds, own = _falling(trial.seeds[0].curve, metric)
+        if rounds[-1] in own_rounds or own_rounds[-1] < rounds[-1] <= trial.experiment["rounds"]:
+            others.append(np.interp(rounds[-1], own_rounds, own))
+    is_informed = len(completed) >= _TRIALS_FOR_A_MEDIAN and bool(others)
+    return is_informed and values.min() > np.median(others)
+
+
+def _is_hopeless(
     curve: Curve, experiment: Mapping[str, Any], evidence: Sequence[Outcome], metric: Metric
 ) -> bool:
-    """Returns whether a trial would miss its candidate's best final figure on any fair hope.
+    """Returns whether a trial cannot be expected to reach its candidate's best final figure.
 
-    One hope is its own pace. The other is the most that a completed trial gained after this round,
-    which allows for whatever such runs owe to their later rounds. Small cohorts make a curve jump,
-    so a trial may also gain as much as its own worst setback.
+    It may go on gaining at its own pace, or gain as much as any completed trial did after this
+    round. Small cohorts make a curve jump, so it may also make up for its own worst setback.
     """
-    completed = [_falling(o.curves[0], metric) for o in evidence if o.status == "completed"]
+    completed = [_falling(trial.seeds[0].curve, metric) for trial in evidence]
     if len(curve) < _FEWEST_EVALUATIONS or not completed:
         return False
     rounds, values = _falling(curve, metric)
-    now, end = rounds[-1], completed[0][0][-1]
+    now, end = rounds[-1], experiment.get("rounds", settings.Experiment.rounds)
     if now < end / 4:
         return False
     keeps_best = experiment.get("keep_weights") == "best"
@@ -43,10 +79,10 @@ def is_hopeless(
     return bool(reached - max(_own_gain(rounds, values, end), late_gain, 0) - setback > target)
 
 
-def likely_end(outcome: Outcome, end: float, metric: Metric) -> float:
+def likely_end(outcome: Outcome, metric: Metric) -> float:
     """Guesses what a stopped trial would have come to, as a figure that is better when lower."""
-    rounds, values = _falling(outcome.curves[0], metric)
-    return values[-2:].mean() - max(_own_gain(rounds, values, end), 0) / 2
+    rounds, values = _falling(outcome.seeds[0].curve, metric)
+    return values[-2:].mean() - max(_own_gain(rounds, values, outcome.experiment["rounds"]), 0) / 2
 
 
 def _falling(curve: Curve, metric: Metric) -> tuple[np.ndarray, np.ndarray]:
@@ -64,13 +100,8 @@ def _own_gain(rounds: np.ndarray, values: np.ndarray, end: float) -> float:
     if half == now:
         return 0.0
     gain = np.interp(half, rounds, values) - values[-1]
-    growth = 2.0
-    if (
-        now / 4 >= rounds[0]
-        and (before := np.interp(now / 4, rounds, values) - values[-1] - gain) > 0
-    ):
-        growth = float(np.clip(gain / before, 1.01, 2))
-    power = math.log2(growth)
+    before = np.interp(now / 4, rounds, values) - values[-1] - gain if now / 4 >= rounds[0] else 0
+    power = math.log2(np.clip(gain / before, 1.01, 2)) if before > 0 else 1.0
     return gain * (end**power - now**power) / (now**power - half**power)
 
 

@@ -4,27 +4,25 @@ import copy
 import dataclasses
 import itertools
 import math
-import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from federated_opt.algorithms import Algorithm
 from federated_opt.core import config
 from federated_opt.core.declarations import Declared, is_built_in, whole_number_keywords
 from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.core.rule import RULES
 from federated_opt.core.wrapper import WRAPPERS
-from federated_opt.experiment import experiment_file, lookup, names, settings
+from federated_opt.experiment import experiment_file, lookup, names, resolve, settings
 from federated_opt.experiment.given import Given
+from federated_opt.migrations import older_methods, older_rules
 from federated_opt.sweep.planning import dimensions
-from federated_opt.sweep.planning.dimensions import CANDIDATE, Dimension, Interval, as_param
-from federated_opt.sweep.planning.requests import Entries, Request
+from federated_opt.sweep.planning.dimensions import CANDIDATE, Dimension, Interval, Point, as_param
+from federated_opt.sweep.planning.drafts import Draft, Entries
 
 _GRID_POINTS = 5  # For a declared range.
 
 # The class that each of `settings.NAMING_TABLES` names.
-_Classes = dict[str, type[Declared]]
-Point = dict[str, Any]
+_Classes = dict[str, type[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +34,6 @@ class Candidate:
         fixed: The swept names of optimizers, algorithm and aggregator, or the name of a
             `[sweep.candidates]` table and the values that it sets.
         space: The other swept keys.
-        widenings: How often the sweep's grid had been widened when it had this space.
         is_declared: Whether the space holds declared ranges, as opposed to the user's.
         defaults: The values that the swept keys would have if they were not swept, where known.
     """
@@ -44,7 +41,6 @@ class Candidate:
     base: dict[str, Any]
     fixed: Point
     space: dict[str, Dimension]
-    widenings: int = 0
     is_declared: bool = False
     defaults: Point = dataclasses.field(default_factory=dict)
 
@@ -58,13 +54,18 @@ class Candidate:
         """Those names in a sentence."""
         return " + ".join(map(names.short, self.names)) or "the experiment"
 
+    @property
+    def grid_size(self) -> int:
+        """The number of points that `grid` yields."""
+        return math.prod(len(dimension.grid()) for dimension in self.space.values())
+
     def has(self, point: Point) -> bool:
         """Returns whether a trial's point is this candidate's."""
         return all(point.get(key) == value for key, value in self.fixed.items())
 
     def tables(self, point: Point) -> dict[str, Any]:
         """Returns the experiment at a point."""
-        return _with_values(self.base, point)
+        return older_methods.in_file(_with_values(self.base, point))
 
     def grid(self) -> Iterator[Point]:
         """Yields every combination."""
@@ -73,14 +74,10 @@ class Candidate:
 
     def covers(self, other: "Candidate") -> bool:
         """Returns whether this grid has every trial of the other."""
-        return self.space.keys() == other.space.keys() and all(
+        return (self.fixed, self.space.keys()) == (other.fixed, other.space.keys()) and all(
             set(map(as_param, dimension.grid())) <= set(map(as_param, self.space[name].grid()))
             for name, dimension in other.space.items()
         )
-
-    def to_plain(self) -> dict[str, Any]:
-        """Returns what a sweep folder records."""
-        return {"fixed": self.fixed, "space": {k: d.to_plain() for k, d in self.space.items()}}
 
     def probes(self) -> Iterator[dict[str, Any]]:
         """Yields experiments that together use every listed value and the ends of every range."""
@@ -92,99 +89,94 @@ class Candidate:
 
 
 def make_candidates(
-    base: dict[str, Any], requests: list[Request], shared: Entries, is_grid: bool, given: Given
+    base: dict[str, Any], drafts: list[Draft], shared: Entries, is_grid: bool, given: Given
 ) -> list[Candidate]:
-    """Returns a candidate per request. A shared keyword applies to the classes that have it."""
-    classes = [_classes(base, request, given) for request in requests]
+    """Returns a candidate per draft. A shared keyword applies to the classes that have it."""
+    classes = [_classes(base, draft, given) for draft in drafts]
     for table in settings.NAMING_TABLES:
         valid = [key for by_table in classes for key in lookup.keywords(table, by_table[table])]
         written = [*base.get(table, {}), *_keywords_in(shared, table)]
         check_names(f"{table} keyword", written, dict.fromkeys(valid))
     for key in shared:
-        if all(key in request.values or key in request.space for request in requests):
+        if all(key in draft.values or key in draft.space for draft in drafts):
             log.warning("`%s` in `sweep.space` is not used: every candidate sets its own.", key)
     compared = [
         table
         for table, key in zip(settings.NAMING_TABLES, settings.METHOD_KEYS, strict=True)
-        if any(key in request.values for request in requests)
+        if any(key in draft.values for draft in drafts)
     ]
     candidates: dict[str, Candidate] = {}
-    for request, by_table in zip(requests, classes, strict=True):
-        if request.name is None and "algorithm" in compared and _algorithm(by_table).baseline:
-            # It has neither a server nor an aggregator, so it runs once beside all their choices.
-            request = request._replace(values=_without_federation(request.values))
-            by_table = _classes(base, request, given)
-        candidate = _candidate(base, request, by_table, shared, compared, is_grid)
+    for draft, by_table in zip(drafts, classes, strict=True):
+        if draft.name is None:
+            # A baseline has no server and no aggregator, so it runs once for all their choices.
+            draft = draft._replace(values=_usable(draft.values, by_table, compared))
+            by_table = _classes(base, draft, given)
+        candidate = _candidate(base, draft, by_table, shared, compared, is_grid)
         candidates.setdefault(repr(candidate.fixed), candidate)
     return list(candidates.values())
 
 
-def _algorithm(classes: _Classes) -> type[Algorithm]:
-    return typing.cast(type[Algorithm], classes["algorithm"])
+def _usable(entries: Entries, classes: _Classes, compared: list[str]) -> Entries:
+    """Where algorithms are compared, leaves out the keys that would only repeat one's trials."""
+    unused = resolve.unused_keys(classes["algorithm"]) if "algorithm" in compared else ()
+    return {key: entry for key, entry in entries.items() if key.split(".")[0] not in unused}
 
 
-def _without_federation(by_key: Mapping[str, Any]) -> dict[str, Any]:
-    unused = ("clients_per_round", *settings.FEDERATION_TABLES)
-    return {key: value for key, value in by_key.items() if key.split(".")[0] not in unused}
-
-
-def _classes(base: dict[str, Any], request: Request, given: Given) -> _Classes:
+def _classes(base: dict[str, Any], draft: Draft, given: Given) -> _Classes:
+    named = {table: _name(base, draft, table) for table in settings.NAMING_TABLES}
     return {
-        table: lookup.find(table, _name(base, request, table), given)
-        for table in settings.NAMING_TABLES
+        t: older_rules.find(t, name) or lookup.find(t, name, given) for t, name in named.items()
     }
 
 
-def _name(base: dict[str, Any], request: Request, table: str) -> Any:
+def _name(base: dict[str, Any], draft: Draft, table: str) -> Any:
     layout = settings.NAMING_TABLES[table]
     in_base = base.get(table, {}).get(layout.name_key, layout.default_name)
-    return request.values.get(layout.prefix + layout.name_key, in_base)
+    return draft.values.get(layout.prefix + layout.name_key, in_base)
 
 
 def _candidate(
     base: dict[str, Any],
-    request: Request,
+    draft: Draft,
     classes: _Classes,
     shared: Entries,
     compared: list[str],
     is_grid: bool,
 ) -> Candidate:
     base = dict(base)
-    entries = {key: entry for key, entry in shared.items() if key not in request.values}
+    entries = {key: entry for key, entry in shared.items() if key not in draft.values}
     for table, layout in settings.NAMING_TABLES.items():
         valid = lookup.keywords(table, classes[table])
-        own = _keywords_in({**request.values, **request.space}, table)
-        check_names(f"{table} keyword for the candidate {request.name}", own, valid)
+        own = _keywords_in({**draft.values, **draft.space}, table)
+        check_names(f"{table} keyword for the candidate {draft.name}", own, valid)
         if "weight_decay" not in valid:
             valid = [key for key in valid if key != "weight_decay_mask"]
         kept = {k: v for k, v in base.get(table, {}).items() if k in valid or table not in compared}
-        base[table] = {**kept, layout.name_key: _name(base, request, table)}
+        base[table] = {**kept, layout.name_key: _name(base, draft, table)}
         entries = {
             key: entry
             for key, entry in entries.items()
             if not key.startswith(layout.prefix) or key.split(".")[1] in valid
         }
-    algorithm = _algorithm(classes)
-    if algorithm.baseline is not None and "algorithm" in compared:
-        entries = _without_federation(entries)  # They would only repeat this candidate's trials.
-    base = _with_values(base, request.values)
+    base, entries = _with_values(base, draft.values), _usable(entries, classes, compared)
     space = {
         key: dimensions.parse(key, entry, _takes_whole_numbers(key, entry, classes))
-        for key, entry in {**entries, **request.space}.items()
+        for key, entry in {**entries, **draft.space}.items()
     }
     _warn_of_lost_schedules(base, space)
-    is_declared = not shared and not request.space
+    is_declared = not shared and not draft.space
     if is_declared:
-        unsearched = settings.FEDERATION_TABLES if algorithm.baseline else ()
+        algorithm = classes["algorithm"]
         for table, declared in classes.items():
-            if table in unsearched or (table == "server" and algorithm.fixes_server_step):
+            is_fixed = table == "server" and algorithm.fixes_server_step
+            if is_fixed or table in resolve.unused_keys(algorithm):
                 continue
-            has_own_rate = "learning_rate" in _keywords_in(request.values, table)
+            has_own_rate = "learning_rate" in _keywords_in(draft.values, table)
             is_compared = (table in compared or not compared) and not has_own_rate
             space.update(_declared_space(declared, table, base[table], is_compared, is_grid))
             _warn_if_unsearched(declared, table, base[table], compared)
-    name = {} if request.name is None else {CANDIDATE: request.name}
-    return Candidate(base, {**name, **request.values}, space, is_declared=is_declared)
+    name = {} if draft.name is None else {CANDIDATE: draft.name}
+    return Candidate(base, {**name, **draft.values}, space, is_declared=is_declared)
 
 
 def _warn_of_lost_schedules(base: dict[str, Any], space: Mapping[str, Dimension]) -> None:
@@ -193,10 +185,8 @@ def _warn_of_lost_schedules(base: dict[str, Any], space: Mapping[str, Dimension]
         lists_schedules = any(isinstance(value, Mapping) for value in dimension.extremes())
         if f"{key}.schedule" in written and not lists_schedules:
             log.warning(
-                "The schedule in `%s` is not used: the swept numbers take its place. To keep it, "
-                "sweep one of its parts, such as `%s.value`.",
-                key,
-                key,
+                f"The schedule in `{key}` is not used: the swept numbers take its place. To keep "
+                f"it, sweep one of its parts, such as `{key}.value`."
             )
 
 
@@ -212,10 +202,9 @@ def _warn_if_unsearched(
         has_range = is_built_in(declared) or any(hparam.search for hparam in hparams.values())
     if is_open and not has_range:
         log.warning(
-            "In [%s], %s has no range to search, so it runs untuned. Give its keywords ranges in "
-            "`sweep.space`, or declare them with `fo.hparam(..., search=(low, high))`.",
-            table,
-            declared.name,
+            f"In [{table}], {declared.name} has no range to search, so it runs untuned. Give its "
+            "keywords ranges in `sweep.space`, or declare them with "
+            "`fo.hparam(..., search=(low, high))`."
         )
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeGuard
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from federated_opt.core import validation
 from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.validation import between, option
 from federated_opt.experiment.settings import Table
+
+Point: TypeAlias = dict[str, Any]  # A value for each swept key.
 
 CANDIDATE = "candidate"  # The entry of a point that names its candidate.
 MAX_TRIALS = 10_000
@@ -69,10 +71,20 @@ class Choice:
         """Returns the values to check before training."""
         return self.values
 
-    def suggest(self, trial: Any, name: str) -> Any:
-        """Has an Optuna trial choose a value."""
-        stored = [as_param(value) for value in self.values]
-        return self.values[stored.index(trial.suggest_categorical(name, stored))]
+    def holds(self, value: Any) -> bool:
+        """Returns whether a value is among these."""
+        return value in self.values
+
+    def position_of(self, value: Any) -> float:
+        """Returns where a value lies, from 0 to 1."""
+        return (self._in_order().index(value) + 0.5) / len(self.values)
+
+    def value_at(self, position: float) -> Any:
+        """Undoes `position_of`."""
+        return self._in_order()[int(position * len(self.values))]
+
+    def _in_order(self) -> list[Any]:
+        return sorted(self.values) if self.is_numeric else self.values
 
     def edge(self, value: Any) -> str | None:
         """Returns "lower" or "upper" if a wider range might hold a better value than this."""
@@ -108,31 +120,32 @@ class Interval:
     def extremes(self) -> list[Any]:
         return [self.low, self.high]
 
-    def suggest(self, trial: Any, name: str) -> Any:
-        suggest = trial.suggest_int if self.integer else trial.suggest_float
-        return suggest(name, self.low, self.high, log=self.log)
+    def holds(self, value: Any) -> bool:
+        return isinstance(value, int | float) and self.low <= value <= self.high
 
-    def place_of(self, value: float) -> float:
+    def position_of(self, value: float) -> float:
         """Returns 0 for `low` and 1 for `high`, and goes on beyond them."""
         if self.log and value <= 0:
             return -math.inf
         low, point, high = (math.log(v) if self.log else v for v in (self.low, value, self.high))
         return (point - low) / (high - low)
 
-    def value_at(self, place: float) -> float:
-        """Undoes `place_of`, to a whole number or to three digits."""
+    def value_at(self, position: float) -> float:
+        """Undoes `position_of`, to a whole number or to three digits."""
         low, high = self.low, self.high
-        value = low * (high / low) ** place if self.log else low + (high - low) * place
+        value = low * (high / low) ** position if self.log else low + (high - low) * position
         if self.integer:
             return round(value)
         short = float(f"{value:.3g}")
-        is_close = abs(self.place_of(short) - place) < 0.002
+        is_close = abs(self.position_of(short) - position) < 0.002
         value = short if is_close else float(value)
-        return min(max(value, low), high) if 0 <= place <= 1 else value
+        return min(max(value, low), high) if 0 <= position <= 1 else value
 
     def edge(self, value: Any) -> str | None:
-        place = self.place_of(value)
-        return "upper" if place > 1 - _EDGE else "lower" if place < _EDGE and self.low else None
+        position = self.position_of(value)
+        return (
+            "upper" if position > 1 - _EDGE else "lower" if position < _EDGE and self.low else None
+        )
 
     def to_plain(self) -> Any:
         return dataclasses.asdict(self)
@@ -176,6 +189,11 @@ def parse(name: str, entry: Any, integer: bool = False) -> Dimension:
         raise InputError(f"In the range of `{name}`: {error}") from error
 
 
+def parse_all(space: Mapping[str, Any]) -> dict[str, Dimension]:
+    """Like `parse`, for entries by their dotted keys."""
+    return {name: parse(name, entry) for name, entry in space.items()}
+
+
 def _interval(entry: Mapping[str, Any], integer: bool) -> Interval:
     integer = validation.check("integer", entry.get("integer", integer), bool)
     low, high = (
@@ -196,6 +214,11 @@ def _interval(entry: Mapping[str, Any], integer: bool) -> Interval:
 def as_param(value: Any) -> Any:
     """Returns a value as Optuna can store it: tables and lists become JSON."""
     return value if isinstance(value, str | int | float) else json.dumps(value, sort_keys=True)
+
+
+def identity(point: Point) -> frozenset:
+    """Returns a key that is equal for equal points."""
+    return frozenset((key, as_param(value)) for key, value in point.items())
 
 
 def show(value: Any) -> str:

@@ -3,10 +3,30 @@
 from collections.abc import Mapping
 from typing import Any
 
-from federated_opt.core.errors import InputError
-from federated_opt.experiment import experiment_file, settings
+from federated_opt.core.errors import InputError, log
+from federated_opt.experiment import experiment_file, names, settings, user_code
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.planning.dimensions import Sweep
+
+
+def record(tables: dict[str, Any], pipeline: Any) -> None:
+    """Checks `sweep.pipeline`, and notes there a pipeline that is given in Python."""
+    named = dict(experiment_file.flatten(tables)).get("sweep.pipeline")
+    if pipeline is not None:
+        if not callable(pipeline):
+            raise InputError("`pipeline=` takes the function itself, which each trial then calls.")
+        if named not in (None, names.FROM_PYTHON):
+            log.warning("`sweep.pipeline` is not used: `pipeline=` takes its place.")
+        experiment_file.set_key(tables, "sweep.pipeline", names.FROM_PYTHON)
+    elif named == names.FROM_PYTHON:
+        raise InputError("This sweep's pipeline came from Python; pass `pipeline=` again.")
+    elif named is not None and not user_code.is_reference(named):
+        raise InputError(f'`sweep.pipeline` is written "module:function", found {named!r}.')
+
+
+def column_of(name: str) -> str:
+    """Returns the name under which a sweep shows a pipeline's validation figure."""
+    return "validation_" + name.removeprefix("validation_")
 
 
 def check_keys(tables: Mapping[str, Any], sweep: Sweep) -> None:

@@ -2,10 +2,9 @@
 
 import copy
 import dataclasses
-import itertools
+import functools
 import json
 import math
-import typing
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,17 +13,21 @@ from federated_opt.experiment import experiment_file, metric_names, resolve, use
 from federated_opt.experiment.given import Given
 from federated_opt.experiment.settings import VALIDATION_FRACTION_IN_SWEEPS, Experiment
 from federated_opt.simulation import trainer
-from federated_opt.sweep.planning import dimensions, pipelines, requests
-from federated_opt.sweep.planning.candidates import Candidate, Point, make_candidates
+from federated_opt.sweep.planning import dimensions, drafts, pipelines
+from federated_opt.sweep.planning.candidates import Candidate, make_candidates
 from federated_opt.sweep.planning.dimensions import Interval, Sweep
 
 _TRIALS = 20
 _FEW_TRIALS = 10
 _LOOKS_UNDER_A_BUDGET = 10  # Evaluations in a trial, at each of which it may be stopped.
 _FEWEST_IN_A_BATCH = 16  # Fewer trials would not repay the longer tracing.
+_GIVEN_FOR = {
+    "data.source": "data",
+    "data.validation_path": "validation_data",
+    "model.name": "model",
+}
 
-# What `Candidate.to_plain` gave for each candidate: at first, and after each widening.
-RecordedSpaces = Sequence[Sequence[Mapping[str, Any]]]
+_Spaces = Sequence[Mapping[str, Any]]  # What `Plan.spaces` gave.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,47 +38,51 @@ class Plan:
         base: The experiment without its `[sweep]` table.
         settings: That table, with its sampler and its number of trials filled in.
         candidates: The methods that are compared.
-        earlier_candidates: Those before each widening of a grid, whose trials keep their numbers.
+        given: What takes the place of the experiment's names.
     """
 
     base: dict[str, Any]
     settings: Sweep
     candidates: list[Candidate]
-    earlier_candidates: Sequence[list[Candidate]] = ()
+    given: Given
 
     @property
     def keys(self) -> list[str]:
         """The swept keys, in the order of the table's columns."""
-        return list(
-            dict.fromkeys(
-                name
-                for candidate in self.candidates
-                for name in (*candidate.fixed, *candidate.space)
-            )
-        )
+        return list(dict.fromkeys(key for c in self.candidates for key in (*c.fixed, *c.space)))
 
     @property
-    def can_run_side_by_side(self) -> bool:
-        """Whether that changes no result, and no trial has TFF's worker or its `threads` set."""
-        if self.settings.pipeline is not None:
-            return False
-        settings = self.settings
-        is_adaptive = not self.takes_turns and (settings.sampler == "tpe" or settings.prune)
-        is_plain = self.base.get("engine", "local") == "local" and "threads" not in self.base
-        return is_plain and not is_adaptive and not {"engine", "threads"} & set(self.keys)
+    def seed(self) -> int:
+        """What the samplers' choices follow from."""
+        return int(self.base.get("seed", 0))
 
-    @property
-    def has_many_independent_trials(self) -> bool:
-        """Whether trials can be trained as one batch, and each candidate has enough to fill it."""
-        settings = self.settings
-        if settings.pipeline or settings.prune or settings.sampler == "tpe" or self.takes_turns:
-            return False
-        return len(self.schedule()) >= _FEWEST_IN_A_BATCH * len(self.candidates)
+    @functools.cached_property
+    def size(self) -> int:
+        """The number of trials, for a sweep without a budget."""
+        return self.settings.trials or sum(candidate.grid_size for candidate in self.candidates)
 
     @property
     def takes_turns(self) -> bool:
         """Whether a trial waits for the evidence that it is chosen on, whatever runs beside it."""
         return self.settings.budget is not None or self.settings.sampler == "gp"
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether trials learn from earlier ones."""
+        return self.takes_turns or self.settings.sampler == "tpe" or self.settings.prune
+
+    @property
+    def can_run_side_by_side(self) -> bool:
+        """Whether that changes no result, and no trial has TFF's worker or its `threads` set."""
+        is_plain = self.base.get("engine", "local") == "local" and not self.settings.pipeline
+        has_own_threads = "threads" in self.base or {"engine", "threads"} & set(self.keys)
+        return is_plain and not has_own_threads and (self.takes_turns or not self.is_adaptive)
+
+    @property
+    def has_many_independent_trials(self) -> bool:
+        """Whether trials can be trained as one batch, and each candidate has enough to fill it."""
+        is_independent = not (self.settings.pipeline or self.is_adaptive)
+        return is_independent and self.size >= _FEWEST_IN_A_BATCH * len(self.candidates)
 
     def widens(self, candidate: Candidate) -> bool:
         """Returns whether the search may leave this candidate's ranges."""
@@ -86,71 +93,44 @@ class Plan:
         """Returns the rounds of a trial that runs to its end, over all its seeds."""
         return Experiment.parse(candidate.base).rounds * self.settings.seeds
 
-    def schedule(self) -> list[tuple[Candidate, Point]]:
-        """Returns each trial's candidate and, for a grid, its point. Candidates take turns."""
-        if self.settings.sampler != "grid":
-            return [
-                (candidate, {})
-                for candidate in itertools.islice(
-                    itertools.cycle(self.candidates), self.settings.trials
-                )
-            ]
-        trials: dict[frozenset, tuple[Candidate, Point]] = {}
-        for candidates in (*self.earlier_candidates, self.candidates):
-            columns = [
-                zip(itertools.repeat(candidate), candidate.grid()) for candidate in candidates
-            ]
-            for candidate, point in filter(None, itertools.chain(*itertools.zip_longest(*columns))):
-                values = {**candidate.fixed, **point}.items()
-                identity = frozenset((name, dimensions.as_param(v)) for name, v in values)
-                trials.setdefault(identity, (candidate, point))
-        return list(trials.values())
-
-    def spaces(self) -> list[dict[str, Any]]:
-        """Returns what a sweep folder records of each candidate."""
-        return [
-            {**candidate.to_plain(), **({"widens": True} if self.widens(candidate) else {})}
-            for candidate in self.candidates
-        ]
-
     def probes(self) -> list[Experiment]:
         """Returns experiments that together use every listed value, the first trial's first."""
         return [Experiment.parse(p) for candidate in self.candidates for p in candidate.probes()]
 
-    def resumed(self, recorded: RecordedSpaces) -> "Plan":
-        """Returns the plan with a folder's recorded spaces, since declared ranges can change."""
-        *earlier, candidates = self._restore(recorded)
-        return dataclasses.replace(self, candidates=candidates, earlier_candidates=earlier)
+    def is_valid(self, tables: Mapping[str, Any]) -> bool:
+        """Returns whether an experiment's settings are in their ranges."""
+        try:
+            return bool(_resolved(tables, self.given))
+        except InputError:
+            return False
 
-    def widened(self, recorded: RecordedSpaces) -> "Plan | None":
-        """Returns the plan as an extension of a folder's grid, or `None` if it drops any trial."""
-        by_recorded_candidate = [
-            self._candidate_with(candidate["fixed"]) for candidate in recorded[-1]
-        ]
-        if self.settings.sampler != "grid" or None in by_recorded_candidate:
-            return None
-        earlier = self._restore(recorded)
-        pairs = zip(by_recorded_candidate, earlier[-1], strict=True)
-        if not all(candidate and candidate.covers(old) for candidate, old in pairs):
-            return None
-        candidates = [
-            dataclasses.replace(candidate, widenings=len(earlier)) for candidate in self.candidates
-        ]
-        return dataclasses.replace(self, candidates=candidates, earlier_candidates=earlier)
-
-    def _candidate_with(self, fixed: Point) -> Candidate | None:
-        return next((candidate for candidate in self.candidates if candidate.fixed == fixed), None)
-
-    def _restore(self, recorded: RecordedSpaces) -> list[list[Candidate]]:
-        def restore(record: Mapping[str, Any], widenings: int) -> Candidate:
-            space = {name: dimensions.parse(name, entry) for name, entry in record["space"].items()}
-            candidate = typing.cast(Candidate, self._candidate_with(record["fixed"]))
-            return dataclasses.replace(candidate, space=space, widenings=widenings)
-
+    def spaces(self) -> list[dict[str, Any]]:
+        """Returns what a sweep folder records of each candidate."""
         return [
-            [restore(candidate, count) for candidate in candidates]
-            for count, candidates in enumerate(recorded)
+            {
+                "fixed": candidate.fixed,
+                "space": {key: dimension.to_plain() for key, dimension in candidate.space.items()},
+                **({"widens": True} if self.widens(candidate) else {}),
+            }
+            for candidate in self.candidates
         ]
+
+    def with_spaces(self, recorded: _Spaces) -> "Plan":
+        """Returns the plan with a folder's recorded spaces, since declared ranges can change."""
+        candidates = [
+            dataclasses.replace(candidate, space=dimensions.parse_all(record["space"]))
+            for record in recorded
+            for candidate in self.candidates
+            if candidate.fixed == record["fixed"]
+        ]
+        return dataclasses.replace(self, candidates=candidates)
+
+    def covers(self, recorded: _Spaces) -> bool:
+        """Returns whether this is a grid that has every trial of a folder's."""
+        earlier = self.with_spaces(recorded).candidates
+        if self.settings.sampler != "grid" or len(earlier) < len(recorded):
+            return False
+        return all(any(new.covers(old) for new in self.candidates) for old in earlier)
 
 
 def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
@@ -171,7 +151,7 @@ def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
             "Trials write no run folders, so `tensorboard` and `checkpoint_every` only reach "
             "best.toml."
         )
-    asked, shared = requests.read(sweep)
+    asked, shared = drafts.read(sweep)
     pipelines.check_keys(tables, sweep)
     given = given or Given()
     if sweep.pipeline is None:
@@ -184,8 +164,9 @@ def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
         if sweep.budget is not None:
             base.setdefault("eval_every", math.ceil(experiment.rounds / _LOOKS_UNDER_A_BUDGET))
 
-    sampler = _sampler(sweep, requests.is_a_grid(asked, shared))
+    sampler = _sampler(sweep, drafts.is_a_grid(asked, shared))
     candidates = make_candidates(base, asked, shared, sampler == "grid", given)
+    _check_points(candidates, sampler)
     trials = _count_trials(candidates, sweep, sampler)
     for candidate in candidates:
         for probe in candidate.probes():
@@ -194,19 +175,15 @@ def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
             log.warning("There is nothing to search for %s: it has no range.", candidate.title)
     if sampler == "gp":
         candidates = [_with_defaults(candidate, given) for candidate in candidates]
-    plan = Plan(base, dataclasses.replace(sweep, sampler=sampler, trials=trials), candidates)
+    plan = Plan(base, dataclasses.replace(sweep, sampler=sampler, trials=trials), candidates, given)
+    for key, argument in _GIVEN_FOR.items():
+        if key in plan.keys and getattr(given, argument) is not None:
+            raise InputError(
+                f"`{key}` cannot be swept while it is given in Python; remove one of them."
+            )
     if sweep.budget is not None:
         _check_budget(plan, sweep.budget)
     return plan
-
-
-def is_valid(tables: Mapping[str, Any], given: Given) -> bool:
-    """Returns whether an experiment's settings are in their ranges."""
-    try:
-        _resolved(tables, given)
-    except InputError:
-        return False
-    return True
 
 
 def _resolved(tables: Mapping[str, Any], given: Given) -> Experiment:
@@ -232,6 +209,9 @@ def _sampler(sweep: Sweep, is_a_grid: bool) -> str:
 def _check(tables: Mapping[str, Any], sweep: Sweep, given: Given) -> None:
     checked = _resolved(tables, given)
     if sweep.pipeline is not None:
+        if "algorithm" in checked.to_dict():
+            name = checked.algorithm.name
+            raise InputError(f"{name} is more than an optimizer, so no pipeline can be given it.")
         return
     if checked.fine_tune.steps is not None and sweep.score_window > 1:
         raise InputError("A trial is scored once, after [fine_tune]; remove `sweep.score_window`.")
@@ -244,7 +224,7 @@ def _check(tables: Mapping[str, Any], sweep: Sweep, given: Given) -> None:
 
 def _with_defaults(candidate: Candidate, given: Given) -> Candidate:
     try:
-        resolved = _resolved(candidate.base, given)
+        resolved = _resolved(candidate.tables({}), given)
     except InputError:  # A keyword may be required, and given in the space only.
         return candidate
     values = dict(experiment_file.flatten(resolved.to_dict()))
@@ -293,21 +273,17 @@ def _needs_asking_for(metric: str | None, asked: Sequence[str]) -> bool:
     return (is_ours or user_code.is_reference(metric)) and not is_computed
 
 
-def _count_trials(candidates: list[Candidate], sweep: Sweep, sampler: str) -> int | None:
-    ranges = [
-        (k, d)
-        for candidate in candidates
-        for k, d in candidate.space.items()
-        if isinstance(d, Interval)
-    ]
-    for name, interval in ranges:
-        if (sampler == "grid") != (interval.points is not None):
+def _check_points(candidates: list[Candidate], sampler: str) -> None:
+    for key, dimension in (item for candidate in candidates for item in candidate.space.items()):
+        if isinstance(dimension, Interval) and (sampler == "grid") != bool(dimension.points):
             fix = "needs `points = N`" if sampler == "grid" else "takes no `points`"
-            raise InputError(f"With the {sampler} sampler, the range of `{name}` {fix}.")
+            raise InputError(f"With the {sampler} sampler, the range of `{key}` {fix}.")
+
+
+def _count_trials(candidates: list[Candidate], sweep: Sweep, sampler: str) -> int | None:
+    """Returns `sweep.trials` rounded up, or `None` where a grid or a budget takes its place."""
     if sampler == "grid":
-        sizes = [
-            math.prod(len(d.grid()) for d in candidate.space.values()) for candidate in candidates
-        ]
+        sizes = [candidate.grid_size for candidate in candidates]
         if (size := sum(sizes)) > dimensions.MAX_TRIALS:
             raise InputError(
                 f"The grid has {size:,} trials, and the limit is {dimensions.MAX_TRIALS:,}. List "
@@ -315,20 +291,12 @@ def _count_trials(candidates: list[Candidate], sweep: Sweep, sampler: str) -> in
             )
         if sweep.trials is not None:
             log.warning("`sweep.trials` is not used: the grid has %d trials.", size)
-        if len(set(sizes)) > 1:
-            log.warning(
-                "The budgets are not equal: optimizers get from %d to %d trials.",
-                min(sizes),
-                max(sizes),
-            )
+        if (fewest := min(sizes)) < (most := max(sizes)):
+            log.warning(f"The budgets are not equal: candidates get {fewest} to {most} trials.")
+    if sampler == "grid" or sweep.budget is not None:
         return None
-    if sweep.budget is not None:
-        return None
-    trials = math.ceil((sweep.trials or _TRIALS) / len(candidates)) * len(candidates)
+    count = len(candidates)
+    trials = math.ceil((sweep.trials or _TRIALS) / count) * count
     if sweep.trials not in (None, trials):
-        log.warning(
-            "Running %d trials, so that each of %d optimizer choices gets as many.",
-            trials,
-            len(candidates),
-        )
+        log.warning("Running %d trials, so that each of %d candidates gets as many.", trials, count)
     return trials

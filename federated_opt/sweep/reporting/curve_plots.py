@@ -1,78 +1,67 @@
 """Learning curves, by round and by the bytes sent."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from federated_opt.sweep.reporting.plot_style import WIDTH, annotate, styled, use_logarithms
+from federated_opt.sweep.reporting.plot_style import annotate, styled, use_logarithms
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
 
 _WIDE_RANGE = 30  # Figures that span more than this factor get a logarithmic axis.
 
 
-def by_round(ranking: Ranking, shown: Sequence[Outcome], labels: Sequence[str]) -> Figure:
-    """The mean over seeds, in a band of one standard deviation."""
-    figure = _curves(ranking, shown, labels, lambda o: np.array(o.curves)[0, :, 0])
-    figure.axes[0].set_xlabel("round")
-    figure.axes[0].locator_params("x", integer=True)
-    return figure
-
-
-def by_bytes(ranking: Ranking, shown: Sequence[Outcome], labels: Sequence[str]) -> Figure:
-    """The same against all that has been sent, in both directions."""
-    figure = _curves(
-        ranking, shown, labels, lambda o: np.mean(o.traffic, 0) if o.sends else np.zeros(1)
-    )
-    axes = figure.axes[0]
-    totals = [np.mean(outcome.traffic, 0)[-1] for outcome in shown if outcome.sends]
-    if max(totals) > 5 * min(totals):
-        use_logarithms(axes, "x")
-        axes.xaxis.set_minor_formatter(matplotlib.ticker.NullFormatter())
-    axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter("B"))
-    axes.set_xlabel("bytes sent, up and down")
-    return figure
-
-
-def _curves(
-    ranking: Ranking,
-    shown: Sequence[Outcome],
-    labels: Sequence[str],
-    places_of: Callable[[Outcome], np.ndarray],
+def curves(
+    ranking: Ranking, shown: Sequence[Outcome], labels: Sequence[str], by_bytes: bool
 ) -> Figure:
-    figure = Figure((WIDTH, 4.2), layout="constrained")
-    axes, lines, drawn, means = figure.subplots(), [], [], []
+    """The mean over seeds in a band of one standard deviation, by round or by the bytes sent."""
+    axes, legend = (figure := Figure()).subplots(), {}
     for (outcome, style), label in zip(styled(shown, ranking), labels, strict=False):
-        outcome = _with_common_rounds(outcome)
-        if not np.any(places := places_of(outcome)):
+        if by_bytes and not outcome.sends:
             continue
-        values = np.array(outcome.curves)[:, :, 1]
-        means.append(mean := values.mean(axis=0))
-        lines += axes.plot(places, mean, markevery=max(1, len(places) // 10), **style)
-        drawn.append(label)
+        rounds = _shared_rounds(outcome)
+        values = _by_seed(outcome, rounds, [[v for _, v in s.curve] for s in outcome.seeds])
+        x, mean = rounds, values.mean(axis=0)
+        if by_bytes:
+            x = _by_seed(outcome, rounds, [seed.traffic for seed in outcome.seeds]).mean(axis=0)
+        legend[axes.plot(x, mean, markevery=max(1, len(x) // 10), **style)[0]] = label
         if len(values) > 1:
             spread = values.std(axis=0, ddof=1)
-            band = mean - spread, mean + spread
-            axes.fill_between(places, *band, color=style["color"], alpha=0.1, linewidth=0)
-    low, high = min(map(np.min, means)), max(map(np.max, means))
-    if not ranking.metric.higher_is_better and 0 < _WIDE_RANGE * low < high:
+            axes.fill_between(
+                x, mean - spread, mean + spread, color=style["color"], alpha=0.1, lw=0
+            )
+    means = np.concatenate([line.get_ydata() for line in legend])
+    if not ranking.metric.higher_is_better and 0 < _WIDE_RANGE * means.min() < means.max():
         use_logarithms(axes, "y")
-        axes.set_ylim(low / 1.3, high * 1.3)
+        axes.set_ylim(means.min() / 1.3, means.max() * 1.3)
+    if by_bytes:
+        totals = [np.max(line.get_xdata()) for line in legend]
+        if max(totals) > 5 * min(totals):
+            use_logarithms(axes, "x")
+            axes.xaxis.set_minor_formatter(matplotlib.ticker.NullFormatter())
+        axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter("B"))
+    else:
+        axes.locator_params("x", integer=True)
+    axes.set_xlabel("bytes sent, up and down" if by_bytes else "round")
     # Far below the curves, the trivial predictor's line would only flatten them.
-    limits, trivial = axes.get_ylim(), shown[0].baseline().get(ranking.metric.name, math.nan)
+    limits, trivial = axes.get_ylim(), shown[0].trivial.get(ranking.metric.name, math.nan)
     if min(limits) <= trivial <= max(limits):
-        drawn.append("trivial predictor")
-        lines.append(axes.axhline(trivial, color="grey", linestyle="--", linewidth=1))
-    annotate(figure, ranking, lines, drawn)
+        legend[axes.axhline(trivial, color="grey", linestyle="--", lw=1)] = "trivial predictor"
+    annotate(figure, ranking, legend)
     return figure
 
 
-def _with_common_rounds(outcome: Outcome) -> Outcome:
-    """A pipeline may evaluate its seeds in different rounds."""
-    common = set.intersection(*({point[0] for point in curve} for curve in outcome.curves))
-    curves = [[point for point in curve if point[0] in common] for curve in outcome.curves]
-    return dataclasses.replace(outcome, curves=curves)
+def _shared_rounds(outcome: Outcome) -> np.ndarray:
+    """Returns the rounds in which every seed was evaluated, unless it had ended by then."""
+    own = [np.array(seed.curve)[:, 0] for seed in outcome.seeds]
+    rounds = np.unique(np.concatenate(own))
+    return rounds[np.all([np.isin(rounds, one) | (rounds > one[-1]) for one in own], axis=0)]
+
+
+def _by_seed(outcome: Outcome, rounds: np.ndarray, series: Sequence[Sequence[float]]) -> np.ndarray:
+    """Returns a row for each seed. One that `patience` ended keeps its last value."""
+    pairs = zip(outcome.seeds, series, strict=True)
+    return np.array([np.interp(rounds, np.array(seed.curve)[:, 0], own) for seed, own in pairs])

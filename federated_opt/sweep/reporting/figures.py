@@ -13,6 +13,7 @@ from federated_opt.sweep.reporting.report_input import ReportInput
 from federated_opt.sweep.results import outcomes
 
 MAKER = "federated-opt"  # Every file of a report says so, which lets a later report replace it.
+_METADATA: Any = {"png": {"Software": MAKER}, "pdf": {"Creator": MAKER, "CreationDate": None}}
 _TRIALS_SHOWN = 6
 
 
@@ -24,14 +25,15 @@ def draw(found: ReportInput) -> dict[str, Figure]:
     if ranking.is_sweep and len(ranking.winners) == 1:
         shown = outcomes.ranked(ranking.trials, ranking.metric)[:_TRIALS_SHOWN]
         labels = [f"trial {outcome.name}" for outcome in shown]
-    # By rate, runs that differ in nothing else are one candidate too.
-    by_rate = dataclasses.replace(ranking, is_sweep=True)
+    # By rate, runs that differ in nothing else are one candidate. A changed run has no one rate.
+    unchanged = [trial for trial in ranking.trials if not trial.hparam_changes]
+    by_rate = dataclasses.replace(ranking, trials=unchanged, is_sweep=True)
     with matplotlib.rc_context(plot_style.STYLE):
         if shown:
-            figures["curves"] = curve_plots.by_round(ranking, shown, labels)
+            figures["curves"] = curve_plots.curves(ranking, shown, labels, by_bytes=False)
         if any(outcome.sends for outcome in shown[: len(plot_style.MARKERS)]):
-            figures["bytes"] = curve_plots.by_bytes(ranking, shown, labels)
-        if ranking.winners and ranking.roles_with_swept_rate:
+            figures["bytes"] = curve_plots.curves(ranking, shown, labels, by_bytes=True)
+        if by_rate.winners and by_rate.roles_with_swept_rate:
             figures["sensitivity"] = rate_plots.sensitivity(by_rate)
         if rate_plots.has_maps(by_rate):
             figures["rates"] = rate_plots.maps(by_rate)
@@ -44,11 +46,8 @@ def draw(found: ReportInput) -> dict[str, Figure]:
 
 def saved(figure: Figure, kind: str) -> bytes:
     """Returns a figure as a "png" or a "pdf" file, which is the same every time."""
-    metadata: Any = (
-        {"Software": MAKER} if kind == "png" else {"Creator": MAKER, "CreationDate": None}
-    )
     with matplotlib.rc_context(plot_style.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The page lists the names as text.
         file = io.BytesIO()
-        figure.savefig(file, format=kind, dpi=130, metadata=metadata)
+        figure.savefig(file, format=kind, dpi=130, metadata=_METADATA[kind])
     return file.getvalue()

@@ -11,9 +11,10 @@ import jinja2
 from matplotlib.figure import Figure
 
 from federated_opt.core.errors import InputError, listing
+from federated_opt.migrations import older_sweeps
 from federated_opt.simulation.storage import files
 from federated_opt.sweep.reporting import figures as plots
-from federated_opt.sweep.reporting import latex, report_input, snippet, text_tables
+from federated_opt.sweep.reporting import latex, report_input, run_folders, snippet, text_tables
 from federated_opt.sweep.results import labels, outcomes
 from federated_opt.sweep.storage import sweep_folder
 
@@ -22,17 +23,11 @@ _TEMPLATES = jinja2.Environment(
     autoescape=True,
     undefined=jinja2.StrictUndefined,
 )
-_MOST_ROWS = 15
-_MOST_PROBLEMS = 200
 
 Folders: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-def report(
-    folders: Folders,
-    *,
-    out: str | os.PathLike[str] | None = None,
-) -> Path:
+def report(folders: Folders, *, out: str | os.PathLike[str] | None = None) -> Path:
     """Writes one HTML file that opens offline, and beside it the parts for a paper.
 
     Those are each plot as PNG and as PDF, the leaderboard as LaTeX, and the curves as CSV.
@@ -50,7 +45,7 @@ def report(
             be overwritten.
     """
     paths = _paths(folders)
-    found = report_input.read(paths)
+    found = read(paths)
     target = paths[0] / "report.html" if out is None else Path(out)
     if target.suffix.lower() not in (".html", ".htm") or target.is_dir():
         raise InputError(f"`--out` must name an .html file, found {str(target)!r}.")
@@ -64,7 +59,7 @@ def report(
         parts["curves.csv"] = sweep_folder.as_csv(sweep_folder.curve_rows(ranking)).encode()
     images = {name: base64.b64encode(parts[f"{name}.png"]).decode() for name in drawn}
     contents = {target.with_name(f"{target.stem}-{name}"): part for name, part in parts.items()}
-    contents = {target: _page(found, images).encode(), **contents}
+    contents = {target: page(found, images).encode(), **contents}
     for path in contents:
         if path.exists() and not _is_of_a_report(path, target):
             raise InputError(f"{path} exists, and is not from a report. Choose another `--out`.")
@@ -81,53 +76,47 @@ def figures(folders: Folders) -> dict[str, Figure]:
     The names are `curves`, `bytes`, `sensitivity`, `rates`, `clients` and `labels`, as far as they
     apply to these folders.
     """
-    return plots.draw(report_input.read(_paths(folders)))
+    return plots.draw(read(_paths(folders)))
+
+
+def read(folders: Sequence[Path]) -> report_input.ReportInput:
+    """Reads one sweep, or any number of runs."""
+    has_sweep = any((folder / sweep_folder.RECORD).exists() for folder in folders)
+    if not folders or (has_sweep and len(folders) > 1):
+        raise InputError("A report covers one sweep folder, or one or more run folders.")
+    return report_input.of_sweep(folders[0]) if has_sweep else run_folders.read(folders)
 
 
 def _paths(folders: Folders) -> list[Path]:
     return [Path(folders)] if isinstance(folders, str | os.PathLike) else list(map(Path, folders))
 
 
-def _is_of_a_report(path: Path, page: Path) -> bool:
+def _is_of_a_report(path: Path, target: Path) -> bool:
     if not path.is_file():
         return False
     content = path.read_bytes()
-    if path == page:
+    if path == target:
         return f": {plots.MAKER} report</title>".encode() in content
     if path.suffix == ".csv":
         return re.match(rb"(trial|run),method,seed,round,", content) is not None
-    # The images of version 0.1.0 bear no mark, but their page holds a copy.
-    is_in_the_page = (
-        page.is_file() and b'base64,%s"' % base64.b64encode(content) in page.read_bytes()
-    )
     marks = (
-        f"{start}{plots.MAKER}".encode() for start in ("Software\0", "/Creator (", "% Written by ")
+        f"{key}{plots.MAKER}".encode() for key in ("Software\0", "/Creator (", "% Written by ")
     )
-    return is_in_the_page or any(mark in content for mark in marks)
+    return any(mark in content for mark in marks) or older_sweeps.is_image_of(content, target)
 
 
-def _page(found: report_input.ReportInput, images: dict[str, str]) -> str:
-    ranking, best = found.ranking, found.ranking.best
+def page(found: report_input.ReportInput, images: dict[str, str]) -> str:
+    """Returns the HTML, given the PNG of each plot in base 64."""
+    ranking = found.ranking
     completed = outcomes.ranked(ranking.finalists, ranking.metric) or ranking.winners.values()
     pasted = next(filter(labels.is_federated, completed), None)
-    has_finalists = text_tables.has_finalist_table(ranking)
     models = dict.fromkeys(labels.model(outcome) for outcome in ranking.finalists or ranking.trials)
     return _TEMPLATES.get_template("report.html.jinja").render(
         found=found,
-        ranking=ranking,
-        method=labels.method,
+        labels=labels,
+        tables=text_tables,
         model=listing(models, most=4),
-        metric=ranking.metric.name,
-        trivial=text_tables.trivial_figures(ranking),
-        tally=text_tables.tally(ranking.trials),
-        rounds=sum(trial.rounds_trained for trial in ranking.trials),
-        best=best,
-        best_figures=best and text_tables.figures(best, ranking),
         pasted=pasted,
         snippet=pasted and snippet.for_tff(pasted, found.data.get("client_sizes")),
-        rows=text_tables.trial_table(ranking, _MOST_ROWS) if ranking.is_sweep else [],
-        finalists=text_tables.finalist_table(ranking) if has_finalists else [],
-        finalist_title=text_tables.finalist_title(ranking),
-        problems=[trial for trial in ranking.trials if trial.score is None][:_MOST_PROBLEMS],
         images=images,
     )

@@ -22,28 +22,23 @@ def table(ranking: Ranking) -> str:
     """Returns a `tabular` with a row for each candidate, or for each group of runs."""
     rows = text_tables.finalist_table(ranking)
     columns = [name for name in rows[0] if name not in ("trial", "run", "settings")]
-    body = []
     for row, finalist in zip(rows, ranking.finalists, strict=True):
-        cells = {**row, "method": ranking.label(finalist)}
-        body.append(_line([_text(cells[name]) for name in columns]))
+        row["method"] = ranking.label(finalist)
     return "\n".join(
         [
             f"% Written by {MAKER}. Means and standard deviations over seeds.",
             r"% It needs \usepackage{booktabs}.",
             rf"\begin{{tabular}}{{l{'r' * (len(columns) - 1)}}}",
             r"\toprule",
-            _line([_text(name.replace("_", " ").capitalize()) for name in columns]),
+            _line([name.replace("_", " ").capitalize() for name in columns]),
             r"\midrule",
-            *body,
+            *(_line([row[name] for name in columns]) for row in rows),
             r"\bottomrule",
             "\\end{tabular}\n",
         ]
     )
 
 
-def _text(cell: str) -> str:
-    return " ".join(cell.split()).translate(_ESCAPES).replace("+/-", r"$\pm$")
-
-
 def _line(cells: list[str]) -> str:
-    return " & ".join(cells) + r" \\"
+    escaped = (" ".join(cell.split()).translate(_ESCAPES) for cell in cells)
+    return " & ".join(escaped).replace("+/-", r"$\pm$") + r" \\"

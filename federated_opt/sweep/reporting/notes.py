@@ -3,16 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from federated_opt.experiment import verdicts
+from federated_opt.core.errors import listing
+from federated_opt.experiment import metric_names, verdicts
 from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.planning import dimensions
+from federated_opt.sweep.results import labels, outcomes
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
 
 # A seed is luck, and less privacy always scores better, so their best value is no finding.
 _NO_FINDINGS = ("seed", "aggregator.epsilon", "aggregator.noise_multiplier", "aggregator.delta")
 # Keys that end like this are counts, whose range cannot be widened below 1.
-_COUNTS = ("steps", "epochs", "batch_size", "sync_period", "precondition_frequency")
+_COUNTS = ("steps", "epochs", "batch_size", "sync_period", "precondition_frequency", "patience")
 
 
 class Note(NamedTuple):
@@ -25,24 +27,15 @@ class Note(NamedTuple):
 def of_any(ranking: Ranking) -> list[Note]:
     """Returns what holds for a sweep and for runs alike."""
     best, found = ranking.best, []
-    if warning := best and best.against_trivial(ranking.metric):
+    if warning := best and _against_trivial(best, ranking.metric):
         found.append(Note(warning))
-    if (
-        len(
-            {
-                frozenset(trial.rows)
-                for trial in ranking.trials
-                if trial.score is not None and trial.rows
-            }
+    completed = [trial for trial in ranking.trials if trial.score is not None]
+    if len({frozenset(s.rows for s in t.seeds) for t in completed if t.seeds[0].rows}) > 1:
+        text = (
+            "These were scored on different rows, so their figures cannot be ranked against each "
+            "other. Give all the same data, split and seeds."
         )
-        > 1
-    ):
-        found.append(
-            Note(
-                "These were scored on different rows, so their figures cannot be ranked against "
-                "each other. Give all the same data, split and seeds."
-            )
-        )
+        found.append(Note(text))
     if any("fine_tune" in trial.experiment for trial in ranking.trials):
         found.append(Note("Where [fine_tune] is set, the final figures are those after it.", False))
     for finalist in ranking.finalists:
@@ -52,6 +45,9 @@ def of_any(ranking: Ranking) -> list[Note]:
             found.append(_about(ranking, finalist, text))
         if finalist.score is not None and (count := finalist.dropped_clients):
             text = f"{count:,} client update(s) were not finite, and were dropped."
+            found.append(_about(ranking, finalist, text))
+        if changes := labels.changes(finalist):
+            text = f"the first settings did not hold throughout: {listing(changes, most=8)}."
             found.append(_about(ranking, finalist, text))
     return found + _about_privacy(ranking)
 
@@ -70,27 +66,25 @@ def of_sweep(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[Note
     ]
     if ranking.metric.is_guessed:
         direction = "maximize" if ranking.metric.higher_is_better else "minimize"
-        found.append(
-            Note(
-                f"An earlier release guessed from the name that {ranking.metric.name} is to be "
-                f'{direction}d. If that is right, set sweep.direction = "{direction}". If not, '
-                "set the other direction, and start again with another `--out`."
-            )
+        text = (
+            f"An earlier release guessed from the name that {ranking.metric.name} is to be "
+            f'{direction}d. If that is right, set sweep.direction = "{direction}". If not, set the '
+            "other direction, and start again with another `--out`."
         )
-    losers = {trial.optimizers: trial for trial in ranking.trials} if ranking.winners else {}
-    for winner in ranking.winners.values():
-        del losers[winner.optimizers]
+        found.append(Note(text))
+    won = {winner.candidate for winner in ranking.winners.values()}
+    losers = {t.candidate: t for t in ranking.trials if won and t.candidate not in won}
     found += [_about(ranking, trial, "no trial completed.") for trial in losers.values()]
     untuned = set()
     for winner in ranking.winners.values():
         candidate = next(c for c in spaces if c["fixed"].items() <= winner.point.items())
-        own = [trial for trial in ranking.trials if trial.optimizers == winner.optimizers]
-        for key, entry in candidate["space"].items():
-            dimension = dimensions.parse(key, entry)
-            if _was_never_varied(key, dimension, own):
+        own = ranking.by_candidate[winner.candidate]
+        for key, dimension in dimensions.parse_all(candidate["space"]).items():
+            is_constant = len(own) > 1 and all(t.point[key] == winner.point[key] for t in own)
+            if is_constant and dimensions.is_free_range(dimension):
                 untuned.add(key)
-            elif text := _about_an_edge(key, dimension, winner, own, candidate.get("widens")):
-                found.append(_about(ranking, winner, text))
+            elif edge := _about_an_edge(key, dimension, winner, own, candidate.get("widens")):
+                found.append(_about(ranking, winner, edge))
     if untuned:
         text = (
             f"Not tuned: {', '.join(sorted(untuned))}. A small budget varies only the learning "
@@ -100,10 +94,11 @@ def of_sweep(ranking: Ranking, spaces: Sequence[Mapping[str, Any]]) -> list[Note
     return found
 
 
-def _was_never_varied(key: str, dimension: dimensions.Dimension, trials: Sequence[Outcome]) -> bool:
-    if not dimensions.is_free_range(dimension):
-        return False
-    return len(trials) > 1 and len({trial.point[key] for trial in trials}) == 1
+def _against_trivial(outcome: Outcome, metric: Metric) -> str | None:
+    figures = {metric.name: outcome.score, **outcomes.means([seed.test for seed in outcome.seeds])}
+    directions = metric_names.as_recorded(outcome.experiment, outcome.directions)
+    directions[metric.name.partition("_")[2]] = metric.higher_is_better
+    return verdicts.against_trivial(figures, outcome.trivial, directions)
 
 
 def _about_an_edge(
@@ -141,9 +136,9 @@ def _about_privacy(ranking: Ranking) -> list[Note]:
 
 def _seeds_without_gain(outcome: Outcome, metric: Metric) -> int:
     return sum(
-        not verdicts.beats(score, trivial[metric.name], metric.higher_is_better)
-        for score, trivial in zip(outcome.scores, outcome.baselines, strict=False)
-        if metric.name in trivial
+        not verdicts.beats(seed.score, seed.trivial[metric.name], metric.higher_is_better)
+        for seed in outcome.seeds
+        if seed.score is not None and metric.name in seed.trivial
     )
 
 

@@ -1,6 +1,6 @@
 """What the report's plots have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -10,7 +10,10 @@ from matplotlib.figure import Figure
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
 
+WIDTH = 9.5
 STYLE = {
+    "figure.figsize": (WIDTH, 4.2),
+    "figure.constrained_layout.use": True,
     "text.parse_math": False,  # Users' names stay text.
     "pdf.fonttype": 42,  # Journals refuse the default, Type 3.
     "font.size": 10,
@@ -18,30 +21,34 @@ STYLE = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
-WIDTH = 9.5
 MARKERS = "osD^v<>Ph*"  # As many as there are colours. They tell lines apart that coincide.
 
 
 def styled(shown: Sequence[Outcome], ranking: Ranking) -> list[tuple[Outcome, dict[str, Any]]]:
-    """Styles lines in the sweep's order, so that an optimizer looks the same whatever its rank."""
-    shown, tried = shown[: len(MARKERS)], [trial.optimizers for trial in ranking.trials]
-    order = np.argsort([tried.index(outcome.optimizers) for outcome in shown], kind="stable")
+    """Styles lines in the sweep's order, so that a candidate looks the same whatever its rank."""
+    shown, tried = shown[: len(MARKERS)], [trial.candidate for trial in ranking.trials]
+    order = np.argsort([tried.index(outcome.candidate) for outcome in shown], kind="stable")
     return [
         (outcome, {"color": f"C{n}", "marker": MARKERS[n], "markersize": 5, "fillstyle": "none"})
         for outcome, n in zip(shown, np.argsort(order), strict=True)
     ]
 
 
-def annotate(figure: Figure, ranking: Ranking, lines: list[Any], labels: Sequence[str]) -> None:
-    """Adds the metric's name, a grid, the target and the legend."""
+def annotate(figure: Figure, ranking: Ranking, legend: Mapping[Any, str]) -> None:
+    """Adds the metric's name, a grid, the target, and a legend of these lines."""
     figure.axes[0].set_ylabel(ranking.metric.label)
-    legend = [(line, short(label, 44)) for line, label in zip(lines, labels, strict=False)]
+    target = {}
     for axes in figure.axes:
         axes.grid(alpha=0.25)
         if ranking.target is not None:
-            target = axes.axhline(ranking.target, color="black", linestyle=":", linewidth=1)
-            legend[len(lines) :] = [(target, "target")]
-    figure.legend(*zip(*legend, strict=True), loc="outside right upper")
+            target = {axes.axhline(ranking.target, color="black", linestyle=":", lw=1): "target"}
+    add_legend(figure, {**legend, **target})
+
+
+def add_legend(figure: Figure, legend: Mapping[Any, str], most: int = 44, **options: Any) -> None:
+    """Names lines or bars beside the plot, each in at most so many characters."""
+    labels = [short(label, most) for label in legend.values()]
+    figure.legend(list(legend), labels, loc="outside right upper", **options)
 
 
 def use_logarithms(axes: Any, side: str) -> None:

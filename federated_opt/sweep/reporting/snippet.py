@@ -5,25 +5,26 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from federated_opt.core import wrapper_order
+from federated_opt.core.errors import listing
 from federated_opt.experiment import experiment_file, names, settings
 from federated_opt.sweep.results import labels
 from federated_opt.sweep.results.outcomes import Outcome
 
 Table = Mapping[str, Any]
-_IMPORTS = ["import tensorflow_federated as tff", "import federated_opt as fo"]
-_OPTIMIZER_KEYS = [f"{r}.{key}" for r in settings.ROLES for key in ("optimizer", wrapper_order.KEY)]
+_NAMING_KEYS = (*settings.METHOD_KEYS, *(f"{role}.{wrapper_order.KEY}" for role in settings.ROLES))
 
 
 def for_tff(outcome: Outcome, client_sizes: Sequence[int] | None) -> str:
     """Returns code that builds the process for the user's `model_fn`, and notes what it lacks."""
-    experiment = _with_algorithm_apart(outcome.experiment)
-    client, server = experiment["client"], experiment["server"]
+    experiment, client = outcome.experiment, outcome.experiment["client"]
+    optimizers = [
+        line for r in settings.ROLES for line in _optimizer(f"{r}_optimizer", experiment[r])
+    ]
+    imports = ["import federated_opt as fo", *_own_imports(experiment), ""]
     if outcome.is_of_a_pipeline:
-        lines = [_IMPORTS[1], *_own_imports(experiment), ""]
-        lines += _optimizer("client_optimizer", client) + _optimizer("server_optimizer", server)
-        return "\n".join([*lines, f"params = {experiment.get('params', {})!r}"])
-    lines = [*_IMPORTS, *_own_imports(experiment), "", *(f"# {n}" for n in _notes(experiment))]
-    lines += _optimizer("client_optimizer", client) + _optimizer("server_optimizer", server)
+        return "\n".join([*imports, *optimizers, f"params = {experiment.get('params', {})!r}"])
+    notes = [f"# {note}" for note in _notes(outcome)]
+    lines = ["import tensorflow_federated as tff", *imports, *notes, *optimizers]
     has_parts = any(table in experiment for table in settings.ROUND_TABLES)
     if has_parts or client["keep_state"] or client["schedule_by"] == "round":
         return "\n".join(lines + _own_process(experiment, outcome.privacy, client_sizes))
@@ -35,26 +36,8 @@ def for_tff(outcome: Outcome, client_sizes: Sequence[int] | None) -> str:
     return "\n".join(lines)
 
 
-def _with_algorithm_apart(experiment: Table) -> Table:
-    """Gives a table of its own to an algorithm that was named as the server's optimizer."""
-    server = dict(experiment["server"])
-    # Each built-in algorithm has a file of its name, and its registry would load TensorFlow.
-    folder = importlib.resources.files("federated_opt") / "algorithms"
-    if f"{server['optimizer']}.py" not in [file.name for file in folder.iterdir()]:
-        return experiment
-    from federated_opt.algorithms import Algorithm
-
-    keywords = Algorithm.registry.built_in[server["optimizer"]].declarations()
-    algorithm = {"name": server["optimizer"], **{key: server.pop(key) for key in keywords}}
-    return {**experiment, "server": {**server, "optimizer": "sgdm"}, "algorithm": algorithm}
-
-
 def _own_imports(experiment: Table) -> list[str]:
-    chosen = [
-        experiment.get(t, {}).get(layout.name_key, "")
-        for t, layout in settings.NAMING_TABLES.items()
-    ]
-    chosen += [name for _, name in experiment_file.values_of(experiment, _OPTIMIZER_KEYS)]
+    chosen = [name for _, name in experiment_file.values_of(experiment, _NAMING_KEYS)]
     lines = []
     for reference in dict.fromkeys(chosen):
         module, _, name = names.with_module(reference).rpartition(":")
@@ -63,23 +46,26 @@ def _own_imports(experiment: Table) -> list[str]:
     return lines
 
 
-def _notes(experiment: Table) -> list[str]:
+def _notes(outcome: Outcome) -> list[str]:
+    experiment = outcome.experiment
     client, server = experiment["client"], experiment["server"]
-    length = (
-        f"{client['steps']} local steps"
-        if "steps" in client
-        else f"{client['epochs']} local epoch(s)"
-    )
+    steps = client.get("steps")
+    length = f"{steps} local steps" if steps else f"{client['epochs']} local epoch(s)"
     notes = [
         f"Tuned with {experiment['clients_per_round']} clients a round, {experiment['rounds']} "
         f"rounds, batches of {client['batch_size']} and {length}."
     ]
-    if "steps" in client:
-        notes.append(
-            "TFF weights a client by the examples that it steps on, not by all that it has."
-        )
+    if changes := labels.changes(outcome):
+        notes += ["These are its FIRST settings. To repeat the run, also set:", *changes]
+    if "patience" in experiment:
+        ends = listing(int(seed.curve[-1][0]) for seed in outcome.seeds)
+        notes.append(f"With patience = {experiment['patience']}, it ended after {ends} rounds.")
+    if steps:
+        notes.append("TFF weights a client by the examples that it steps on, not by all it has.")
     if cohort := {key: value for key, value in experiment.get("cohort", {}).items() if value}:
         notes.append(f"Choose each round's clients as the tuning did: {_arguments(cohort)}.")
+    if "reason" in (outcome.privacy or {}):
+        notes.append("No epsilon holds for it; the report says why.")
     if "fine_tune" in experiment:
         notes.append("It was scored after fine-tuning, which this process leaves out.")
     is_averaged = server["optimizer"] == "schedule_free_adamw" or "average_weights" in server
@@ -133,8 +119,8 @@ def _own_process(
 
 def _is_stateful(experiment: Table) -> bool:
     algorithm, aggregator = (labels.built_in(experiment, t) for t in settings.ROUND_TABLES)
-    remembers = _defines(algorithm, "memory") or _defines(aggregator, "memory")
-    return experiment["client"]["keep_state"] or remembers or _defines(algorithm, "private")
+    remembers = any(_defines(algorithm, n) for n in ("memory", "private", "personal_gradient"))
+    return experiment["client"]["keep_state"] or remembers or _defines(aggregator, "memory")
 
 
 def _defines(declared: Any, method: str) -> bool:
@@ -158,12 +144,8 @@ def _optimizer(variable: str, table: Table) -> list[str]:
         return [f"{variable} = ...  # The optimizer that you gave in Python."]
     usual = [wrapper for wrapper in wrapper_order.USUAL if table.get(wrapper)]
     wrappers = table.get(wrapper_order.KEY, usual)
-    others = (
-        "optimizer",
-        wrapper_order.KEY,
-        *settings.Client.own_keys(),
-        *map(names.short, wrappers),
-    )
+    others = ["optimizer", wrapper_order.KEY, *settings.Client.own_keys()]
+    others += map(names.short, wrappers)
     return [
         f"{variable} = {_builder(name)}(",
         *(f"    {_argument(k, v)}," for k, v in table.items() if k not in others),
@@ -200,7 +182,6 @@ def _arguments(table: Table) -> str:
 
 def _argument(name: str, value: Any) -> str:
     if isinstance(value, Mapping):
-        return (
-            f"{name}=fo.schedules.{value['schedule'].title().replace('_', '')}({_arguments(value)})"
-        )
+        kind = value["schedule"].title().replace("_", "")
+        return f"{name}=fo.schedules.{kind}({_arguments(value)})"
     return f"{name}={value!r}"

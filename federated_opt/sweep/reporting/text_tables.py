@@ -1,10 +1,12 @@
 """The ranking of a sweep, as the terminal and the report show it."""
 
 import collections
+import statistics
 from collections.abc import Mapping, Sequence
 
 from tqdm import tqdm
 
+from federated_opt.experiment import metric_names
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.results import labels, outcomes
 from federated_opt.sweep.results.outcomes import Outcome
@@ -17,7 +19,7 @@ def trial_table(ranking: Ranking, most: int) -> list[dict[str, str]]:
     rows = []
     for rank, outcome in enumerate(outcomes.ranked(ranking.trials, ranking.metric)[:most], 1):
         row = {"rank": str(rank), **figures(outcome, ranking, outcome.name in tested)}
-        rows.append({**row, "settings": outcome.settings_text()})
+        rows.append({**row, "settings": labels.point(outcome)})
     return _without_empty_columns(rows)
 
 
@@ -28,21 +30,20 @@ def has_finalist_table(ranking: Ranking) -> bool:
 
 
 def finalist_table(ranking: Ranking) -> list[dict[str, str]]:
-    """Returns each optimizer's best trial, against the best of all and against the target."""
+    """Returns each candidate's best trial, against the best of all and against the target."""
     rows = []
     for finalist in ranking.finalists:
         row = figures(finalist, ranking)
         row["gap (95% interval)"] = str(ranking.gap(finalist) or "")
         row["verdict"] = ranking.verdict(finalist) if len(ranking.finalists) > 1 else ""
         if ranking.target is not None:
-            rounds = ranking.rounds_to_target(finalist)
+            rounds, sent = ranking.cost_of_target(finalist)
             row[f"rounds to {ranking.target:g}"] = str(rounds or "never")
-            sent = ranking.bytes_to_target(finalist)
             row["bytes by then"] = "" if sent is None else tqdm.format_sizeof(sent, "B")
             for role in ranking.roles_with_swept_rate:
                 ends = dict.fromkeys(ranking.good_rates(finalist, role) or ["none"])
                 row[f"good {role} rates"] = " to ".join(map(dimensions.show, ends))
-        rows.append({**row, "settings": finalist.settings_text()})
+        rows.append({**row, "settings": labels.point(finalist)})
     return _without_empty_columns(rows)
 
 
@@ -53,17 +54,26 @@ def finalist_title(ranking: Ranking) -> str:
 
 def figures(outcome: Outcome, ranking: Ranking, shows_test: bool = True) -> dict[str, str]:
     """Returns the columns that both tables have."""
-    metric = ranking.metric
-    completed = outcome.score is not None
-    tests = outcome.test_scores(metric) if completed and shows_test else []
-    on_test = outcomes.mean_and_spread(tests)
+    metric, tests = (
+        ranking.metric,
+        (ranking.metric.on_test, metric_names.GLOBAL + ranking.metric.on_test),
+    )
+    on_test = {n: _mean_and_spread(outcome.test_scores(n)) if shows_test else "" for n in tests}
     return {
         "trial" if ranking.is_sweep else "run": outcome.name,
         "method": labels.method(outcome),
-        metric.name: outcomes.mean_and_spread(outcome.scores) if completed else outcome.status,
-        **({} if metric.name == metric.on_test else {metric.on_test: on_test}),
+        metric.name: outcome.status if outcome.score is None else _mean_and_spread(outcome.scores),
+        **{name: text for name, text in on_test.items() if name != metric.name},
         "dropped_clients": str(outcome.dropped_clients or ""),
     }
+
+
+def _mean_and_spread(values: Sequence[float]) -> str:
+    if not values:
+        return ""
+    mean, deviation = statistics.fmean(values), outcomes.spread(values)
+    digits = ".4f" if 0.01 <= abs(mean) < 100 else ".4g"
+    return f"{mean:{digits}}" + ("" if deviation is None else f" +/- {deviation:{digits}}")
 
 
 def _without_empty_columns(rows: list[dict[str, str]]) -> list[dict[str, str]]:
@@ -78,9 +88,10 @@ def tally(finished: Sequence[Outcome]) -> str:
 
 def trivial_figures(ranking: Ranking) -> dict[str, str]:
     """Returns the trivial predictor's figures in the ranking's metric, on the best one's data."""
-    baseline = ranking.best.baseline() if ranking.best else {}
-    columns = [name for name in (ranking.metric.name, ranking.metric.on_test) if name in baseline]
-    return {name: outcomes.mean_and_spread([baseline[name]]) for name in columns}
+    trivial, metric = ranking.best.trivial if ranking.best else {}, ranking.metric
+    return {
+        n: _mean_and_spread([trivial[n]]) for n in (metric.name, metric.on_test) if n in trivial
+    }
 
 
 def text(ranking: Ranking, warnings: Sequence[str]) -> str:
@@ -88,9 +99,9 @@ def text(ranking: Ranking, warnings: Sequence[str]) -> str:
     lines = [f"Trials: {tally(ranking.trials)}."]
     for failed in [trial for trial in ranking.trials if trial.status == "failed"][:1]:
         lines.append(f"Trial {failed.name} failed: {failed.reason}")
-    # Their figures may look like the best, so it has to be said why they cannot win.
+    # A trial that lost clients may have the best figures, so the summary says why it cannot win.
     lossy = [t for t in ranking.trials if t.status == "diverged" and t.dropped_clients]
-    for trial in sorted(lossy, key=lambda trial: -(trial.dropped_clients or 0))[:3]:
+    for trial in sorted(lossy, key=lambda trial: -trial.dropped_clients)[:3]:
         count = f"{trial.dropped_clients:,} dropped client update(s)"
         lines.append(f"Trial {trial.name} diverged, with {count}: {trial.reason}")
     if ranking.best is None:

@@ -51,7 +51,8 @@ def between(best: Outcome, rival: Outcome, metric: Metric) -> Gap:
     from scipy import stats  # It is slow to import, and needed with several seeds only.
 
     # Differences that happen to be equal, as of accuracies on few rows, would claim certainty.
-    if best.seed_numbers == rival.seed_numbers and np.ptp(theirs - ours) > 1e-12 * abs(size):
+    is_paired = [one.seed for one in best.seeds] == [one.seed for one in rival.seeds]
+    if is_paired and np.ptp(theirs - ours) > 1e-12 * abs(size):
         error, freedom = stats.sem(theirs - ours), len(ours) - 1.0
     else:
         variances = [(stats.sem(scores) ** 2, len(scores) - 1) for scores in (ours, theirs)]

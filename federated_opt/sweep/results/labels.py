@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from federated_opt.core.errors import listing
 from federated_opt.experiment import names, settings
-from federated_opt.sweep.planning.dimensions import CANDIDATE
+from federated_opt.sweep.planning.dimensions import CANDIDATE, show
 from federated_opt.sweep.results.outcomes import Outcome
 
 _BY_SERVER = {"fed_adam": "FedAdam", "fed_yogi": "FedYogi", "fed_adagrad": "FedAdagrad"}
@@ -12,7 +13,7 @@ _BY_SERVER = {"fed_adam": "FedAdam", "fed_yogi": "FedYogi", "fed_adagrad": "FedA
 def method(outcome: Outcome) -> str:
     """Returns a name such as "FedAvgM", or "FedOpt (adamw server)"."""
     if CANDIDATE in outcome.point or outcome.is_of_a_pipeline:
-        return outcome.optimizers
+        return outcome.candidate
     client, server, algorithm, aggregator = map(outcome.named, settings.NAMING_TABLES)
     has_momentum = server == "sgdm" and outcome.setting("server", "momentum")
     by_server = "FedAvgM" if has_momentum else _BY_SERVER.get(server)
@@ -29,17 +30,29 @@ def method(outcome: Outcome) -> str:
         parts.append(aggregator)
     elif outcome.point.get("aggregator.weighting") == "uniform":
         parts.append("uniform")
-    first, *others = parts
+    first, *others = parts + ["hparams changed"] * bool(outcome.hparam_changes)
     return f"{first} ({', '.join(others)})" if others else first
+
+
+def point(outcome: Outcome) -> str:
+    """Lists the swept values, without the names that `method` shows, and any later changes."""
+    hidden = (CANDIDATE, *settings.METHOD_KEYS)
+    parts = [f"{key} = {show(value)}" for key, value in outcome.point.items() if key not in hidden]
+    return ", ".join(parts + [listing(changes(outcome), most=4)] * bool(outcome.hparam_changes))
+
+
+def changes(outcome: Outcome) -> list[str]:
+    """Describes each change of a hyperparameter during a run."""
+    return [
+        "{hparam} = {value:g} after round {after_round}".format(**c) for c in outcome.hparam_changes
+    ]
 
 
 def model(outcome: Outcome) -> str:
     """Says what was trained."""
     if outcome.is_of_a_pipeline:
         name = outcome.experiment["sweep"]["pipeline"]
-        return "your pipeline" + (
-            "" if name == names.FROM_PYTHON else f" {names.with_module(name)}"
-        )
+        return "your pipeline" + f" {names.with_module(name)}" * (name != names.FROM_PYTHON)
     table = outcome.experiment.get("model", {})
     name = table.get("name", settings.Model.name)
     if name == names.FROM_PYTHON:
@@ -49,16 +62,19 @@ def model(outcome: Outcome) -> str:
 
 def is_federated(outcome: Outcome) -> bool:
     """Returns whether it has a server, which a baseline lacks."""
-    return getattr(built_in(outcome.experiment, "algorithm"), "baseline", None) is None
+    if (algorithm := built_in(outcome.experiment, "algorithm")) is None:
+        return True
+    from federated_opt.experiment import resolve  # `built_in` has loaded TensorFlow by now.
+
+    return "server" not in resolve.unused_keys(algorithm)
 
 
 def built_in(experiment: Any, table: str) -> Any:
     """Returns the class that a table names, if it is this package's. A user's is never loaded."""
     if table not in experiment:
         return None
-    # These load TensorFlow, which a report on plain optimizers does without.
-    from federated_opt.aggregators import Aggregator
-    from federated_opt.algorithms import Algorithm
+    # It loads TensorFlow, which a report on plain optimizers does without.
+    from federated_opt.experiment.given import BASES
 
-    registry: Any = Algorithm.registry if table == "algorithm" else Aggregator.registry
-    return registry.built_in.get(experiment[table]["name"].removeprefix("federated_opt:"))
+    name = experiment[table].get("name", "").removeprefix("federated_opt:")
+    return BASES[table].registry.built_in.get(name)

@@ -1,101 +1,117 @@
 """The outcome of a trial or of a group of runs, and how outcomes are ranked."""
 
 import dataclasses
+import functools
 import math
-import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
-from federated_opt.experiment import metric_names, names, settings, verdicts
-from federated_opt.experiment.metric_names import Metric
-from federated_opt.sweep.planning.dimensions import CANDIDATE, show
+from federated_opt.experiment import names, settings
+from federated_opt.experiment.metric_names import Directions, Metric
+from federated_opt.sweep.planning.dimensions import CANDIDATE, Point
+
+Curve: TypeAlias = Sequence[Sequence[float]]  # `[round, metric]` for each evaluation.
 
 
-@dataclasses.dataclass
-class Outcome:
-    """One setting over its seeds. Its fields are stored in sweep folders as they stand.
+class SeedResult(NamedTuple):
+    """What one seed gave. Under `patience`, the curves of two seeds may differ in length.
 
     Attributes:
-        name: The trial's number, or the run's folder.
-        status: "completed", "diverged", "pruned" or "failed".
-        reason: Why it is not completed.
-        point: The values of the swept keys.
-        experiment: Every setting, for the first seed.
-        scores: Per seed, the final value of the metric that ranks it.
-        tests: Per seed, the final test metrics.
-        curves: Per seed, `[round, metric]` for each evaluation.
-        baselines: Per seed, the trivial predictor's figures.
-        kept_rounds: Per seed, the round of the best weights, if those are kept and not the last.
-        privacy: Under `dp`, what one run spends.
-        rounds: The rounds that it trained, over all seeds.
-        traffic: Per seed, the bytes sent both ways by each point of its curve, if that is known.
-        rows: Per seed, a hash of the rows that it was ranked on.
-        seeds: Its seeds, unless they count up from the experiment's.
-        metric: For a pipeline, the name of the figure in `scores`.
-        directions: Which way is better for its model's metrics.
-        dropped_clients: The updates that were dropped as not finite, over all rounds and seeds.
+        traffic: The bytes sent both ways by each point of the curve, if that is known.
+        score: The final value of the metric that ranks it, if it got that far.
+        test: The final test figures.
+        trivial: The trivial predictor's figures.
+        kept_round: The round of the best weights, if those are kept and not the last.
+        rows: A hash of the rows that it was ranked on.
     """
 
-    name: str
-    point: dict[str, Any]
+    seed: int
+    curve: Curve = ()
+    traffic: Sequence[int] = ()
+    score: float | None = None
+    test: Mapping[str, float] = {}
+    trivial: Mapping[str, float] = {}
+    kept_round: int | None = None
+    rows: str | None = None
+
+    @classmethod
+    def of_history(cls, seed: int, history: Sequence[Mapping], metric: str) -> "SeedResult":
+        """Returns the curve and the traffic that the rows of a run's rounds show."""
+        curve, traffic, sent = [], [], 0.0
+        for row in history:
+            sent += row.get("bytes_up", math.nan) + row.get("bytes_down", math.nan)
+            if metric in row:
+                curve.append([int(row["round"]), row[metric]])
+                traffic.append(sent)
+        return cls(seed, curve, [] if math.isnan(sent) else list(map(int, traffic)))
+
+    def averaged(self, window: int) -> "SeedResult":
+        """Scores it by the mean of `window` evaluations, which end at the weights that it keeps."""
+        if self.score is None:
+            return self
+        values = [value for number, value in self.curve if number <= (self.kept_round or number)]
+        return self._replace(score=statistics.fmean(values[-window:]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """One setting over its seeds.
+
+    Attributes:
+        experiment: Every setting, for the first seed.
+        name: The trial's number, or the run's folder.
+        point: The values of the swept keys.
+        status: "completed", "diverged", "pruned" or "failed".
+        reason: Why it is not completed.
+        rounds: The rounds that it trained, over all seeds.
+        dropped_clients: The updates that were dropped as not finite, over all rounds and seeds.
+        privacy: What one run spends, if its aggregator accounts for that.
+        metric: For a pipeline, the name of the figure that scores it.
+        directions: Which way is better for its model's metrics.
+        hparam_changes: For a run, what `set_hparams` changed on the way.
+    """
+
     experiment: dict[str, Any]
+    seeds: Sequence[SeedResult] = ()
+    name: str = ""
+    point: Point = dataclasses.field(default_factory=dict)
     status: str = "completed"
     reason: str = ""
-    scores: list[float] = dataclasses.field(default_factory=list)
-    tests: list[dict[str, float]] = dataclasses.field(default_factory=list)
-    curves: list[list[list[float]]] = dataclasses.field(default_factory=list)
-    baselines: list[dict[str, float]] = dataclasses.field(default_factory=list)
-    kept_rounds: list[int] = dataclasses.field(default_factory=list)
+    rounds: int = 0
+    dropped_clients: int = 0
     privacy: dict[str, Any] | None = None
-    rounds: int | None = None
-    traffic: list[list[int]] = dataclasses.field(default_factory=list)
-    rows: list[str] = dataclasses.field(default_factory=list)
-    seeds: list[int] = dataclasses.field(default_factory=list)
     metric: str | None = None
-    directions: dict[str, bool | None] = dataclasses.field(default_factory=dict)
-    dropped_clients: int | None = None
+    directions: Directions = dataclasses.field(default_factory=dict)
+    hparam_changes: Sequence[Mapping[str, Any]] = ()
 
     @property
-    def rounds_trained(self) -> int:
-        """`rounds` or, for a trial from before that was recorded, what its curves show."""
-        if self.rounds is not None:
-            return self.rounds
-        if failed_in := re.match(r"round (\d+)", self.reason):
-            return int(sum(curve[-1][0] for curve in self.curves[:-1]) + int(failed_in[1]))
-        return int(sum(curve[-1][0] for curve in self.curves if curve))
+    def scores(self) -> list[float]:
+        """The score of each seed that has one."""
+        return [seed.score for seed in self.seeds if seed.score is not None]
+
+    @functools.cached_property
+    def score(self) -> float | None:
+        """The mean over seeds, for a completed trial."""
+        return statistics.fmean(self.scores) if self.status == "completed" else None
 
     @property
-    def seed_numbers(self) -> list[int]:
-        """The seed of each curve and score."""
-        first, count = self.experiment.get("seed", 0), max(len(self.curves), len(self.scores))
-        return self.seeds or [(first + repeat) % 2**31 for repeat in range(count)]
+    def trivial(self) -> dict[str, float]:
+        """The trivial predictor's figures, as means over the seeds."""
+        return means([seed.trivial for seed in self.seeds])
 
     @property
     def sends(self) -> bool:
         """Whether it is known to have sent something, and how much by each evaluation."""
-        is_known = bool(self.traffic) and list(map(len, self.traffic)) == list(
-            map(len, self.curves)
-        )
-        return is_known and all(sent and sent[-1] for sent in self.traffic)
+        return all(seed.traffic and seed.traffic[-1] for seed in self.seeds)
 
     @property
     def is_of_a_pipeline(self) -> bool:
         """Whether the user's own loop trained it."""
         return "sweep" in self.experiment
 
-    @property
-    def score(self) -> float | None:
-        """The mean over seeds, for a completed trial."""
-        return statistics.fmean(self.scores) if self.status == "completed" else None
-
-    @property
-    def spread(self) -> float | None:
-        """The sample standard deviation over seeds, if there are several."""
-        return spread(self.scores) if self.status == "completed" else None
-
-    @property
-    def optimizers(self) -> str:
+    @functools.cached_property
+    def candidate(self) -> str:
         """Tells the candidates apart: by their tables, or by the names that they train with."""
         if CANDIDATE in self.point:
             return self.point[CANDIDATE]
@@ -113,52 +129,42 @@ class Outcome:
         is_compared = layout.prefix + layout.name_key in self.point
         return names.with_module(name) if is_compared else names.short(name)
 
-    def count_dropped(self, row: Mapping[str, Any]) -> None:
-        """Adds the updates that a round lost. Absent clients were planned, and do not count."""
-        dropped, absent = (int(row.get(f"{kind}_clients") or 0) for kind in ("dropped", "absent"))
-        self.dropped_clients = (self.dropped_clients or 0) + dropped - absent
-
-    def averaged(self, window: int) -> "Outcome":
-        """Returns a copy in which a seed's score is the mean of its last `window` evaluations."""
-        curves = self.curves[: len(self.scores)]
-        for seed, kept in enumerate(self.kept_rounds[: len(curves)]):
-            curves[seed] = [point for point in curves[seed] if point[0] <= kept]
-        scores = [statistics.fmean(value for _, value in curve[-window:]) for curve in curves]
-        return dataclasses.replace(self, scores=scores)
-
     def setting(self, role: str, keyword: str) -> Any:
         """Returns an optimizer keyword's value or, for a schedule, its highest value."""
         value = self.experiment.get(role, {}).get(keyword)
-        return (
-            value.get("value", max(value.get("values", [0])))
-            if isinstance(value, Mapping)
-            else value
-        )
+        if isinstance(value, Mapping):
+            return value.get("value", max(value.get("values", [0])))
+        return value
 
-    def test_scores(self, metric: Metric) -> list[float]:
-        """Returns the test figure of each seed for a metric such as `validation_accuracy`."""
-        return [test[metric.on_test] for test in self.tests if metric.on_test in test]
+    def test_scores(self, column: str) -> list[float]:
+        """Returns each seed's figure in a column such as `test_accuracy`, if all completed."""
+        found = [seed.test[column] for seed in self.seeds if column in seed.test]
+        return found if self.status == "completed" else []
 
-    def baseline(self) -> dict[str, float]:
-        """Returns the trivial predictor's figures, as means over the seeds."""
-        return _means(self.baselines)
+    def averaged(self, window: int) -> "Outcome":
+        """Returns a copy in which a seed's score is the mean of its last `window` evaluations."""
+        return dataclasses.replace(self, seeds=[seed.averaged(window) for seed in self.seeds])
 
-    def against_trivial(self, metric: Metric) -> str | None:
-        """Returns a warning, if it does not beat the trivial predictor."""
-        figures = _means(self.tests)
-        if self.score is not None:
-            figures.setdefault(metric.name, self.score)
-        directions = metric_names.as_recorded(self.experiment, self.directions)
-        directions[metric.name.partition("_")[2]] = metric.higher_is_better
-        return verdicts.against_trivial(figures, self.baseline(), directions)
 
-    def settings_text(self) -> str:
-        """Lists the swept values, without the names that `optimizers` shows."""
-        return ", ".join(
-            f"{key} = {show(value)}"
-            for key, value in self.point.items()
-            if key not in (CANDIDATE, *settings.METHOD_KEYS)
-        )
+def joined(parts: Sequence[Outcome]) -> Outcome:
+    """Returns one outcome for several that differ only in their seeds."""
+    worst = next((part for part in parts if part.status != "completed"), parts[0])
+    # Another seed may deal out other clients, for which no epsilon holds.
+    least_private = next((part for part in parts if "reason" in (part.privacy or {})), parts[0])
+    return dataclasses.replace(
+        parts[0],
+        seeds=[seed for part in parts for seed in part.seeds],
+        status=worst.status,
+        reason=worst.reason,
+        rounds=sum(part.rounds for part in parts),
+        dropped_clients=sum(part.dropped_clients for part in parts),
+        privacy=least_private.privacy,
+    )
+
+
+def dropped_in(history: Sequence[Mapping]) -> int:
+    """Counts the updates that a run lost. Absent clients were planned, and do not count."""
+    return int(sum(row.get("dropped_clients", 0) - row.get("absent_clients", 0) for row in history))
 
 
 def metric_shown(finished: Iterable[Outcome]) -> str:
@@ -166,35 +172,18 @@ def metric_shown(finished: Iterable[Outcome]) -> str:
     return next((outcome.metric for outcome in finished if outcome.metric), "validation_loss")
 
 
-def _means(by_seed: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    names = dict.fromkeys(name for figures in by_seed for name in figures)
-    return {n: statistics.fmean(one[n] for one in by_seed if n in one) for n in names}
-
-
 def ranked(outcomes: Iterable[Outcome], metric: Metric) -> list[Outcome]:
     """Returns the completed outcomes, best first. Of equals, the earlier comes first."""
     completed = [outcome for outcome in outcomes if outcome.score is not None]
-    return sorted(completed, key=lambda outcome: metric.sign * statistics.fmean(outcome.scores))
+    return sorted(completed, key=lambda outcome: metric.sign * (outcome.score or 0))
 
 
-def winners(outcomes: Iterable[Outcome], metric: Metric) -> list[Outcome]:
-    """Returns the best outcome of each pair of optimizers, best first."""
-    best: dict[str, Outcome] = {}
-    for outcome in ranked(outcomes, metric):
-        best.setdefault(outcome.optimizers, outcome)
-    return list(best.values())
+def means(by_seed: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Returns the mean of each figure, over the seeds that have it."""
+    columns = dict.fromkeys(name for figures in by_seed for name in figures)
+    return {n: statistics.fmean(one[n] for one in by_seed if n in one) for n in columns}
 
 
 def spread(values: Sequence[float]) -> float | None:
     """Returns the sample standard deviation, if there is one."""
     return statistics.stdev(values) if len(values) > 1 and all(map(math.isfinite, values)) else None
-
-
-def mean_and_spread(values: Sequence[float]) -> str:
-    """Formats figures from several seeds."""
-    if not values:
-        return ""
-    deviation = spread(values)
-    mean = statistics.fmean(values)
-    digits = ".4f" if 0.01 <= abs(mean) < 100 else ".4g"
-    return f"{mean:{digits}}" + ("" if deviation is None else f" +/- {deviation:{digits}}")

@@ -1,13 +1,15 @@
-"""How the optimizers of a sweep stand against each other, and against a target."""
+"""How the candidates of a sweep stand against each other, and against a target."""
 
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 
 from federated_opt.core.errors import listing
+from federated_opt.experiment import settings
 from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.planning.dimensions import Sweep
 from federated_opt.sweep.results import gaps, labels, outcomes
@@ -40,16 +42,27 @@ class Ranking:
         cls, sweep: Sweep, metric: Metric, trials: Sequence[Outcome], repeats: Mapping[str, Outcome]
     ) -> "Ranking":
         """Scores what a folder stores, as the `[sweep]` table now says."""
-        curves = [curve for one in (*trials, *repeats.values()) for curve in one.curves]
+        curves = [seed.curve for one in (*trials, *repeats.values()) for seed in one.seeds]
         window = min(sweep.score_window, max([1, *map(len, curves)]))
         repeats = {name: repeat.averaged(window) for name, repeat in repeats.items()}
         return cls([t.averaged(window) for t in trials], metric, sweep.target, repeats, window)
 
     @functools.cached_property
     def winners(self) -> dict[str, Outcome]:
-        """Each optimizer's best trial by its name, best first."""
-        choose = outcomes.winners if self.is_sweep else outcomes.ranked
-        return {winner.name: winner for winner in choose(self.trials, self.metric)}
+        """Each candidate's best trial by its name, best first."""
+        best: dict[str, Outcome] = {}
+        for trial in outcomes.ranked(self.trials, self.metric):
+            best.setdefault(trial.candidate if self.is_sweep else trial.name, trial)
+        return {winner.name: winner for winner in best.values()}
+
+    @functools.cached_property
+    def by_candidate(self) -> dict[str, list[Outcome]]:
+        """Each candidate's trials in order, without those that failed."""
+        tried: dict[str, list[Outcome]] = {}
+        for trial in self.trials:
+            if trial.status != "failed":
+                tried.setdefault(trial.candidate, []).append(trial)
+        return tried
 
     @property
     def is_confirmed(self) -> bool:
@@ -118,51 +131,42 @@ class Ranking:
     def _methods(self) -> Mapping[str, int]:
         return collections.Counter(map(labels.method, self.finalists))
 
-    def rounds_to_target(self, finalist: Outcome) -> int | None:
-        """Returns the first evaluated round by which half of the seeds had met the target."""
-        rounds = [[number for number, _ in curve] for curve in finalist.curves]
-        return self._cost_of_target(finalist, rounds)
-
-    def bytes_to_target(self, finalist: Outcome) -> int | None:
-        """Like `rounds_to_target`, in bytes sent both ways. A baseline has none."""
-        return self._cost_of_target(finalist, finalist.traffic) if finalist.sends else None
-
-    def _cost_of_target(self, finalist: Outcome, costs: Sequence[Sequence[float]]) -> int | None:
-        """Takes, for each seed, what it had spent by each point of its curve."""
+    def cost_of_target(self, finalist: Outcome) -> tuple[int | None, int | None]:
+        """Returns the round and the bytes sent by which half of the seeds had met the target."""
         if finalist.score is None:
-            return None
+            return None, None
         firsts = []
-        for curve, spent in zip(finalist.curves, costs, strict=True):
-            points = zip(curve, spent, strict=True)
-            on_target = (cost for (_, value), cost in points if self._meets_target(value))
-            firsts.append(next(on_target, math.inf))
-        cost = statistics.median_low(firsts)
-        return int(cost) if math.isfinite(cost) else None
+        for seed in finalist.seeds:
+            points = itertools.zip_longest(seed.curve, seed.traffic if finalist.sends else ())
+            met = (
+                (n, sent or math.inf) for (n, value), sent in points if self._meets_target(value)
+            )
+            firsts.append(next(met, (math.inf, math.inf)))
+        medians = map(statistics.median_low, zip(*firsts, strict=True))
+        rounds, sent = (int(cost) if math.isfinite(cost) else None for cost in medians)
+        return rounds, sent
 
     def good_rates(self, finalist: Outcome, role: str) -> tuple[float, float] | None:
-        """Returns the lowest and highest rate at which a trial of its optimizer ended on target."""
+        """Returns the lowest and highest rate at which a trial of its candidate ended on target."""
         if role == "server" and not labels.is_federated(finalist):
             return None
-        rates = [
-            trial.setting(role, "learning_rate")
-            for trial in self.trials
-            if trial.optimizers == finalist.optimizers and self._meets_target(trial.score)
-        ]
+        own = self.by_candidate[finalist.candidate]
+        rates = [t.setting(role, "learning_rate") for t in own if self._meets_target(t.score)]
         return (min(rates), max(rates)) if rates and None not in rates else None
 
     @functools.cached_property
     def roles_with_swept_rate(self) -> list[str]:
-        """The roles in which some optimizer was tried at more than one rate."""
-        tried = [trial for trial in self.trials if trial.status != "failed"]
+        """The roles in which some candidate was tried at more than one rate."""
         return [
             role
-            for role in ("client", "server")
-            if len({(t.optimizers, t.setting(role, "learning_rate")) for t in tried})
-            > len({t.optimizers for t in tried})
+            for role in settings.ROLES
+            if any(
+                len({trial.setting(role, "learning_rate") for trial in own}) > 1
+                for own in self.by_candidate.values()
+            )
         ]
 
     def _meets_target(self, value: float | None) -> bool:
         if value is None or self.target is None:
             return False
-        rising = self.metric.higher_is_better
-        return value >= self.target if rising else value <= self.target
+        return self.metric.sign * value <= self.metric.sign * self.target

@@ -1,21 +1,63 @@
-"""The Optuna study of a sweep folder, which is the record of its trials."""
+"""The stored outcomes: the trials in an Optuna study, and the winners' repeats on fresh seeds."""
 
-import copy
 import dataclasses
 import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import optuna
 from optuna.storages.journal import JournalFileBackend
 
 from federated_opt.core.errors import InputError
 from federated_opt.experiment.metric_names import Metric
-from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.migrations import older_sweeps
+from federated_opt.simulation.storage import files
+from federated_opt.sweep.results.outcomes import Outcome, SeedResult
 
 FILE = "journal.log"
+REPEATS = "confirmation.json"
 TRIALS = "trials.csv"
-STUDY = "sweep"
-OUTCOME = "outcome"  # The user attribute that holds a trial's `Outcome`.
+_STUDY = "sweep"
+_OUTCOME = "outcome"  # The user attribute that holds a trial's record.
+_REMEDY = "Restore it from a copy, or start again with another `--out`."
+
+# A record has these fields of `Outcome` as they are, and a list for each field of `SeedResult`.
+_FIELDS = (
+    *("name", "point", "experiment", "status", "reason"),
+    *("rounds", "dropped_clients", "privacy", "metric", "directions"),
+)
+_LISTS = {
+    "curve": "curves",
+    "traffic": "traffic",
+    "score": "scores",
+    "test": "tests",
+    "trivial": "baselines",
+    "kept_round": "kept_rounds",
+    "rows": "rows",
+}
+
+
+def _to_record(outcome: Outcome) -> dict[str, Any]:
+    record = {name: getattr(outcome, name) for name in _FIELDS}
+    for field, key in _LISTS.items():
+        record[key] = [v for seed in outcome.seeds if (v := getattr(seed, field)) is not None]
+    return record
+
+
+def _from_record(stored: Mapping[str, Any]) -> Outcome:
+    record = older_sweeps.upgraded_trial(stored)
+    first, lists = (
+        record["experiment"].get("seed", 0),
+        {f: record.get(k, ()) for f, k in _LISTS.items()},
+    )
+    seeds = [
+        SeedResult(
+            (first + n) % 2**31, **{f: each[n] for f, each in lists.items() if n < len(each)}
+        )
+        for n in range(len(record["curves"]))
+    ]
+    return Outcome(seeds=seeds, **{name: record[name] for name in _FIELDS if name in record})
 
 
 class _FolderLock:
@@ -28,15 +70,11 @@ class _FolderLock:
         pass
 
 
-def open_storage(folder: Path) -> optuna.storages.JournalStorage:
-    """Replays the journal."""
+def _open_storage(folder: Path) -> optuna.storages.JournalStorage:
     try:
         return optuna.storages.JournalStorage(JournalFileBackend(str(folder / FILE), _FolderLock()))  # type: ignore[arg-type]
-    except (json.JSONDecodeError, KeyError, ValueError) as error:
-        raise InputError(
-            f"{folder / FILE} is damaged. Restore it from a copy, or start again with another "
-            "`--out`."
-        ) from error
+    except (KeyError, ValueError) as error:
+        raise InputError(f"{folder / FILE} is damaged. {_REMEDY}") from error
 
 
 def drop_torn_line(folder: Path) -> None:
@@ -46,44 +84,53 @@ def drop_torn_line(folder: Path) -> None:
             file.truncate(file.read().rfind(b"\n") + 1)
 
 
-def check_present(folder: Path) -> None:
-    """Refuses a folder whose tables show trials of which the journal is gone."""
-    path = folder / FILE
-    if (folder / TRIALS).exists() and not (path.exists() and path.stat().st_size):
-        raise InputError(
-            f"{path} is missing or empty, and it is the only record of the trials. Restore it from "
-            "a copy, or start again with another `--out`."
-        )
-
-
 def read_outcomes(folder: Path) -> list[Outcome]:
     """Returns the finished trials in order. Of one that ran again, the later run counts."""
-    check_present(folder)
-    storage = open_storage(folder) if (folder / FILE).exists() else None
-    if storage is None or not optuna.get_all_study_names(storage):
+    if not ((path := folder / FILE).exists() and path.stat().st_size):
+        if (folder / TRIALS).exists():
+            raise InputError(
+                f"{path} is missing or empty, and it is the only record of the trials. {_REMEDY}"
+            )
         return []
-    trials = optuna.load_study(study_name=STUDY, storage=storage).get_trials(deepcopy=False)
-    stored = (trial.user_attrs[OUTCOME] for trial in trials if OUTCOME in trial.user_attrs)
-    by_number = {int(fields["name"]): Outcome(**fields) for fields in stored}
-    return [by_number[number] for number in sorted(by_number)]
+    if not optuna.get_all_study_names(storage := _open_storage(folder)):
+        return []
+    trials = optuna.load_study(study_name=_STUDY, storage=storage).get_trials(deepcopy=False)
+    stored = (trial.user_attrs[_OUTCOME] for trial in trials if _OUTCOME in trial.user_attrs)
+    by_number = {int(record["name"]): record for record in stored}
+    return [_from_record(by_number[number]) for number in sorted(by_number)]
 
 
+@dataclasses.dataclass
 class Writer:
     """Adds each trial in one line when it ends, so that a kill leaves it whole or absent."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._study: optuna.Study | None = None
+    _folder: Path
+    _study: optuna.Study | None = None
 
     def add(self, trial: optuna.trial.FrozenTrial, outcome: Outcome, metric: Metric) -> None:
         """Stores Optuna's view of a trial, with its whole outcome."""
-        if self._study is None:
-            self._study = optuna.create_study(
-                storage=open_storage(self._folder),
-                study_name=STUDY,
-                direction="maximize" if metric.higher_is_better else "minimize",
-                load_if_exists=True,
-            )
-        trial = copy.copy(trial)
-        trial.user_attrs = {OUTCOME: dataclasses.asdict(outcome)}
+        self._study = self._study or optuna.create_study(
+            storage=_open_storage(self._folder),
+            study_name=_STUDY,
+            direction="maximize" if metric.higher_is_better else "minimize",
+            load_if_exists=True,
+        )
+        trial.set_user_attr(_OUTCOME, _to_record(outcome))
         self._study.add_trial(trial)
+
+
+def read_repeats(folder: Path, seeds: int | None) -> dict[str, Outcome]:
+    """Returns the repeats that the folder holds for this number of seeds, by their trial's name."""
+    path = folder / REPEATS
+    stored = files.read_json(path) if seeds and path.exists() else {"seeds": 0}
+    try:
+        records = stored["repeats"] if stored["seeds"] == seeds else []
+        return {record["name"]: _from_record(record) for record in records}
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged. Delete it, and repeat the sweep.") from error
+
+
+def write_repeats(folder: Path, seeds: int, repeats: Iterable[Outcome]) -> None:
+    """Replaces the folder's repeats."""
+    content = {"seeds": seeds, "repeats": list(map(_to_record, repeats))}
+    files.write_text(folder / REPEATS, json.dumps(content) + "\n")

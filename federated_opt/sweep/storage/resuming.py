@@ -1,73 +1,65 @@
 """Decides whether a folder holds this sweep, and records the sweep there."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from federated_opt.core.errors import InputError
 from federated_opt.data import examples
 from federated_opt.experiment import experiment_file, moves, settings
-from federated_opt.experiment.code_record import CodeRecord
 from federated_opt.experiment.metric_names import Metric
-from federated_opt.migrations import formats
+from federated_opt.migrations import formats, older_sweeps
 from federated_opt.simulation.storage import code_copies, files, run_folder
 from federated_opt.sweep.planning import dimensions, pipelines
 from federated_opt.sweep.planning.plan import Plan
-from federated_opt.sweep.storage import directions, journal, repeats, sweep_folder
+from federated_opt.sweep.planning.subjects import Subject
+from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.storage import journal, sweep_folder
 
 _FREE_KEYS = (
     *dimensions.FREE_KEYS,
     *(key for key in settings.FREE_KEYS if key != "rounds"),
-    "sweep.direction",  # `directions.settled` compares it with the direction in use.
+    "sweep.direction",  # `_metric_in_use` compares it with the direction in use.
 )
 _SPACE_KEYS = ("sweep.space", "sweep.candidates")
 
 
-class Inputs(NamedTuple):
-    """What decides a sweep's results, beside its settings.
-
-    Attributes:
-        hashes: A hash of each source's data, and of a model that was given in Python.
-        code: The user's code.
-    """
-
-    hashes: list[str]
-    code: CodeRecord
-
-
-def open_folder(folder: Path, plan: Plan, metric: Metric | None, inputs: Inputs) -> Plan:
-    """Returns the plan to follow in a claimed folder, after refusing one that does not fit it."""
-    parsed, pipeline = settings.Experiment.parse(plan.base), plan.settings.pipeline
-    tables = parsed.to_dict() if pipeline is None else pipelines.settings_of(parsed, pipeline)
-    experiment = {**tables, "sweep": plan.settings.to_dict()}
+def open_folder(folder: Path, plan: Plan, subject: Subject) -> tuple[Plan, Metric | None]:
+    """Returns the plan and the metric for a claimed folder, unless it holds another sweep."""
+    parsed, sweep = settings.Experiment.parse(plan.base), plan.settings
+    tables = pipelines.settings_of(parsed, sweep.pipeline) if sweep.pipeline else parsed.to_dict()
+    experiment, stored_metric = {**tables, "sweep": sweep.to_dict()}, None
     experiment_file.map_values(experiment, _refuse_none)
     if (folder / sweep_folder.RECORD).exists():
-        journal.check_present(folder)
         journal.drop_torn_line(folder)
-        if any(trial.status != "failed" for trial in journal.read_outcomes(folder)):
-            plan = _continue(folder, plan, experiment, inputs)
+        stored, trials = sweep_folder.read_record(folder), journal.read_outcomes(folder)
+        if kept := [trial for trial in trials if trial.status != "failed"]:
+            plan = _continue(folder, stored, trials, plan, experiment, subject)
+            is_named = stored["metric"] or any(trial.metric for trial in kept)
+            stored_metric = sweep_folder.metric_in(stored, kept) if is_named else None
         else:
             # Nothing would be lost, and mending what failed may take other settings or code.
-            sweep_folder.read_record(folder)
             for name in (journal.TRIALS, journal.FILE):
                 (folder / name).unlink(missing_ok=True)
-    record = {
+    metric = _metric_in_use(folder, subject.metric, stored_metric, sweep.direction)
+    record: dict[str, Any] = {
         "format_version": formats.NEWEST,
         "experiment": experiment,
-        **directions.to_record(metric),
+        "metric": metric and metric.name,
         "spaces": plan.spaces(),
-        "earlier_spaces": [
-            [candidate.to_plain() for candidate in candidates]
-            for candidates in plan.earlier_candidates
-        ],
-        "fingerprint": examples.digest([], inputs.hashes),
-        "code": code_copies.digests(inputs.code),
+        "fingerprint": examples.digest([], subject.hashes),
+        "code": code_copies.digests(subject.code),
         "versions": run_folder.versions(),
     }
+    if metric is not None:
+        record["higher_is_better"] = metric.higher_is_better
+        record["direction_is_guessed"] = metric.is_guessed
     files.write_text(folder / sweep_folder.RECORD, json.dumps(record, indent=1) + "\n")
-    code_copies.write(folder, inputs.code)
+    code_copies.write(folder, subject.code)
     files.write_text(folder / "experiment.toml", experiment_file.dumps(experiment, folder))
-    return plan
+    files.write_json(folder / "data.json", subject.data)
+    return plan, metric
 
 
 def _refuse_none(key: str, value: Any) -> None:
@@ -78,41 +70,53 @@ def _refuse_none(key: str, value: Any) -> None:
         )
 
 
-def _continue(folder: Path, plan: Plan, experiment: dict[str, Any], inputs: Inputs) -> Plan:
-    as_stored = sweep_folder.read_record(folder)
-    moved = moves.find(as_stored["experiment"], experiment)
-    stored = json.loads(moves.follow_in_json(json.dumps(as_stored), moved))
-    recorded = [*stored.get("earlier_spaces", []), stored["spaces"]]
+def _metric_in_use(
+    folder: Path, asked: Metric | None, stored: Metric | None, direction: str | None
+) -> Metric | None:
+    """Returns the metric to rank by. A folder keeps the direction that has ranked its trials."""
+    if stored is None:
+        return asked and asked.towards(direction).for_ranking()
+    wanted = (asked or Metric(stored.name, None)).towards(direction)
+    if wanted.higher_is_better == stored.higher_is_better:
+        return wanted
+    if direction or (wanted.higher_is_better is not None and not stored.is_guessed):
+        end = "highest" if stored.higher_is_better else "lowest"
+        files.refuse_changes(folder, "sweep", [f"it sought the {end} {stored.name}"])
+    return stored
 
+
+def _continue(
+    folder: Path,
+    stored: dict[str, Any],
+    trials: Sequence[Outcome],
+    plan: Plan,
+    experiment: dict[str, Any],
+    subject: Subject,
+) -> Plan:
+    moved = moves.find(stored["experiment"], experiment)
+    stored = json.loads(moves.follow_in_json(json.dumps(stored), moved))
     differences = experiment_file.changes(stored["experiment"], experiment, _FREE_KEYS)
-    only_the_space = differences and all(key.startswith(_SPACE_KEYS) for key in differences)
-    widened = plan.widened(recorded) if only_the_space else None
-    changes = [] if widened else list(differences.values())
+    only_the_space = bool(differences) and all(key.startswith(_SPACE_KEYS) for key in differences)
+    has_grown = only_the_space and plan.covers(stored["spaces"])
+    changes = [] if has_grown else list(differences.values())
+    changes = changes or code_copies.edits(folder, stored.get("code"), subject.code, has_grown)
     if not changes:
-        changes = code_copies.edits(folder, stored.get("code"), inputs.code, widened is not None)
-    if not changes and stored["fingerprint"] != _fingerprint_for(stored, plan, inputs):
-        changes.append("the data or the model has changed")
-    if (plan.settings.trials or 0) < (stored["experiment"]["sweep"].get("trials") or 0):
-        done = max((int(trial.name) + 1 for trial in journal.read_outcomes(folder)), default=0)
-        if done > (plan.settings.trials or done):
-            changes.append(f"it has run {done} trials, and `sweep.trials` is now lower")
-    if (plan.settings.budget or 0) < (budget := stored["experiment"]["sweep"].get("budget", 0)):
+        models = (probe.model.name for probe in plan.probes())
+        hashed = older_sweeps.fingerprinted(stored, subject.hashes, models)
+        is_renamed = subject.metric and stored["metric"] not in (None, subject.metric.name)
+        if is_renamed or stored["fingerprint"] != examples.digest([], hashed):
+            changes.append("the data or the model has changed")
+    sweep, done = plan.settings, int(trials[-1].name) + 1
+    if sweep.trials and sweep.trials < min(done, stored["experiment"]["sweep"].get("trials", 0)):
+        changes.append(f"it has run {done} trials, and `sweep.trials` is now lower")
+    if (sweep.budget or 0) < (budget := stored["experiment"]["sweep"].get("budget", 0)):
         changes.append(f"it had a `sweep.budget` of {budget}, which can be raised but not lowered")
-    elif plan.settings.budget and not budget:
+    elif sweep.budget and not budget:
         changes.append("it was counted in trials, and now has a `sweep.budget`")
     files.refuse_changes(folder, "sweep", changes)
 
     # The record is rewritten last, so a crash here leaves a move that is found again.
-    for path in (folder / journal.FILE, folder / repeats.FILE):
+    for path in (folder / journal.FILE, folder / journal.REPEATS):
         if moved and path.exists():
             files.write_text(path, moves.follow_in_json(path.read_text(encoding="utf-8"), moved))
-    return widened or plan.resumed(recorded)
-
-
-def _fingerprint_for(stored: dict[str, Any], plan: Plan, inputs: Inputs) -> str:
-    """Hashes the inputs as the stored record's format did. Format 1 included the models' files."""
-    if stored["format_version"] > 1:
-        return examples.digest([], inputs.hashes)
-    paths = {probe.model.name.rpartition(":")[0] for probe in plan.probes()}
-    texts = [Path(path).read_bytes() for path in sorted(paths) if path.endswith(".py")]
-    return examples.digest([], (inputs.hashes, texts))
+    return plan if has_grown else plan.with_spaces(stored["spaces"])

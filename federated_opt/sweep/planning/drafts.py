@@ -12,7 +12,7 @@ from federated_opt.sweep.planning.dimensions import Interval, Sweep
 Entries = dict[str, Any]  # Lists and ranges by dotted key, as they were written.
 
 
-class Request(NamedTuple):
+class Draft(NamedTuple):
     """What the user wrote for one candidate: its name if it has a table, values and ranges."""
 
     name: str | None
@@ -20,12 +20,10 @@ class Request(NamedTuple):
     space: Entries
 
 
-def read(sweep: Sweep) -> tuple[list[Request], Entries]:
-    """Returns the requests, and the space that they share."""
+def read(sweep: Sweep) -> tuple[list[Draft], Entries]:
+    """Returns the drafts, and the space that they share."""
     shared = dict(dimensions.entries(sweep.space))
-    named = {
-        key: dimensions.parse(key, shared.pop(key)) for key in settings.METHOD_KEYS if key in shared
-    }
+    named = dimensions.parse_all({k: shared.pop(k) for k in settings.METHOD_KEYS if k in shared})
     for key, listed in named.items():
         if isinstance(listed, Interval):
             raise InputError(f"`{key}` is swept as a list of names.")
@@ -36,26 +34,26 @@ def read(sweep: Sweep) -> tuple[list[Request], Entries]:
             )
     if sweep.candidates is None:
         choices = itertools.product(*(listed.extremes() for listed in named.values()))
-        return [Request(None, dict(zip(named, c, strict=True)), {}) for c in choices], shared
+        return [Draft(None, dict(zip(named, c, strict=True)), {}) for c in choices], shared
     if not sweep.candidates:
         raise InputError("`sweep.candidates` is empty: add a [sweep.candidates.NAME] table.")
-    requests = [_read_candidate(name, table) for name, table in sweep.candidates.items()]
+    drafts = [_read_candidate(name, table) for name, table in sweep.candidates.items()]
     for key in settings.METHOD_KEYS:
-        if key in named or any(key in request.space for request in requests):
+        if key in named or any(key in draft.space for draft in drafts):
             raise InputError(
                 f"With `sweep.candidates`, `{key}` cannot be listed: give each its own candidate."
             )
-    return requests, shared
+    return drafts, shared
 
 
-def is_a_grid(requests: list[Request], shared: Entries) -> bool:
+def is_a_grid(drafts: list[Draft], shared: Entries) -> bool:
     """Returns whether there are swept keys, and each has a list or a range with `points`."""
-    spaces = [shared, *(request.space for request in requests)]
-    parsed = [dimensions.parse(key, entry) for space in spaces for key, entry in space.items()]
+    spaces = [shared, *(draft.space for draft in drafts)]
+    parsed = [dimension for space in spaces for dimension in dimensions.parse_all(space).values()]
     return bool(parsed) and not any(map(dimensions.is_free_range, parsed))
 
 
-def _read_candidate(name: Any, table: Any) -> Request:
+def _read_candidate(name: Any, table: Any) -> Draft:
     if not (isinstance(name, str) and name.strip() and isinstance(table, Mapping)):
         raise InputError(
             f"The candidate {name!r} needs a name and a table: write [sweep.candidates.NAME] and "
@@ -63,4 +61,4 @@ def _read_candidate(name: Any, table: Any) -> Request:
         )
     entries = dict(dimensions.entries(table))
     space = {key: entry for key, entry in entries.items() if isinstance(entry, list | Mapping)}
-    return Request(name, {key: value for key, value in entries.items() if key not in space}, space)
+    return Draft(name, {key: value for key, value in entries.items() if key not in space}, space)
