@@ -96,18 +96,23 @@ def test_kill_between_lines_of_the_journal_resumes_to_the_same_table(table, tmp_
         assert sweep(table, out=folder).trials == whole.trials
 
 
-def test_budget_on_the_simulator_is_the_same_side_by_side_and_can_be_raised(tmp_path, monkeypatch):
+def test_raised_budget_goes_on_where_the_smaller_one_ended(tmp_path):
+    first = sweep({"budget": 50, "space": BOTH_RATES}, out=tmp_path).trials
+    raised = sweep({"budget": 80, "space": BOTH_RATES}, out=tmp_path).trials
+    assert raised[: len(first)] == first
+    assert raised == sweep({"budget": 80, "space": BOTH_RATES}).trials
+    with pytest.raises(fo.InputError, match="raised but not lowered"):
+        sweep({"budget": 50, "space": BOTH_RATES}, out=tmp_path)
+
+
+def test_budget_on_the_simulator_is_the_same_side_by_side(monkeypatch):
     space = {"server.optimizer": ["sgdm", "one_cycle_adamw"]}
-    options = {"rounds": 12, "sweep.budget": 150, "sweep.metric": "loss"}
+    options = {"rounds": 6, "eval_every": 1, "sweep.budget": 60, "sweep.metric": "loss"}
     in_turn = grids.sweep(space, options).trials
     monkeypatch.setattr("joblib.cpu_count", lambda: 2)
-    assert grids.sweep(space, options, out=tmp_path).trials == in_turn
-    raised = grids.sweep(space, {**options, "sweep.budget": 200}, out=tmp_path)
-    assert raised.trials[: len(in_turn)] == in_turn
-    assert 176 < sum(row["rounds"] for row in raised.trials) <= 200
-    assert fo.simulation.run(raised.best).metrics["validation_loss"] == raised.winners[0]["score"]
-    with pytest.raises(fo.InputError, match="raised but not lowered"):
-        grids.sweep(space, options, out=tmp_path)
+    result = grids.sweep(space, options)
+    assert result.trials == in_turn and 48 < sum(row["rounds"] for row in in_turn) <= 60
+    assert fo.simulation.run(result.best).metrics["validation_loss"] == result.winners[0]["score"]
 
 
 @pytest.mark.parametrize("table", [{"budget": 100}, {"trials": 10}], ids=str)

@@ -277,7 +277,7 @@ def test_another_sweep_is_refused(grid):
 
 def test_kill_and_ctrl_c_then_resume(tmp_path, monkeypatch):
     space = {"client.learning_rate": [0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.3, 0.5]}
-    tables = {**GRID, "rounds": 100, "eval_every": 100, "sweep": {"space": space}}
+    tables = {**GRID, "rounds": 40, "eval_every": 40, "sweep": {"space": space}}
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "2")  # With more, all trials would end at once.
     (tmp_path / "grid.toml").write_text(tomli_w.dumps(tables))
     out = tmp_path / "out"

@@ -24,7 +24,8 @@ def label_distribution(distribution: Mapping[str, Any]) -> Figure:
         counts = np.column_stack([counts[:, common], counts[:, rare].sum(axis=1)])
     order = np.argsort(-counts.sum(axis=1), kind="stable")
     counts, x = counts[order], np.arange(len(order))
-    axes = (figure := Figure((WIDTH, 3.6))).subplots()
+    figure = Figure((WIDTH, 3.6))
+    axes = figure.subplots()
     palette = matplotlib.colormaps["tab10" if len(labels) <= 10 else "tab20"]
     bottoms = counts.cumsum(axis=1) - counts
     legend = {
@@ -39,11 +40,12 @@ def label_distribution(distribution: Mapping[str, Any]) -> Figure:
 
 def client_scores(metric: Metric, by_run: Mapping[str, Mapping[str, float]]) -> Figure:
     """Each run's figures by client, worst first."""
-    axes, legend = (figure := Figure((WIDTH, 3.6))).subplots(), {}
+    figure = Figure((WIDTH, 3.6))
+    axes, legend = figure.subplots(), {}
     for marker, (run, scores) in zip(MARKERS, by_run.items(), strict=False):
         order = sorted(scores, key=scores.__getitem__, reverse=not metric.higher_is_better)
-        is_few = len(order) <= 2 * _MOST_NAMES
-        style = marker * is_few + "-" * (len(by_run) > 1 or not is_few)
+        line = "-" if len(by_run) > 1 else ""
+        style = marker + line if len(order) <= 2 * _MOST_NAMES else "-"
         legend[axes.plot([scores[client] for client in order], style, fillstyle="none")[0]] = run
     axes.set(xlabel="clients, worst first", ylabel=metric.label)
     axes.grid(alpha=0.25)

@@ -18,7 +18,8 @@ def curves(
     ranking: Ranking, shown: Sequence[Outcome], labels: Sequence[str], by_bytes: bool
 ) -> Figure:
     """The mean over seeds in a band of one standard deviation, by round or by the bytes sent."""
-    axes, legend = (figure := Figure()).subplots(), {}
+    figure = Figure()
+    axes, legend = figure.subplots(), {}
     for (outcome, style), label in zip(styled(shown, ranking), labels, strict=False):
         if by_bytes and not outcome.sends:
             continue

@@ -30,7 +30,8 @@ def sensitivity(ranking: Ranking) -> Figure:
     shown = [completed[round(0.8 * (len(completed) - 1))], *ranking.winners.values()]
     levels = [level for level in (ranking.target, *(t.score for t in shown)) if level is not None]
     rim, arrow = (0.02, "v") if metric.higher_is_better else (0.98, "^")
-    panels = (figure := Figure()).subplots(1, len(roles), sharey=True, squeeze=False)[0]
+    figure = Figure()
+    panels = figure.subplots(1, len(roles), sharey=True, squeeze=False)[0]
     lines, at_the_rim = {}, {}
     for axes, role in zip(panels, roles, strict=True):
         for finalist, style in styled(ranking.finalists, ranking):

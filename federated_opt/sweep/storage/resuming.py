@@ -106,6 +106,9 @@ def _continue(
         is_renamed = subject.metric and stored["metric"] not in (None, subject.metric.name)
         if is_renamed or stored["fingerprint"] != examples.digest([], hashed):
             changes.append("the data or the model has changed")
+    resumed = plan if has_grown else plan.with_spaces(stored["spaces"])
+    if not changes and len(resumed.candidates) < len(stored["spaces"]):
+        changes.append("it had other candidates")
     sweep, done = plan.settings, int(trials[-1].name) + 1
     if sweep.trials and sweep.trials < min(done, stored["experiment"]["sweep"].get("trials", 0)):
         changes.append(f"it has run {done} trials, and `sweep.trials` is now lower")
@@ -119,4 +122,4 @@ def _continue(
     for path in (folder / journal.FILE, folder / journal.REPEATS):
         if moved and path.exists():
             files.write_text(path, moves.follow_in_json(path.read_text(encoding="utf-8"), moved))
-    return plan if has_grown else plan.with_spaces(stored["spaces"])
+    return resumed
