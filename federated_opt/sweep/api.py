@@ -39,7 +39,7 @@ class SweepResult:
     Attributes:
         metric: What `score` measures, such as "validation_accuracy".
         trials: The rows of `trials.csv`.
-        winners: The rows of `leaderboard.csv`: each candidate's best trial, with test figures.
+        winners: The rows of `leaderboard.csv`: each optimizer's best trial, with test figures.
         best: The winning experiment, which `simulation.run` accepts; `None` if no trial completed.
         warnings: Best values on the edge of their range, and winners that did not hold or that do
             not beat the trivial predictor.
