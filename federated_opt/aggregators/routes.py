@@ -2,11 +2,13 @@
 
 import enum
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from federated_opt.aggregators.base import Aggregator
+from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Weights
 
 FEWEST_FOR_A_MEDIAN = 3
@@ -38,12 +40,14 @@ class Routes(NamedTuple):
         adds_noise: Whether noise hides each client. The server's step then may not depend on how
             many clients reported.
         process_state: The specs of the state of one process.
+        process_for: Returns TFF's process for an item with the given specs.
     """
 
     update: Route
     others: Route | Refusal
     adds_noise: bool = False
     process_state: tuple[tf.TensorSpec, ...] = ()
+    process_for: Callable[[tuple[tf.TensorSpec, ...]], Any] | None = None
 
 
 def protects(aggregator: Aggregator) -> bool:
@@ -55,6 +59,15 @@ def only_averages(aggregator: Aggregator) -> bool:
     """Returns whether it overrides nothing that a message passes through."""
     methods = ("encode", "bytes_sent", "decode")
     return all(getattr(type(aggregator), name) is getattr(Aggregator, name) for name in methods)
+
+
+def check_kept_state(aggregator: Aggregator, keeper: str) -> None:
+    """Refuses a state on the clients if it would void the aggregator's epsilon."""
+    if aggregator.is_private:
+        raise InputError(
+            f"The accounting of {aggregator.name} holds for clients that keep nothing between "
+            f"rounds, so it cannot go with {keeper}. Do without it, or choose another aggregator."
+        )
 
 
 @functools.singledispatch
@@ -74,9 +87,8 @@ def routes_of(aggregator: Aggregator, update: Weights, cohort_size: int | None) 
 def beside_clipping(aggregator: Aggregator, cohort_size: int | None) -> Route | Refusal:
     """Returns the route of the other items, if the aggregator bounds each update by itself.
 
-    Its bound is made for updates, and would distort an item of another size, such as a count of
-    steps. A median has no scale. But it must hold in a round to which few clients come, as a bound
-    does.
+    That bound is made for updates, and would distort an item such as a count of steps. A median
+    has no scale. It is padded, so that it also protects a round to which few clients come.
     """
     if cohort_size is None or cohort_size >= FEWEST_FOR_A_MEDIAN:
         return Route.PADDED_MEDIAN

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from federated_opt.aggregators import Mean
+from federated_opt.aggregators import routes
 from federated_opt.algorithms.base import Algorithm, Step
 from federated_opt.algorithms.setup import Setup
 from federated_opt.core.errors import InputError
@@ -38,7 +38,7 @@ class FedDyn(Algorithm):
         setup.require_sgd("server", reason)
         if setup.server_optimizer.initialize(())["learning_rate"] != 1:
             raise InputError(f"{reason}, so `server.learning_rate` must be 1.")
-        if type(setup.aggregator) is not Mean:
+        if routes.protects(setup.aggregator) or not routes.only_averages(setup.aggregator):
             raise InputError(
                 "FedDyn's server keeps the exact mean of what its clients keep, so it cannot use "
                 f"the aggregator {setup.aggregator.name}."

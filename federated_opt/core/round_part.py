@@ -70,7 +70,7 @@ class Client(_View):
     examples: tf.Tensor
     steps: tf.Tensor
     weight: tf.Tensor
-    _id: Callable[[], tf.Tensor]
+    _id: tf.Tensor | None
     _relative_size: Callable[[], tf.Tensor]
     _mean_rate: Callable[[], tf.Tensor]
     _hparams: Callable[[], Mapping[str, tf.Tensor]]
@@ -84,7 +84,12 @@ class Client(_View):
     @property
     def id(self) -> tf.Tensor:
         """Its place among all clients, from 0, as in `clients.csv`."""
-        return self._id()
+        if self._id is None:
+            raise InputError(
+                "TFF does not say which client a data set is, so there is no `client.id` here. "
+                "Keep what tells clients apart in `memory`, or simulate the run."
+            )
+        return self._id
 
     @property
     def relative_size(self) -> tf.Tensor:

@@ -37,7 +37,7 @@ def for_one_run(workload: Workload) -> Engine:
 
 @faults.explained()
 def for_many_runs(workload: Workload) -> Engine:
-    """The same for a run that goes round by round with enough others to fill any block."""
+    """Returns the engine for runs that take each round together, and so fill any block."""
     return _local(workload, math.inf) if workload.engine == "local" else for_one_run(workload)
 
 
@@ -52,7 +52,7 @@ def _local(workload: Workload, cohorts: float) -> LocalEngine:
     definition, start, tasks, _, _, batched = workload
     if start.server.processes:
         raise InputError('An aggregator of TFF runs on its runtime only; set engine = "tff".')
-    if batched:  # The run then gets the graphs that it had as a trial, and rounds alike.
+    if batched:  # A sweep's trial and its rerun get the same blocks, so their results are equal.
         cohorts = math.inf
     clients: ClientSide | str | None = None
     if batched or (batched is None and sizes.pays(definition, start, cohorts)):

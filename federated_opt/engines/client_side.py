@@ -24,11 +24,11 @@ class ClientOutput(NamedTuple):
 
 
 # What one client does: its answer to a survey, or its training.
-Work: TypeAlias = Callable[[Task, Broadcast, Batches, ClientState], ClientOutput]
+OneClient: TypeAlias = Callable[[Task, Broadcast, Batches, ClientState], ClientOutput]
 
 
 class Phase(Protocol):
-    """One `Work`, traced for groups of clients.
+    """A `OneClient`, traced for groups of clients.
 
     Attributes:
         result: The specs of an output.
@@ -57,14 +57,14 @@ class ClientSide:
 
     @classmethod
     def trace(
-        cls, workload: Workload, phase: Callable[[Work, Broadcast, ClientState], Phase]
+        cls, workload: Workload, phase: Callable[[OneClient, Broadcast, ClientState], Phase]
     ) -> "ClientSide":
-        """Has `phase` trace each kind of work, for a broadcast and a state with the given specs."""
+        """Has `phase` trace the survey and the training, given a broadcast's and state's specs."""
         work, start = workload.definition.client, workload.start
         broadcast, state = specs_of((start.broadcast, start.client))
 
-        def summed(method: Callable[..., ClientResult]) -> Work:
-            """Each client takes the server's first step too, so that uploads need not be held."""
+        def summed(method: Callable[..., ClientResult]) -> OneClient:
+            """Weights each upload at once, so that a running sum can replace the uploads."""
 
             def run(*arguments: object) -> ClientOutput:
                 upload, new_state, notes, _ = method(*arguments)

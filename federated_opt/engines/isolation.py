@@ -40,33 +40,23 @@ def launched(command: Sequence[str]) -> Iterator[tuple[subprocess.Popen[str], st
     """Yields the launcher of a running worker, and the path of a Unix socket that leads to it."""
     check()
     network = "closed" if is_available() else "open"
-    with (
-        tempfile.TemporaryDirectory(prefix="fedopt-") as folder,  # Only this user may enter it.
-        _short_path(folder) as short,
-        subprocess.Popen(
+    with contextlib.ExitStack() as stack:
+        # Only this user may enter the folder.
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedopt-"))
+        stack.callback(os.close, descriptor := os.open(folder, os.O_PATH))
+        launcher = subprocess.Popen(
             [*_LAUNCHER, network, f"{folder}/worker", *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
             start_new_session=True,  # Ctrl-C must not reach the launcher before it has cleaned up.
-        ) as launcher,
-    ):
+        )
+        stack.enter_context(launcher)
         assert launcher.stdout is not None
         if (answer := launcher.stdout.readline().strip()) != "ready":
             raise ConnectionError(f"TFF's worker did not start ({answer or 'it never answered'})")
-        try:
-            yield launcher, f"{short}/worker"
-        finally:
-            # Closing the pipe is not enough while a fork of this process holds it open.
-            launcher.communicate("\n")
-
-
-@contextlib.contextmanager
-def _short_path(folder: str) -> Iterator[str]:
-    """Yields another name for a folder, which fits the 108 bytes of a socket's address."""
-    descriptor = os.open(folder, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{descriptor}"
-    finally:
-        os.close(descriptor)
+        # Closing the pipe is not enough while a fork of this process holds it open.
+        stack.callback(launcher.communicate, "\n")
+        # The folder's own path may be longer than the 108 bytes that a socket's address holds.
+        yield launcher, f"/proc/self/fd/{descriptor}/worker"

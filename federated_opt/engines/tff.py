@@ -15,8 +15,9 @@ from federated_opt.core.round_part import Nest
 from federated_opt.data import nests
 from federated_opt.engines import tff_worker
 from federated_opt.engines.base import Cohort, Request, RoundResult, Workload
-from federated_opt.learning.federated_round import AtServer, FederatedRound
-from federated_opt.learning.tff_graphs import Computation, traced_outside, type_of
+from federated_opt.learning import federated_round
+from federated_opt.learning.federated_round import AtServer
+from federated_opt.learning.tff_graphs import Computation, Placed, traced_outside, type_of
 from federated_opt.rounds.batches import ClientData
 from federated_opt.rounds.cohorts import Assignment
 
@@ -46,7 +47,7 @@ class TffEngine:
         # The weights and the shared states are in the broadcast, and need not travel twice.
         at_server = _flat(AtServer(cohort.broadcast, state.optimizer, state.processes))
         count = len(cohort.assignments)
-        # TFF cannot return a value at no clients, so one without examples stands in for none.
+        # TFF cannot run an empty cohort, so it gets one client that has no examples.
         sent = cohort if count else cohort._replace(assignments=[_IDLE], states=self._idle_state)
         at_clients = [_client_values(sent, i) for i in range(len(sent.assignments))]
         with tff.framework.get_context_stack().install(self._context):
@@ -65,7 +66,7 @@ def _client_values(cohort: Cohort, position: int) -> tuple[np.ndarray, ...]:
     job = cohort.assignments[position]
     rows, order = np.unique(job.order, return_inverse=True)
     own = nests.take(cohort.inputs.arrays, rows)
-    data = ClientData.of(own, job._replace(order=order.astype(np.int32)))
+    data = ClientData.of(own, job._replace(order=order))
     state = tf.nest.map_structure(lambda stacked: stacked[position], cohort.states)
     return _flat((data, state, np.int32(position)))
 
@@ -76,29 +77,24 @@ def _flat(structure: Nest) -> tuple[np.ndarray, ...]:
 
 def _trace(workload: Workload) -> tuple[Any, RoundResult]:
     """Returns the round's computation, and the structure of what it returns."""
-    task, specs = workload.tasks.task, []
+    definition, task, specs = workload.definition, workload.tasks.task, []
+    server, client = federated_round.specs(definition, workload.start, ClientData.specs(task.specs))
 
     def for_clients(function: Callable[..., Nest], *specs: Nest) -> Computation:
         return traced_outside(functools.partial(function, task), *specs, model=task.model)
 
-    federated = FederatedRound(
-        workload.definition,
-        task,
-        workload.start,
-        ClientData.specs(task.specs),
-        lambda _, data, broadcast: data.batches(broadcast),
-        for_clients,
-    )
-
     @tff.federated_computation(
-        tff.FederatedType(type_of(federated.server_specs), tff.SERVER),
-        tff.FederatedType(type_of(federated.client_specs), tff.CLIENTS),
+        tff.FederatedType(type_of(server), tff.SERVER),
+        tff.FederatedType(type_of(client), tff.CLIENTS),
     )
     def run_round(at_server: Any, at_clients: Any) -> Any:
-        outputs = federated(at_server, at_clients)
-        server = outputs.server.part(lambda ended: ended.result)
+        placed = Placed(at_server, server), Placed(at_clients, client)
+        outputs = federated_round.run(
+            definition, task, *placed, lambda _, data, sent: data.batches(sent), for_clients
+        )
+        ended = outputs.server.part(lambda both: both[0])
         clients = outputs.clients.part(lambda result: (result.state, result.notes))
-        specs.append(RoundResult(server.specs, *clients.specs))
-        return server.value, clients.value
+        specs.append(RoundResult(ended.specs, *clients.specs))
+        return ended.value, clients.value
 
     return run_round, specs[-1]

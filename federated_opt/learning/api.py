@@ -9,12 +9,12 @@ import numpy as np
 from federated_opt.aggregators import Aggregator, Mean
 from federated_opt.algorithms import Algorithm, FedAvg
 from federated_opt.core import protocol, validation
-from federated_opt.core.errors import InputError, check_names, log
+from federated_opt.core.errors import InputError, check_names
 from federated_opt.core.protocol import Optimizer
 from federated_opt.learning import tff_aggregator
 from federated_opt.optimizers.sgdm import build_sgdm
-from federated_opt.rounds import faults, role_warnings
-from federated_opt.rounds.definition import Federation, Round
+from federated_opt.rounds import faults
+from federated_opt.rounds.definition import Federation
 from federated_opt.rounds.method import Method, check_built
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ def build_process(
                 "`fo.learning.build_stateful_process`."
             )
 
-        @tff.federated_computation(*traced.next_types()[:2])
+        @tff.federated_computation(*traced.types[:2])
         def next_fn(state: Any, client_data: Any) -> Any:
             new_state, metrics, _ = traced.next(
                 state, client_data, tff.federated_value((), tff.CLIENTS)
@@ -142,7 +142,7 @@ def build_stateful_process(
         if not traced.has_client_state:
             raise InputError("Clients keep nothing here. Use `fo.learning.build_process`.")
 
-        @tff.federated_computation(*traced.next_types())
+        @tff.federated_computation(*traced.types)
         def next_fn(state: Any, client_data: Any, client_states: Any) -> StatefulOutput:
             return StatefulOutput(*traced.next(state, client_data, client_states))
 
@@ -191,17 +191,7 @@ def _trace(
         validation.check("clients_per_round", clients_per_round, int, validation.Range(1))
     # The data sets bring their own batches, and each round draws its own seed.
     federation = Federation(client_sizes=sizes, clients_per_round=clients_per_round)
-
-    def define(task: Any) -> Round:
-        definition = Round.of(method, federation, task, task.read())
-        if clients_per_round is not None and not definition.server.uploads.routes.adds_noise:
-            raise InputError("Only a private aggregator uses `clients_per_round`; remove it.")
-        for warning in role_warnings.of(definition):
-            log.warning(warning)
-        return definition
-
-    default = protocol.require_tff("A process").learning.metrics.sum_then_finalize
-    return Computations(model_fn, define, metrics_aggregator or default)
+    return Computations(method, federation, model_fn, metrics_aggregator)
 
 
 def _aggregator(given: Any, algorithm: Algorithm) -> Aggregator:

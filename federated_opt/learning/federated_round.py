@@ -7,20 +7,13 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from federated_opt.core.round_part import Nest
+from federated_opt.learning import tff_uploads
 from federated_opt.learning.tff_graphs import Computation, Placed
-from federated_opt.learning.tff_uploads import Carrier, Received
+from federated_opt.learning.tff_uploads import Received
 from federated_opt.rounds.batches import Batches
 from federated_opt.rounds.definition import Round, Start
 from federated_opt.rounds.graphs import specs_of
-from federated_opt.rounds.state import (
-    Broadcast,
-    ClientResult,
-    ClientState,
-    Notes,
-    ProcessState,
-    ServerResult,
-    ServerState,
-)
+from federated_opt.rounds.state import Broadcast, ClientResult, ClientState, Notes, ServerState
 from federated_opt.rounds.task import Task
 
 
@@ -29,7 +22,7 @@ class AtServer(NamedTuple):
 
     broadcast: Broadcast
     optimizer: Nest
-    processes: dict[str, ProcessState]
+    processes: Nest
 
 
 class AtClient(NamedTuple):
@@ -40,18 +33,11 @@ class AtClient(NamedTuple):
     position: tf.Tensor
 
 
-class Ended(NamedTuple):
-    """What a round leaves at the server, with the number of clients that reported."""
-
-    result: ServerResult
-    clients: tf.Tensor
-
-
 class Outputs(NamedTuple):
     """A round's placed results.
 
     Attributes:
-        server: `Ended`.
+        server: The `ServerResult`, and the number of clients that reported.
         clients: Each client's `ClientResult`.
         measurements: What a TFF aggregator has measured, if there is one.
     """
@@ -61,92 +47,75 @@ class Outputs(NamedTuple):
     measurements: Any
 
 
-class FederatedRound:
-    """Call it inside a federated computation, with flat tuples.
+def specs(definition: Round, start: Start, data_spec: Nest) -> tuple[AtServer, AtClient]:
+    """Returns the specs of what `run` takes."""
+    broadcast, optimizer, state = specs_of((start.broadcast, start.server.optimizer, start.client))
+    at_server = AtServer(broadcast, optimizer, definition.client.uploads.process_specs())
+    return at_server, AtClient(data_spec, state, tf.TensorSpec([], tf.int32))
 
-    Attributes:
-        server_specs: What it takes at the server.
-        client_specs: What it takes at each client.
+
+def run(
+    definition: Round,
+    task: Task,
+    at_server: Placed,
+    at_clients: Placed,
+    batches_of: Callable[[Any, Nest, Broadcast], Batches],
+    for_clients: Callable[..., Computation],
+) -> Outputs:
+    """Runs a round inside a federated computation.
+
+    Args:
+        definition: The clients' work and the server's.
+        task: The server's task, whose variables are never used.
+        at_server: An `AtServer`.
+        at_clients: An `AtClient` for each client.
+        batches_of: Takes a client's task, its data and the broadcast.
+        for_clients: Takes a function whose first argument is a client's task, and the specs of
+            its other arguments.
     """
 
-    def __init__(
-        self,
-        definition: Round,
-        task: Task,
-        start: Start,
-        data_spec: Nest,
-        batches_of: Callable[[Any, Nest, Broadcast], Batches],
-        for_clients: Callable[..., Computation],
-    ) -> None:
-        """Takes the parts of the round.
+    def exchange(at_server: Placed, phase: Callable[..., ClientResult]) -> Outputs:
+        """Leaves at the server what it had, together with what it has `Received`."""
 
-        Args:
-            definition: The clients' work and the server's.
-            task: The server's task, whose variables are never used.
-            start: Values, or specs, like those of every round.
-            data_spec: The specs of a client's data.
-            batches_of: Takes a client's task, its data and the broadcast.
-            for_clients: Takes a function whose first argument is a client's task, and the specs of
-                its other arguments.
-        """
-        self._work, self._server_work, self._task = definition.client, definition.server, task
-        self._batches_of, self._for_clients = batches_of, for_clients
-        broadcast, optimizer = specs_of((start.broadcast, start.server.optimizer))
-        self.server_specs = AtServer(broadcast, optimizer, self._work.uploads.process_specs())
-        self.client_specs = AtClient(data_spec, specs_of(start.client), tf.TensorSpec([], tf.int32))
+        def on_client(task: Task, broadcast: Broadcast, own: AtClient) -> ClientResult:
+            return phase(task, broadcast, batches_of(task, own.data, broadcast), own.state)
 
-    def __call__(self, flat_at_server: Any, flat_at_clients: Any) -> Outputs:
-        at_server = Placed(flat_at_server, self.server_specs)
-        at_clients = Placed(flat_at_clients, self.client_specs)
-        carrier = Carrier(self._work.uploads, self._work.aggregator)
+        sent = at_server.part(_sent_down)
+        computation = for_clients(on_client, sent.specs, at_clients.specs)
+        results = computation.map(tff.federated_broadcast(sent.value), at_clients.value)
+        received, measurements = tff_uploads.carry(
+            definition.client.uploads,
+            results.part(lambda result: result.upload),
+            at_clients.part(lambda own: own.position),
+            at_server.part(lambda own: own.processes),
+        )
+        return Outputs(Placed.zip((at_server, received)), results, measurements)
 
-        def exchange(work: Callable[..., ClientResult]) -> tuple[Placed, Placed]:
-            sent = at_server.part(self._sent_down)
-            computation = self._for_clients(work, sent.specs, self.client_specs)
-            results = computation.map(tff.federated_broadcast(sent.value), at_clients.value)
-            received = carrier(
-                results.part(lambda result: result.upload),
-                at_clients.part(lambda own: own.position),
-                at_server.part(lambda own: own.processes),
-            )
-            return results, Placed.zip((at_server, received))
-
-        if self._work.has_survey:
-            answers, received = exchange(self._answer)
-            at_server = received.map(self._after_survey)
-        results, received = exchange(self._train)
-        if self._work.has_survey:
-            results = Placed.zip((results, answers.part(lambda a: a.notes))).map(_with_notes)
-        return Outputs(received.map(self._end), results, carrier.measurements)
-
-    def _sent_down(self, own: AtServer) -> Broadcast:
-        """Clients do not get the server's seed, with which they could take away its noise."""
-        return own.broadcast._replace(settings=own.broadcast.settings._replace(seed=()))
-
-    def _answer(self, task: Task, broadcast: Broadcast, own: AtClient) -> ClientResult:
-        batches = self._batches_of(task, own.data, broadcast)
-        return self._work.survey(task, broadcast, batches, own.state)
-
-    def _train(self, task: Task, broadcast: Broadcast, own: AtClient) -> ClientResult:
-        batches = self._batches_of(task, own.data, broadcast)
-        return self._work.run(task, broadcast, batches, own.state)
-
-    def _after_survey(self, both: tuple[AtServer, Received]) -> AtServer:
-        own, received = both
-        survey = self._server_work.survey(received.totals, received.stack, received.processed)
-        processes = {**own.processes, **received.states}
-        return AtServer(own.broadcast.with_survey(survey), own.optimizer, processes)
-
-    def _end(self, both: tuple[AtServer, Received]) -> Ended:
+    def after_survey(both: tuple[AtServer, Received]) -> AtServer:
         (broadcast, optimizer, processes), (totals, stack, processed, new_states) = both
-        state = ServerState(
-            broadcast.weights, optimizer, broadcast.shared, broadcast.client_optimizer
-        )
-        result = self._server_work.run(
-            self._task, state, broadcast.settings, totals, stack, processed
-        )
+        survey = definition.server.survey(totals, stack, processed)
+        return AtServer(broadcast.with_survey(survey), optimizer, {**processes, **new_states})
+
+    def end(both: tuple[AtServer, Received]) -> Nest:
+        (broadcast, optimizer, processes), (totals, stack, processed, new_states) = both
+        weights, shared, settings, _, client_optimizer = broadcast
+        state = ServerState(weights, optimizer, shared, client_optimizer)
+        result = definition.server.run(task, state, settings, totals, stack, processed)
         state = result.state._replace(processes={**processes, **new_states})
-        return Ended(result._replace(state=state), totals.counts.clients)
+        return result._replace(state=state), totals.counts.clients
+
+    if not definition.client.has_survey:
+        server, clients, measurements = exchange(at_server, definition.client.run)
+    else:
+        server, answers, _ = exchange(at_server, definition.client.survey)
+        server, clients, measurements = exchange(server.map(after_survey), definition.client.run)
+        clients = Placed.zip((clients, answers.part(lambda own: own.notes))).map(_with_notes)
+    return Outputs(server.map(end), clients, measurements)
+
+
+def _sent_down(own: AtServer) -> Broadcast:
+    """Clients do not get the server's seed, with which they could take away its noise."""
+    return own.broadcast._replace(settings=own.broadcast.settings._replace(seed=()))
 
 
 def _with_notes(both: tuple[ClientResult, Notes]) -> ClientResult:

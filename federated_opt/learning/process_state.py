@@ -1,8 +1,7 @@
-"""The state of a process for stock TFF, in TFF's own layout, and its hyperparameters."""
+"""The state of a process for stock TFF, in TFF's own layout."""
 
 import collections
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -68,18 +67,3 @@ class Layout:
         levels = Hparams(hparams["client_work"], hparams["algorithm"], hparams["aggregator"])
         broadcast = definition.broadcast(server, own["rounds_done"], levels)
         return AtServer(broadcast, state.finalizer, processes)
-
-
-def get_hparams(definition: Round, state: Any) -> Nest:
-    """Returns TFF's `client_work` and `finalizer`, with `algorithm` and `aggregator`."""
-    finalizer = definition.server.optimizer.get_hparams(state.finalizer)
-    return collections.OrderedDict(state.client_work["hparams"], finalizer=finalizer)
-
-
-def set_hparams(definition: Round, state: Any, hparams: Mapping[str, Nest]) -> Any:
-    """Returns the state with these hyperparameters."""
-    own = collections.OrderedDict((name, hparams[name]) for name in state.client_work["hparams"])
-    return state._replace(
-        client_work=collections.OrderedDict(state.client_work, hparams=own),
-        finalizer=definition.server.optimizer.set_hparams(state.finalizer, hparams["finalizer"]),
-    )

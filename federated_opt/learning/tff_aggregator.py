@@ -93,7 +93,7 @@ def _routes(aggregator: TffAggregator, update: Weights, cohort_size: int | None)
             "values in the clear, and clipping that is made for updates would distort them",
             "use `tff.learning.secure_aggregator(zeroing=False, clipping=False)`",
         )
-    return Routes(Route.PROCESS, others, adds_noise, state)
+    return Routes(Route.PROCESS, others, adds_noise, state, aggregator.process)
 
 
 def is_factory(value: Any) -> bool:

@@ -118,7 +118,7 @@ def traced_outside(function: Callable[..., Nest], *specs: Nest, model: Any = Non
 
 
 def traced_inside(
-    function: Callable[..., Nest], *specs: Nest, make_first_argument: Callable[[], Any]
+    make_first_argument: Callable[[], Any], function: Callable[..., Nest], *specs: Nest
 ) -> Computation:
     """Traces a function in TFF's own graph, where the variables of its first argument are made."""
     results = []

@@ -29,9 +29,9 @@ class TffTask(VariableTask):
         self._forward = tf.function(self._forward_pass)  # Users' models count on AutoGraph.
         self._has_unseeded_noise = False
 
-    @abc.abstractmethod
     def initial_weights(self) -> tuple[tf.Tensor, ...]:
         """Returns the weights of the untrained model."""
+        return self.read()
 
     @abc.abstractmethod
     def finalizers(self) -> Any:
@@ -77,9 +77,6 @@ class _OfVariableModel(TffTask):
         super().__init__(model, tff.learning.models.ModelWeights.from_model(model), layers)
         self._other_buffers += tf.nest.flatten(model.local_variables)
 
-    def initial_weights(self) -> tuple[tf.Tensor, ...]:
-        return self.read()
-
     def finalizers(self) -> Any:
         return self.model.metric_finalizers()
 
@@ -106,11 +103,8 @@ class _OfVariableModel(TffTask):
 
 class _OfFunctionalModel(TffTask):
     def __init__(self, model: Any) -> None:
-        structure = tff.learning.models.ModelWeights(
-            tf.nest.map_structure(_variable_like, model.initial_weights[0]),
-            tf.nest.map_structure(_variable_like, model.initial_weights[1]),
-        )
-        super().__init__(model, structure, [])
+        variables = tf.nest.map_structure(_variable_like, tuple(model.initial_weights))
+        super().__init__(model, tff.learning.models.ModelWeights(*variables), [])
         self._metrics = tf.nest.map_structure(_variable_like, model.initialize_metrics_state())
         self._other_buffers += tf.nest.flatten(self._metrics)
 
@@ -141,9 +135,9 @@ class _OfFunctionalModel(TffTask):
 
 
 def make(model_fn: Any) -> TffTask:
-    """Returns a new task, in the current graph."""
+    """Returns a new task in the current graph. Before it trains, call its `inspect`."""
     if isinstance(model_fn, tff.learning.models.FunctionalModel):
-        return _OfFunctionalModel(model_fn).inspect()
+        return _OfFunctionalModel(model_fn)
     is_a_function = callable(model_fn) and not isinstance(model_fn, tf.keras.Model)
     model = model_fn() if is_a_function else None
     if not isinstance(model, tff.learning.models.VariableModel):
@@ -151,7 +145,7 @@ def make(model_fn: Any) -> TffTask:
             "`model_fn` must be a `tff.learning.models.FunctionalModel`, or a function that "
             "returns a `VariableModel`, such as one from `tff.learning.models.from_keras_model`."
         )
-    return _OfVariableModel(model).inspect()
+    return _OfVariableModel(model)
 
 
 def _variable_like(value: Any) -> tf.Variable:

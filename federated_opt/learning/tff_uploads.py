@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from federated_opt.aggregators import Aggregator
 from federated_opt.aggregators.routes import Route
 from federated_opt.core.round_part import Nest
 from federated_opt.learning import tff_processes
-from federated_opt.learning.tff_aggregator import TffAggregator
 from federated_opt.learning.tff_graphs import Placed
 from federated_opt.rounds import hooks
 from federated_opt.rounds.graphs import stacked_specs_of
@@ -33,72 +31,60 @@ class Received(NamedTuple):
     totals: Upload
     stack: Upload | tuple[()]
     processed: dict[str, Nest]
-    states: dict[str, ProcessState]
+    states: dict[str, Nest]
 
 
-class Carrier:
-    """Call it inside a federated computation.
+def carry(uploads: Uploads, upload: Placed, position: Placed, states: Placed) -> tuple[Nest, Any]:
+    """Returns a `Received` of placed values, and what the update's process has measured.
 
-    Attributes:
-        measurements: What the process of the update has measured, once that has been carried.
+    A stack has the clients in the order of their `position`.
     """
-
-    def __init__(self, uploads: Uploads, aggregator: Aggregator) -> None:
-        self._uploads, self._aggregator = uploads, aggregator
-        self.measurements: Any = ()
-
-    def __call__(self, upload: Placed, position: Placed, states: Placed) -> Received:
-        """Returns placed values. A stack has the clients in the order of their `position`."""
-        processed, new_states, is_secure = {}, {}, False
-        for name in self._uploads.on_routes(upload.specs, Route.PROCESS).items:
-            processed[name], new_states[name], is_secure = self._process(name, upload, states)
-        totals = self._secure_counts(upload) if is_secure else self._totals(upload)
-        stack = self._stack(upload, position) if self._uploads.row(upload.specs) else ()
-        return Received(totals, stack, processed, new_states)
-
-    def _totals(self, upload: Placed) -> Any:
-        averaged = upload.part(lambda whole: self._uploads.on_routes(whole, Route.MEAN))
-        return averaged.aggregate(self._uploads.summand, add_totals)
-
-    def _secure_counts(self, upload: Placed) -> Any:
-        """Under a secure process, every item has one, so only the counts are left to add up."""
+    processed, new_states, measured, is_secure = {}, {}, {}, False
+    for name in uploads.on_routes(upload.specs, Route.PROCESS).items:
+        process, output, processed[name] = _process(uploads, name, upload, states)
+        state = Placed.of(output.state, uploads.routes.process_state)
+        new_states[name] = state.map(lambda tensors: ProcessState(tf.constant(True), tensors))
+        measured[name], is_secure = output.measurements, tff_processes.sums_securely(process)
+    if is_secure:  # Every item then has a process, so only the counts are left to add up.
         counts = upload.part(lambda whole: whole.counts)
         total = Placed(tff.federated_secure_sum_bitwidth(counts.value, _COUNT_BITS), counts.specs)
-        return total.map(lambda counts: self._uploads.summand(Upload(counts, {})))
+        totals: Nest = total.map(lambda counts: uploads.summand(Upload(counts, {})))
+    else:
+        averaged = upload.part(lambda whole: uploads.on_routes(whole, Route.MEAN))
+        totals = averaged.aggregate(uploads.summand, add_totals)
+    stack = _stacked(position, upload.part(uploads.row)) if uploads.row(upload.specs) else ()
+    return Received(totals, stack, processed, new_states), measured.get(UPDATE, ())
 
-    def _stack(self, upload: Placed, position: Placed) -> Any:
-        rows = Placed.zip((position, upload.part(self._uploads.row)))
 
-        def join(stack: Nest, more: Nest) -> Nest:
-            return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), stack, more)
+def _stacked(position: Placed, row: Placed) -> Nest:
+    def as_stack(row: Nest) -> Nest:
+        return tf.nest.map_structure(lambda tensor: tensor[None], row)
 
-        def in_order(stacked: tuple[tf.Tensor, Upload]) -> Upload:
-            positions, stack = stacked
-            return tf.nest.map_structure(lambda t: tf.gather(t, tf.argsort(positions)), stack)
+    def join(stack: Nest, more: Nest) -> Nest:
+        return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), stack, more)
 
-        def as_stack(row: Nest) -> Nest:
-            return tf.nest.map_structure(lambda tensor: tensor[None], row)
+    def in_order(stacked: tuple[tf.Tensor, Upload]) -> Upload:
+        positions, stack = stacked
+        return tf.nest.map_structure(lambda t: tf.gather(t, tf.argsort(positions)), stack)
 
-        return rows.aggregate(as_stack, join, stacked_specs_of(rows.specs)).map(in_order)
+    rows = Placed.zip((position, row))
+    return rows.aggregate(as_stack, join, stacked_specs_of(rows.specs)).map(in_order)
 
-    def _process(self, name: str, upload: Placed, states: Placed) -> tuple[Any, Any, bool]:
-        """Returns an item's aggregate, its process's new state, and whether that sums securely."""
-        aggregator: TffAggregator = self._aggregator  # type: ignore[assignment]
-        own = upload.part(lambda whole: (whole.counts, whole.items[name]))
-        values = own.map(_for_a_process)
-        process = aggregator.process(values.specs)
-        arguments = [_current_state(process, states.part(lambda by_item: by_item[name]))]
-        arguments.append(values.typed_as(process.next.type_signature.parameter[1].member))
-        if aggregator.is_weighted:
-            weight = upload.part(lambda whole: whole.counts.weight)
-            arguments.append(weight.map(lambda count: tf.cast(count, tf.float32)).value[0])
-        output = process.next(*arguments)
-        if name == UPDATE:
-            self.measurements = output.measurements
-        result = Placed.of(output.result, tf.nest.pack_sequence_as(own.specs[1], values.specs))
-        state = Placed.of(output.state, self._uploads.routes.process_state)
-        started = state.map(lambda tensors: ProcessState(tf.constant(True), tensors))
-        return result, started, tff_processes.sums_securely(process)
+
+def _process(uploads: Uploads, name: str, upload: Placed, states: Placed) -> Nest:
+    """Returns an item's process, the output of its `next`, and the aggregate."""
+    own = upload.part(lambda whole: (whole.counts, whole.items[name]))
+    values = own.map(_for_a_process)
+    assert uploads.routes.process_for is not None
+    process = uploads.routes.process_for(values.specs)
+    arguments = [_current_state(process, states.part(lambda by_item: by_item[name]))]
+    arguments.append(values.typed_as(process.next.type_signature.parameter[1].member))
+    if process.is_weighted:
+        weight = upload.part(lambda whole: whole.counts.weight)
+        arguments.append(weight.map(lambda count: tf.cast(count, tf.float32)).value[0])
+    output = process.next(*arguments)
+    specs = tf.nest.pack_sequence_as(own.specs[1], values.specs)
+    return process, output, Placed.of(output.result, specs)
 
 
 def _for_a_process(own: tuple[Counts, Nest]) -> tuple[tf.Tensor, ...]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -13,32 +12,15 @@ from federated_opt.core import randomness
 from federated_opt.core.errors import InputError
 from federated_opt.core.hparams import as_float64
 from federated_opt.core.round_part import Nest, Weights
-from federated_opt.rounds import hooks
+from federated_opt.rounds import hooks, whole_data
 from federated_opt.rounds.batches import Batches
-from federated_opt.rounds.client_loop import ClientLoop
-from federated_opt.rounds.client_optimizer import ClientOptimizer, Descent
+from federated_opt.rounds.client_loop import ClientLoop, Trained
+from federated_opt.rounds.client_optimizer import ClientOptimizer
 from federated_opt.rounds.logs import Logbook, Page
 from federated_opt.rounds.sharing import Sharing
-from federated_opt.rounds.state import Broadcast, ByPart, ClientResult, ClientState, Measured, Notes
-from federated_opt.rounds.task import Task, replaced
+from federated_opt.rounds.state import Broadcast, ByPart, ClientResult, ClientState, Notes
+from federated_opt.rounds.task import Task
 from federated_opt.rounds.uploads import EXTRAS, STATISTICS, SURVEY, UPDATE, Uploads, bytes_of
-from federated_opt.rounds.whole_data import WholeData
-
-
-class Trained(NamedTuple):
-    """A client after its last step.
-
-    Attributes:
-        weights: All of the model's weights.
-        optimizer: The optimizer's state.
-        loss: The mean loss over the steps' examples.
-        log_sums: The sums of the values that were logged in the steps.
-    """
-
-    weights: Weights
-    optimizer: Nest
-    loss: tf.Tensor
-    log_sums: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,9 +43,10 @@ class ClientWork:
         self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
     ) -> ClientResult:
         """Returns one client's part of the survey. An answer that is not finite counts for none."""
-        broadcast, page = self._completed(broadcast, state), self.logbook.page("the survey")
+        page = self.logbook.page("the survey")
         with randomness.seeded(batches.seed, hooks.Noise.SURVEY):
-            algorithm, client, _ = self._prepare(task, broadcast, batches, state, page)
+            loop = self._loop(task, self._completed(broadcast, state), batches, state, page)
+            algorithm, client = loop.algorithm, loop.client
             answer = hooks.as_tensors(algorithm, "the result of `survey`", algorithm.survey(client))
         if _identities([client.memory, client.scratch]) != _identities(state.memory.algorithm):
             raise InputError(
@@ -72,8 +55,7 @@ class ClientWork:
         reports = hooks.all_finite([answer, client.weight]) & (batches.examples > 0)
         upload = self.uploads.pack(reports, batches.examples, {SURVEY: answer})
         size = bytes_of(upload, message_bytes=0)
-        notes = Notes(_vector(Measured(0, 0, 0, size, size)), page.values)
-        return ClientResult(upload, ClientState(), notes)
+        return ClientResult(upload, ClientState(), Notes.of(page.values, 0, 0, 0, size, size))
 
     def run(
         self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
@@ -82,18 +64,18 @@ class ClientWork:
         received, broadcast = _identities(broadcast.shared), self._completed(broadcast, state)
         page = self.logbook.page("the client")
         with randomness.seeded(batches.seed, hooks.Noise.CLIENT):
-            algorithm, client, descent = self._prepare(task, broadcast, batches, state, page)
-            own = trained = self._train(task, broadcast, batches, algorithm, client, descent)
+            loop = self._loop(task, broadcast, batches, state, page)
+            own = trained = _train(loop, broadcast.weights)
             report = task.report()
             if self.sharing.has_second_model:
-                own = self._train_second(task, broadcast, batches, state, client, trained.log_sums)
+                own = self._train_second(loop, broadcast, state, trained.log_sums)
             update, statistics = (
                 tuple(broadcast.weights[i] - trained.weights[i] for i in positions)
                 for positions in (task.trainable, self.sharing.statistics)
             )
-            extras, algorithm_memory = _upload(algorithm, client, update)
+            extras, algorithm_memory = _upload(loop.algorithm, loop.client, update)
             sent = self.sharing.shared_part(extras.pop("update"))
-            message, size, aggregator_memory = self._encode(broadcast, client, sent, state)
+            message, size, aggregator_memory = self._encode(broadcast, loop.client, sent, state)
         if _identities(broadcast.shared) != received:
             raise InputError(
                 "A client cannot change an entry of `client.shared`. Upload the change, and apply "
@@ -105,7 +87,6 @@ class ClientWork:
         reported &= batches.examples > 0  # Only stock TFF's data sets can be empty.
         items = {UPDATE: message, EXTRAS: extras, STATISTICS: statistics}
         upload = self.uploads.pack(reported, batches.examples, items)
-        measured = Measured(reported, batches.examples, trained.loss, bytes_of(upload, size), 0)
         logs = {**page.values, **self.logbook.means(own.log_sums, batches.steps)}
         new_state = state._replace(
             memory=ByPart(algorithm_memory, aggregator_memory), personal=personal
@@ -116,7 +97,7 @@ class ClientWork:
         return ClientResult(
             upload,
             tf.nest.map_structure(lambda new, old: tf.where(reported, new, old), new_state, state),
-            Notes(_vector(measured), logs),
+            Notes.of(logs, reported, batches.examples, trained.loss, bytes_of(upload, size), 0),
             tf.nest.map_structure(lambda t: tf.where(reported, t, tf.zeros_like(t)), report),
         )
 
@@ -124,48 +105,19 @@ class ClientWork:
         self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
     ) -> Trained:
         """Takes a client's local steps, and sends nothing."""
+        page = self.logbook.page("the client")
         with randomness.seeded(batches.seed, hooks.Noise.CLIENT):
-            prepared = self._prepare(
-                task, broadcast, batches, state, self.logbook.page("the client")
-            )
-            return self._train(task, broadcast, batches, *prepared)
-
-    def _train(
-        self,
-        task: Task,
-        broadcast: Broadcast,
-        batches: Batches,
-        algorithm: Algorithm,
-        client: Client,
-        descent: Descent,
-    ) -> Trained:
-        """Trains the model that the client has received."""
-        received = tuple(broadcast.weights[i] for i in task.trainable)
-        # `begin` may assign to the entries of the memory, so its structure is copied first.
-        like = tf.nest.map_structure(lambda tensor: tensor, client.memory)
-        first = hooks.conform(algorithm, "the result of `begin`", algorithm.begin(client), received)
-        client.memory = hooks.conform(algorithm, "`client.memory`", client.memory, like)
-        client.scratch = hooks.as_tensors(algorithm, "`client.scratch`", client.scratch)
-        loop = ClientLoop(task, algorithm, client, batches, self.logbook)
-        return _run(loop, broadcast.weights, first, descent, self.logbook.no_steps())
+            return _train(self._loop(task, broadcast, batches, state, page), broadcast.weights)
 
     def _train_second(
-        self,
-        task: Task,
-        broadcast: Broadcast,
-        batches: Batches,
-        state: ClientState,
-        client: Client,
-        log_sums: tf.Tensor,
+        self, loop: ClientLoop, broadcast: Broadcast, state: ClientState, log_sums: tf.Tensor
     ) -> Trained:
         """Trains the client's personal model, on the same batches and dropout masks."""
         weights = self.sharing.with_personal(broadcast.weights, state.personal)
-        first = tuple(weights[i] for i in task.trainable)
-        dtype = hooks.client_dtype(first)
-        algorithm = hooks.bound(self.algorithm, broadcast.settings.hparams.algorithm, dtype)
-        loop = ClientLoop(task, algorithm, client, batches, self.logbook, is_second_model=True)
+        first = tuple(weights[i] for i in loop.task.trainable)
         descent = self.optimizer.begin(broadcast, first, state.second_optimizer)
-        return _run(loop, weights, first, descent, log_sums)
+        second = dataclasses.replace(loop, descent=descent, is_second_model=True)
+        return second.run(weights, first, log_sums)
 
     def _completed(self, broadcast: Broadcast, state: ClientState) -> Broadcast:
         """Fills in the weights that do not travel."""
@@ -174,15 +126,15 @@ class ClientWork:
         weights = self.sharing.with_personal(broadcast.weights, state.personal)
         return broadcast._replace(weights=weights)
 
-    def _prepare(
+    def _loop(
         self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState, page: Page
-    ) -> tuple[Algorithm, Client, Descent]:
-        """Returns the algorithm with this round's numbers, what it is told, and the optimizer."""
+    ) -> ClientLoop:
+        """Gives the algorithm this round's numbers, and its view of the client."""
         received, settings = tuple(broadcast.weights[i] for i in task.trainable), broadcast.settings
         dtype, steps = hooks.client_dtype(received), batches.steps
         descent = self.optimizer.begin(broadcast, received, state.optimizer)
         examples = tf.cast(batches.examples, dtype)
-        whole = WholeData(task, broadcast.weights, batches)
+        whole = task, broadcast.weights, batches
         client = Client(
             weights=hooks.floats_as(dtype, received),
             shared=broadcast.shared.algorithm,
@@ -192,16 +144,17 @@ class ClientWork:
             round=tf.cast(settings.rounds_done + 1, dtype),
             examples=examples,
             steps=tf.cast(steps, dtype),
-            weight=tf.ones((), dtype) if self.aggregator.weighting == "uniform" else examples,
-            _id=lambda: tf.cast(batches.client, dtype),
+            weight=tf.ones((), dtype) if self.uploads.is_uniform else examples,
+            _id=None if batches.client is None else tf.cast(batches.client, dtype),
             _log=page,
             _relative_size=lambda: examples / tf.cast(settings.known("mean_examples"), dtype),
             _mean_rate=lambda: tf.cast(descent.mean_rate(steps), dtype),
             _hparams=lambda: hooks.floats_as(dtype, dict(descent.first_hparams())),
-            _loss=lambda: tf.cast(whole.loss(), dtype),
-            _full_gradient=lambda: hooks.floats_as(dtype, whole.gradient()),
+            _loss=lambda: tf.cast(whole_data.loss(*whole), dtype),
+            _full_gradient=lambda: hooks.floats_as(dtype, whole_data.gradient(*whole)),
         )
-        return hooks.bound(self.algorithm, settings.hparams.algorithm, dtype), client, descent
+        algorithm = hooks.bound(self.algorithm, settings.hparams.algorithm, dtype)
+        return ClientLoop(task, algorithm, client, batches, descent, self.logbook)
 
     def _encode(
         self, broadcast: Broadcast, client: Client, update: Weights, state: ClientState
@@ -225,17 +178,16 @@ class ClientWork:
         )
 
 
-def _run(
-    loop: ClientLoop, all_weights: Weights, first: Weights, descent: Descent, log_sums: tf.Tensor
-) -> Trained:
-    """Runs a loop from these weights, and leaves what it remembers in its client."""
-    task, batches = loop.task, loop.batches
-    task.start(all_weights, batches.seed)
-    task.hold(first)
-    last = loop.run(descent, log_sums)
-    loop.client.memory, loop.client.scratch = last.memory, last.scratch
-    loss = last.loss_sum / tf.cast(batches.examples_used, tf.float64)
-    return Trained(replaced(all_weights, task.trained()), last.optimizer, loss, last.log_sums)
+def _train(loop: ClientLoop, all_weights: Weights) -> Trained:
+    """Trains the model that the client has received."""
+    algorithm, client = loop.algorithm, loop.client
+    received = tuple(all_weights[i] for i in loop.task.trainable)
+    # `begin` may assign to the entries of the memory, so its structure is copied first.
+    like = tf.nest.map_structure(lambda tensor: tensor, client.memory)
+    first = hooks.conform(algorithm, "the result of `begin`", algorithm.begin(client), received)
+    client.memory = hooks.conform(algorithm, "`client.memory`", client.memory, like)
+    client.scratch = hooks.as_tensors(algorithm, "`client.scratch`", client.scratch)
+    return loop.run(all_weights, first, loop.logbook.no_steps())
 
 
 def _upload(algorithm: Algorithm, client: Client, update: Weights) -> tuple[dict[str, Nest], Nest]:
@@ -254,7 +206,3 @@ def _upload(algorithm: Algorithm, client: Client, update: Weights) -> tuple[dict
 
 def _identities(structure: Nest) -> list[int]:
     return [id(tensor) for tensor in tf.nest.flatten(structure)]
-
-
-def _vector(measured: Measured) -> tf.Tensor:
-    return tf.stack([tf.cast(value, tf.float64) for value in measured])

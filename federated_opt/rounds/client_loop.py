@@ -11,22 +11,30 @@ from federated_opt.core import randomness
 from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Nest, Weights
 from federated_opt.rounds import hooks
-from federated_opt.rounds.batches import Batches, Place
+from federated_opt.rounds.batches import Batches
 from federated_opt.rounds.client_optimizer import Descent
 from federated_opt.rounds.logs import Logbook
-from federated_opt.rounds.task import Batch, BatchResult, Task
+from federated_opt.rounds.task import Batch, Task, replaced
 
 
-class LoopState(NamedTuple):
-    """What one step hands to the next, beside the weights that the task holds.
+class Trained(NamedTuple):
+    """A client after its last step.
 
     Attributes:
-        optimizer: The optimizer's state. Inside the loop it is only the part that changes.
-        memory: The algorithm's `client.memory`.
-        scratch: The algorithm's `client.scratch`.
-        loss_sum: The sum of the losses of the examples used so far.
-        log_sums: The sums of the logged values.
+        weights: All of the model's weights.
+        optimizer: The optimizer's state.
+        loss: The mean loss over the steps' examples.
+        log_sums: The sums of the values that were logged in the steps.
     """
+
+    weights: Weights
+    optimizer: Nest
+    loss: tf.Tensor
+    log_sums: tf.Tensor
+
+
+class _Carried(NamedTuple):
+    """What one step hands to the next, beside the weights that the task holds."""
 
     optimizer: Nest
     memory: Nest
@@ -43,18 +51,26 @@ class ClientLoop:
     algorithm: Algorithm
     client: Client
     batches: Batches
+    descent: Descent
     logbook: Logbook
     is_second_model: bool = False
 
-    def run(self, descent: Descent, log_sums: tf.Tensor) -> LoopState:
-        """Takes a step for every batch, from the weights that the task holds."""
-        client, no_loss = self.client, tf.zeros((), tf.float64)
-        first = LoopState(descent.first_carried(), client.memory, client.scratch, no_loss, log_sums)
-        last = self.batches.train(functools.partial(self._step, descent), first)
-        return last._replace(optimizer=descent.whole_state(last.optimizer))
+    def run(self, all_weights: Weights, first: Weights, log_sums: tf.Tensor) -> Trained:
+        """Steps from the `first` trainable weights, and updates the client's memory and scratch."""
+        client, descent, no_loss = self.client, self.descent, tf.zeros((), tf.float64)
+        self.task.start(all_weights, self.batches.seed)
+        self.task.hold(first)
+        start = _Carried(descent.first_carried(), client.memory, client.scratch, no_loss, log_sums)
+        last = self.batches.fold(self._step, start)
+        client.memory, client.scratch = last.memory, last.scratch
+        weights = replaced(all_weights, self.task.trained())
+        loss = last.loss_sum / tf.cast(self.batches.examples_used, tf.float64)
+        return Trained(weights, descent.whole_state(last.optimizer), loss, last.log_sums)
 
-    def _step(self, descent: Descent, state: LoopState, batch: Batch, place: Place) -> LoopState:
-        task, algorithm = self.task, self.algorithm
+    def _step(
+        self, state: _Carried, batch: Batch, steps_taken: tf.Tensor, position: tf.Tensor
+    ) -> _Carried:
+        task, algorithm, descent = self.task, self.algorithm, self.descent
         dtype, page = hooks.client_dtype(self.client.weights), self.logbook.page()
         client = dataclasses.replace(
             self.client,
@@ -65,17 +81,22 @@ class ClientLoop:
             _full_gradient=functools.partial(_not_during_the_steps, "full_gradient"),
         )
 
+        def gradient_at(weights: Weights) -> Weights:
+            what = "the argument of `gradient_at`"
+            weights = hooks.conform(algorithm, what, weights, result.weights)
+            return hooks.filled(task.gradient_at(weights, result.buffers, batch), weights)
+
         # The model gives the batch's gradient.
         result = task.gradient(batch)
         step = Step(
-            number=tf.cast(place.steps_taken + 1, dtype),
+            number=tf.cast(steps_taken + 1, dtype),
             weights=hooks.floats_as(dtype, result.weights),
             gradient=hooks.filled(result.gradient, result.weights),
-            gradient_at=lambda weights: self._gradient_at(weights, result, batch),
-            _rate=lambda: tf.cast(descent.rate(place.steps_taken), dtype),
+            gradient_at=gradient_at,
+            _rate=lambda: tf.cast(descent.rate(steps_taken), dtype),
         )
 
-        with randomness.seeded(self.batches.seed, hooks.Noise.STEP, place.position):
+        with randomness.seeded(self.batches.seed, hooks.Noise.STEP, position):
             # The algorithm chooses the gradient. A weight that the loss does not reach has none.
             method = "personal_gradient" if self.is_second_model else "gradient"
             chosen = getattr(algorithm, method)(client, step)
@@ -90,18 +111,13 @@ class ClientLoop:
                 weights = hooks.conform(algorithm, "the result of `after_step`", moved, weights)
 
         task.hold(task.constrain(weights))
-        return LoopState(
+        return _Carried(
             optimizer=optimizer,
             memory=hooks.conform(algorithm, "`client.memory`", client.memory, state.memory),
             scratch=hooks.conform(algorithm, "`client.scratch`", client.scratch, state.scratch),
             loss_sum=state.loss_sum + result.loss_sum,
             log_sums=self.logbook.with_step(state.log_sums, page.values),
         )
-
-    def _gradient_at(self, weights: Weights, first: BatchResult, batch: Batch) -> Weights:
-        what = "the argument of `gradient_at`"
-        weights = hooks.conform(self.algorithm, what, weights, first.weights)
-        return hooks.filled(self.task.gradient_at(weights, first.buffers, batch), weights)
 
 
 def _not_during_the_steps(name: str) -> tf.Tensor:

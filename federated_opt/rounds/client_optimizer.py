@@ -18,78 +18,61 @@ from federated_opt.core.rule import Rule
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.rounds.graphs import specs_of
 from federated_opt.rounds.state import Broadcast
+from federated_opt.rounds.task import Gradient
 
 
 @dataclasses.dataclass(frozen=True)
 class Descent:
-    """An optimizer of any kind, from the state in which one client begins one round."""
+    """An optimizer, from the state in which one client begins one round.
+
+    Attributes:
+        clock: What the schedules of a `RuleOptimizer` follow, or `None` for its own steps.
+        zeros: Its hyperparameters that are known to be zero.
+        is_frozen: Whether every step starts from the first state.
+    """
 
     optimizer: Optimizer
     first_state: Nest
+    clock: tf.Tensor | None
+    zeros: Sequence[str]
+    is_frozen: bool = False
 
     def first_carried(self) -> Nest:
         """Returns what the loop carries of the first state."""
-        return self.first_state
-
-    def whole_state(self, carried: Nest) -> Nest:
-        """Returns the state of which the loop carries this part."""
-        return carried
-
-    def step(
-        self, carried: Nest, weights: Weights, gradient: Sequence[tf.Tensor | None]
-    ) -> tuple[Nest, Weights]:
-        """Takes one step."""
-        return self.optimizer.next(carried, weights, gradient)
-
-    def rate(self, steps_taken: tf.Tensor) -> tf.Tensor:
-        """Returns the float64 learning rate after this many of the round's steps."""
-        hparams = self.optimizer.get_hparams(self.first_state)
-        _require_rate(hparams)
-        return tf.cast(hparams["learning_rate"], tf.float64)
-
-    def mean_rate(self, steps: tf.Tensor) -> tf.Tensor:
-        """Returns the mean of `rate` over a round of this many steps."""
-        return self.rate(tf.zeros_like(steps))
-
-    def first_hparams(self) -> Mapping[str, tf.Tensor]:
-        """Returns the hyperparameters of the round's first step."""
-        return self.optimizer.get_hparams(self.first_state)
-
-
-@dataclasses.dataclass(frozen=True)
-class _RuleDescent(Descent):
-    """The same for an optimizer of this package, whose declarations say what changes.
-
-    Attributes:
-        clock: What schedules follow, or `None` for the optimizer's own steps.
-        zeros: Hyperparameters that are known to be zero.
-    """
-
-    optimizer: RuleOptimizer
-    clock: tf.Tensor | None
-    zeros: Sequence[str] = ()
-
-    def first_carried(self) -> Nest:
         return self._changing_part(self.first_state)
 
     def whole_state(self, carried: Nest) -> Nest:
-        return collections.OrderedDict(self.first_state, **carried)
+        """Returns the state of which the loop carries this part."""
+        if self.is_frozen:
+            return self.first_state
+        is_part = type(self.optimizer) is RuleOptimizer
+        return collections.OrderedDict(self.first_state, **carried) if is_part else carried
 
-    def step(
-        self, carried: Nest, weights: Weights, gradient: Sequence[tf.Tensor | None]
-    ) -> tuple[Nest, Weights]:
-        state = self.optimizer.set_hparams(self.whole_state(carried), dict.fromkeys(self.zeros, 0))
+    def step(self, carried: Nest, weights: Weights, gradient: Gradient) -> tuple[Nest, Weights]:
+        """Takes one step."""
+        state = self.whole_state(carried)
+        if self.zeros:
+            state = self.optimizer.set_hparams(state, dict.fromkeys(self.zeros, 0))
         clock = {} if self.clock is None else {"clock": self.clock}
         state, weights = self.optimizer.next(state, weights, gradient, **clock)
         return self._changing_part(state), weights
 
     def rate(self, steps_taken: tf.Tensor) -> tf.Tensor:
-        _require_rate(self.first_state)
-        return self.optimizer.learning_rate_at(self.first_state, self._clock_after(steps_taken))
+        """Returns the float64 learning rate after this many of the round's steps."""
+        hparams = self.optimizer.get_hparams(self.first_state)
+        if "learning_rate" not in hparams:
+            raise InputError(
+                "The algorithm reads the client's rate, but the client optimizer shows no "
+                "`learning_rate` among its hyperparameters. Use one that does, such as sgdm."
+            )
+        if not isinstance(optimizer := self.optimizer, RuleOptimizer):
+            return tf.cast(hparams["learning_rate"], tf.float64)
+        return optimizer.learning_rate_at(self.first_state, self._time(optimizer, steps_taken))
 
     def mean_rate(self, steps: tf.Tensor) -> tf.Tensor:
-        if self.clock is not None or _has_constant_rate(self.optimizer):
-            return super().mean_rate(steps)
+        """Returns the mean of `rate` over a round of this many steps."""
+        if self.is_frozen or self.clock is not None or _has_constant_rate(self.optimizer):
+            return self.rate(tf.zeros_like(steps))
         _, total = tf.while_loop(
             lambda taken, _: taken < steps,
             lambda taken, total: (taken + 1, total + self.rate(taken)),
@@ -98,46 +81,28 @@ class _RuleDescent(Descent):
         return total / tf.cast(steps, tf.float64)
 
     def first_hparams(self) -> Mapping[str, tf.Tensor]:
-        return self.optimizer.hparams_at(self.first_state, self._clock_after(0))
+        """Returns the hyperparameters of the round's first step."""
+        if not isinstance(self.optimizer, RuleOptimizer):
+            return self.optimizer.get_hparams(self.first_state)
+        return self.optimizer.hparams_at(self.first_state, self._time(self.optimizer, 0))
 
-    def _clock_after(self, steps_taken: tf.Tensor | int) -> tf.Tensor:
+    def _time(self, optimizer: RuleOptimizer, steps_taken: tf.Tensor | int) -> tf.Tensor:
+        """Returns what the schedules read after this many of the round's steps."""
         if self.clock is not None:
             return self.clock
-        steps = self.first_state["step"] + steps_taken
-        return steps // tf.cast(self.optimizer.steps_per_update(self.first_state), steps.dtype)
+        steps = self.first_state["step"] + (0 if self.is_frozen else steps_taken)
+        return steps // tf.cast(optimizer.steps_per_update(self.first_state), steps.dtype)
 
     def _changing_part(self, state: Nest) -> Nest:
+        if self.is_frozen:
+            return ()
         if type(self.optimizer) is not RuleOptimizer:
-            return dict(state)  # A subclass may change any of it.
+            return state  # Any other optimizer, even a subclass, may change all of it.
         constant = set(self.optimizer.get_hparams(state))
         # A subclass of the rule may use a slot that its parent leaves idle.
         idle_slots = vars(type(self.optimizer.rule)).get("_idle_slot_at_zero", {})
         constant.update(idle_slots[name] for name in self.zeros if name in idle_slots)
         return {name: value for name, value in state.items() if name not in constant}
-
-
-@dataclasses.dataclass(frozen=True)
-class _FrozenDescent(Descent):
-    """Takes every step from the first state of another descent."""
-
-    moving: Descent
-
-    def first_carried(self) -> Nest:
-        return ()
-
-    def whole_state(self, carried: Nest) -> Nest:
-        return self.first_state
-
-    def step(
-        self, carried: Nest, weights: Weights, gradient: Sequence[tf.Tensor | None]
-    ) -> tuple[Nest, Weights]:
-        return (), self.moving.step(self.moving.first_carried(), weights, gradient)[1]
-
-    def rate(self, steps_taken: tf.Tensor) -> tf.Tensor:
-        return self.moving.rate(tf.zeros_like(steps_taken))
-
-    def first_hparams(self) -> Mapping[str, tf.Tensor]:
-        return self.moving.first_hparams()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,8 +149,7 @@ class ClientOptimizer:
         """Starts a client's round from these trainable weights."""
         rounds_done = broadcast.settings.rounds_done
         if self.is_held_by_server:
-            state = broadcast.client_optimizer
-            return _FrozenDescent(self.optimizer, state, self._descent(state, rounds_done))
+            return self._descent(broadcast.client_optimizer, rounds_done, is_frozen=True)
         hparams = broadcast.client_settings.optimizer_hparams
         if not self.keep_state:
             return self._descent(self.new_state(weights, hparams), rounds_done)
@@ -207,11 +171,9 @@ class ClientOptimizer:
             return 0
         return count_bytes(self._descent(held_state, 0).first_carried())
 
-    def _descent(self, state: Nest, rounds_done: tf.Tensor) -> Descent:
-        if not isinstance(self.optimizer, RuleOptimizer):
-            return Descent(self.optimizer, state)
+    def _descent(self, state: Nest, rounds_done: tf.Tensor, is_frozen: bool = False) -> Descent:
         clock = rounds_done if self.schedule_by_round else None
-        return _RuleDescent(self.optimizer, state, clock, self.zeros)
+        return Descent(self.optimizer, state, clock, self.zeros, is_frozen)
 
 
 def first_hparams(optimizer: Optimizer) -> Nest:
@@ -227,15 +189,9 @@ def zeros_of(optimizer: Optimizer) -> tuple[str, ...]:
     return tuple(name for name in optimizer.skipped_at_zero if values[name] == 0)
 
 
-def _has_constant_rate(optimizer: RuleOptimizer) -> bool:
+def _has_constant_rate(optimizer: Optimizer) -> bool:
+    if not isinstance(optimizer, RuleOptimizer):
+        return True  # Only its state could show a schedule, and `rate` reads the first state.
     rule = optimizer.rule
     is_plain = type(optimizer) is RuleOptimizer and type(rule).scheduled_rate is Rule.scheduled_rate
     return is_plain and all(curve.factor is None for curve in curves.curves_of(rule).values())
-
-
-def _require_rate(hparams: Mapping[str, Nest]) -> None:
-    if "learning_rate" not in hparams:
-        raise InputError(
-            "The algorithm reads the client's rate, but the client optimizer shows no "
-            "`learning_rate` among its hyperparameters. Use one that does, such as sgdm."
-        )

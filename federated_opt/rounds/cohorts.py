@@ -33,7 +33,7 @@ class Assignment(NamedTuple):
     Attributes:
         client: The client's index.
         order: Row numbers in the order of training, for whole epochs end to end.
-        span: As in `ClientData`.
+        span: The length of an epoch, and the positions in `order` at which it begins and ends.
         seed: Seeds dropout and other random layers.
     """
 

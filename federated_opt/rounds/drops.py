@@ -1,7 +1,7 @@
 """Follows the clients whose updates are dropped, so that losing one never passes for success."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from federated_opt.core.errors import listing
@@ -25,7 +25,7 @@ class Drops(NamedTuple):
 
 
 def after_round(
-    drops: Mapping[int, Drops], clients: Sequence[int], reported: Sequence[float]
+    drops: Mapping[int, Drops], clients: Sequence[int], reported: Iterable[float]
 ) -> Mapping[int, Drops]:
     """Returns the drops by client, with those of one more round."""
     changed = {}

@@ -12,6 +12,7 @@ from federated_opt.core.round_part import Nest, RoundPart, Weights
 from federated_opt.rounds.task import Gradient
 
 _Part = TypeVar("_Part", bound=RoundPart)
+_Structure = TypeVar("_Structure")
 
 
 class Noise(enum.IntEnum):
@@ -30,7 +31,7 @@ def client_dtype(weights: Iterable[tf.Tensor]) -> tf.DType:
     return tf.float64 if any(weight.dtype == tf.float64 for weight in weights) else tf.float32
 
 
-def floats_as(dtype: tf.DType, structure: Nest) -> Nest:
+def floats_as(dtype: tf.DType, structure: _Structure) -> _Structure:
     """Casts the floats in a structure of tensors."""
     return tf.nest.map_structure(
         lambda tensor: tf.cast(tensor, dtype) if tensor.dtype.is_floating else tensor, structure
@@ -67,7 +68,7 @@ def as_tensors(part: RoundPart, what: str, value: Nest) -> Nest:
     return tensors
 
 
-def conform(part: RoundPart, what: str, value: Nest, like: Nest) -> Nest:
+def conform(part: RoundPart, what: str, value: object, like: _Structure) -> _Structure:
     """Returns a value that a part made in the structure and dtypes of `like`, or refuses it."""
     if value is like:
         return like

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 import tensorflow as tf
 
-from federated_opt.aggregators import Aggregator, Mean
+from federated_opt.aggregators import Aggregator, Mean, routes
 from federated_opt.algorithms import Algorithm, FedAvg, Setup
 from federated_opt.algorithms.base import defines
 from federated_opt.core import config, curves, declarations, hparams
@@ -51,13 +51,9 @@ class Method:
                 "the aggregator's `weighting`."
             )
         remembers = any(defines(algorithm, n) for n in ("memory", "private", "personal_gradient"))
-        if aggregator.is_private and (self.keep_state or remembers):
+        if self.keep_state or remembers:
             keeper = "`client.keep_state`" if self.keep_state else algorithm.name
-            raise InputError(
-                f"The accounting of {aggregator.name} holds for clients that keep nothing "
-                f"between rounds, so it cannot go with {keeper}. Do without it, or choose another "
-                "aggregator."
-            )
+            routes.check_kept_state(aggregator, keeper)
         algorithm.check_setup(
             Setup(self.client, self.server, aggregator, self.keep_state, not self.schedule_by_round)
         )

@@ -19,7 +19,7 @@ from federated_opt.rounds.task import Batch, BatchResult, Gradient, Rows, Task
 
 
 @dataclasses.dataclass
-class _StandInTask:
+class _StandInTask(Task):
     """Takes the place of the model, whose noise is another matter. It is traced, but never run."""
 
     trainable: Sequence[int]
@@ -43,14 +43,8 @@ class _StandInTask:
     def loss_sum(self, batch: Batch) -> tf.Tensor:
         return self.gradient(batch).loss_sum
 
-    def constrain(self, weights: Weights) -> Weights:
-        return weights
-
     def trained(self) -> dict[int, tf.Tensor]:
         return {}
-
-    def report(self) -> Nest:
-        return ()
 
 
 def warning(definition: Round, task: Task, start: Start) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.errors import InputError
@@ -132,7 +133,7 @@ class Upload(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """What the simulator notes of a client. It is no upload, so the server never sees it.
+    """What the simulator notes of each client. It is no upload, so the server never sees it.
 
     It moves as one float64 vector, since every further tensor slows a small round.
 
@@ -143,11 +144,11 @@ class Measured(NamedTuple):
         bytes_down: What it received beyond the broadcast: the result of a survey.
     """
 
-    reported: Nest
-    examples: Nest
-    loss: Nest
-    bytes_up: Nest
-    bytes_down: Nest
+    reported: np.ndarray
+    examples: np.ndarray
+    loss: np.ndarray
+    bytes_up: np.ndarray
+    bytes_down: np.ndarray
 
 
 class Notes(NamedTuple):
@@ -155,6 +156,11 @@ class Notes(NamedTuple):
 
     measured: tf.Tensor
     logs: Logs
+
+    @classmethod
+    def of(cls, logs: Logs, *measured: tf.Tensor | float) -> "Notes":
+        """Takes one client's numbers in the order of `Measured`."""
+        return cls(tf.stack([tf.cast(value, tf.float64) for value in measured]), logs)
 
     def after(self, survey: "Notes") -> "Notes":
         """Returns the notes of a whole round, given those of its survey."""

@@ -13,6 +13,7 @@ from federated_opt.aggregators import Aggregator, robust
 from federated_opt.aggregators.routes import FEWEST_FOR_A_MEDIAN, Refusal, Route, Routes, routes_of
 from federated_opt.algorithms.base import Algorithm, defines
 from federated_opt.core.errors import InputError, listing
+from federated_opt.core.hparams import as_float64
 from federated_opt.core.round_part import Nest, Weights, count_bytes
 from federated_opt.rounds import hooks
 from federated_opt.rounds.sharing import Sharing
@@ -99,7 +100,7 @@ class Uploads:
         In float64, sums of float32 values are as good as exact, so the order of adding, and with
         it the number of threads, does not show in the weights.
         """
-        counts, items = tf.nest.map_structure(_as_float64, self.on_routes(upload, Route.MEAN))
+        counts, items = tf.nest.map_structure(as_float64, self.on_routes(upload, Route.MEAN))
         # With a weight of zero, even NaN becomes zero.
         weighted = tf.nest.map_structure(lambda t: tf.math.multiply_no_nan(t, counts.weight), items)
         return Upload(counts, weighted)
@@ -125,7 +126,7 @@ class Uploads:
                 continue
             if self._route(name) is Route.PADDED_MEDIAN:
                 rows = tf.nest.map_structure(_padded, rows)
-            items[name] = tf.nest.map_structure(lambda t: robust.median(_as_float64(t)), rows)
+            items[name] = tf.nest.map_structure(lambda t: robust.median(as_float64(t)), rows)
         return items
 
     def process_specs(self) -> dict[str, ProcessState]:
@@ -151,13 +152,9 @@ class Uploads:
 def bytes_of(upload: Upload, message_bytes: tf.Tensor | float) -> tf.Tensor:
     """Returns an upload's size, given its message's. The two counts are too small to matter."""
     others = [item for name, item in upload.items.items() if name != UPDATE]
-    return _as_float64(message_bytes) + count_bytes(others)
+    return as_float64(message_bytes) + count_bytes(others)
 
 
 def _padded(rows: tf.Tensor) -> tf.Tensor:
     missing = tf.maximum(FEWEST_FOR_A_MEDIAN - tf.shape(rows)[0], 0)
     return tf.concat([rows, tf.zeros([missing, *rows.shape[1:]], rows.dtype)], 0)
-
-
-def _as_float64(tensor: tf.Tensor | float) -> tf.Tensor:
-    return tf.cast(tensor, tf.float64)

@@ -1,6 +1,7 @@
-"""The loss and the gradient over all of one client's examples."""
+"""The loss and the gradient over all of one client's examples, in float64.
 
-import dataclasses
+Both set the task to the given weights, so neither can be read during the local steps.
+"""
 
 import tensorflow as tf
 
@@ -10,38 +11,28 @@ from federated_opt.rounds.batches import Batches
 from federated_opt.rounds.task import Batch, Task
 
 
-@dataclasses.dataclass(frozen=True)
-class WholeData:
-    """Passes over a client's examples in float64. Each resets the task, so it cannot be training.
+def loss(task: Task, all_weights: Weights, batches: Batches) -> tf.Tensor:
+    """Returns the mean loss, without dropout."""
+    _reset(task, all_weights, batches)
+    zero = tf.zeros((), tf.float64)
+    total = batches.fold(lambda sum, batch, *_: sum + task.loss_sum(batch), zero, each_once=True)
+    return total / tf.cast(batches.examples, tf.float64)
 
-    Attributes:
-        weights: All of the model's weights, as the client received them.
-    """
 
-    task: Task
-    weights: tuple[tf.Tensor, ...]
-    batches: Batches
+def gradient(task: Task, all_weights: Weights, batches: Batches) -> Weights:
+    """Returns the mean gradient of training passes."""
+    trainable = _reset(task, all_weights, batches)
 
-    def loss(self) -> tf.Tensor:
-        """Returns the mean loss, without dropout."""
-        self._reset()
-        total = self.batches.sum_over_examples(self.task.loss_sum, tf.zeros((), tf.float64))
-        return total / tf.cast(self.batches.examples, tf.float64)
+    def add(total: Weights, batch: Batch, *_: tf.Tensor) -> Weights:
+        own = hooks.filled(task.gradient(batch).gradient, trainable)
+        share = batch.size / batches.examples
+        return each(lambda sum, part: sum + share * tf.cast(part, tf.float64), total, own)
 
-    def gradient(self) -> Weights:
-        """Returns the mean gradient of training passes."""
-        trainable = self._reset()
+    zero = each(lambda weight: tf.zeros(weight.shape, tf.float64), trainable)
+    return batches.fold(add, zero, each_once=True)
 
-        def share_of(batch: Batch) -> Weights:
-            gradient = hooks.filled(self.task.gradient(batch).gradient, trainable)
-            share = batch.size / self.batches.examples
-            return each(lambda part: share * tf.cast(part, tf.float64), gradient)
 
-        zero = each(lambda weight: tf.zeros(weight.shape, tf.float64), trainable)
-        return self.batches.sum_over_examples(share_of, zero)
-
-    def _reset(self) -> Weights:
-        trainable = tuple(self.weights[i] for i in self.task.trainable)
-        self.task.start(self.weights, self.batches.seed)
-        self.task.hold(trainable)
-        return trainable
+def _reset(task: Task, all_weights: Weights, batches: Batches) -> Weights:
+    task.start(all_weights, batches.seed)
+    task.hold(trainable := tuple(all_weights[i] for i in task.trainable))
+    return trainable

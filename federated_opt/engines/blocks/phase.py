@@ -3,20 +3,19 @@
 Every block has the same shapes, so a client's result does not depend on who shares its block.
 """
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core.round_part import Nest
+from federated_opt.core.round_part import Nest, Weights
 from federated_opt.engines.base import Cohort
 from federated_opt.engines.blocks import lockstep
-from federated_opt.engines.client_side import ClientOutput, Work
-from federated_opt.rounds.batches import ClientData, RowBatches
+from federated_opt.engines.client_side import ClientOutput, OneClient
+from federated_opt.rounds.batches import LINE_LENGTH, ClientData, RowBatches, table_of
 from federated_opt.rounds.graphs import FlatFunction, stacked_specs_of
 from federated_opt.rounds.state import Broadcast, ClientState, zeros
 from federated_opt.rounds.task import Rows
@@ -25,25 +24,9 @@ from federated_opt.tasks.task_pool import TaskPool
 
 _Leaves: TypeAlias = list[np.ndarray]
 
-
-class _Member(NamedTuple):
-    """A client in a block, as the columns of a table.
-
-    Attributes:
-        cohort: The number of its cohort in the call.
-        adds_to: The same, or -1 for a copy that only fills the last block.
-        offset: Where its rows begin in the order of all clients' rows.
-        epoch_size: With `begin` and `end`, its span.
-    """
-
-    cohort: tf.Tensor
-    adds_to: tf.Tensor
-    offset: tf.Tensor
-    seed: tf.Tensor
-    client: tf.Tensor
-    epoch_size: tf.Tensor
-    begin: tf.Tensor
-    end: tf.Tensor
+# A block's table has these two columns before each client's line: the number of its cohort in the
+# call, and that of the cohort whose totals it adds to.
+_COHORT, _ADDS_TO, _LINE = 0, 1, slice(2, None)
 
 
 class BatchedPhase:
@@ -54,17 +37,17 @@ class BatchedPhase:
         tasks: TaskPool,
         task: StatelessTask,
         block_size: int,
-        work: Work,
+        one: OneClient,
         broadcast: Broadcast,
         state: ClientState,
     ) -> None:
-        self._tasks, self._task, self._block_size, self._work = tasks, task, block_size, work
+        self._tasks, self._task, self._block_size, self._one = tasks, task, block_size, one
         self._block = FlatFunction(
             self._trace_block,
             tasks.task.specs,
             tf.TensorSpec([None], tf.int32),
             stacked_specs_of(broadcast),
-            tf.TensorSpec([block_size, len(_Member._fields)], tf.int64),
+            tf.TensorSpec([block_size, 2 + LINE_LENGTH], tf.int64),
             stacked_specs_of(state, block_size),
         )
         if any(op.op_def.is_stateful for op in self._block.traced.graph.get_operations()):
@@ -91,10 +74,11 @@ class BatchedPhase:
 
     def _run_clients(self, cohorts: Sequence[Cohort]) -> tuple[_Leaves, _Leaves]:
         """Returns the totals with a row for each cohort, and the rest with one for each client."""
-        table, order = _table_of(cohorts)
-        members = _Member(*table.T)
+        order, lines = table_of([job for cohort in cohorts for job in cohort.assignments])
+        numbers = np.repeat(range(len(cohorts)), [len(cohort.assignments) for cohort in cohorts])
+        table, (*_, begin, end) = np.column_stack([numbers, numbers, lines]), lines.T
         # A block takes as long as its longest client, so clients of like length share one.
-        longest_first = np.argsort(members.begin - members.end, kind="stable")
+        longest_first = np.argsort(begin - end, kind="stable")
         blocks = np.split(longest_first, range(self._block_size, len(table), self._block_size))
         broadcasts = _by_leaf(np.array, [cohort.broadcast for cohort in cohorts])
         states = _by_leaf(np.concatenate, [cohort.states for cohort in cohorts])
@@ -124,7 +108,7 @@ class BatchedPhase:
         """Runs these lines of the table. Copies of the last one fill the block, and add nothing."""
         filled = lines[np.minimum(np.arange(self._block_size), len(lines) - 1)]
         members = table[filled]
-        _Member(*members.T).adds_to[len(lines) :] = -1
+        members[len(lines) :, _ADDS_TO] = -1
         leaves = self._block.on_leaves([*common, members, *(array[filled] for array in states)])
         arrays = [tensor.numpy() for tensor in leaves]
         return arrays[: self._count_of_totals], arrays[self._count_of_totals :]
@@ -138,60 +122,46 @@ class BatchedPhase:
         states: ClientState,
     ) -> ClientOutput:
         def for_one(arguments: Nest, loop: lockstep.Loop) -> ClientOutput:
-            member, broadcast, state = arguments
-            counts = member.epoch_size, member.begin, member.end, member.offset
-            epoch_size, begin, end, offset = (tf.cast(count, tf.int32) for count in counts)
-            data = ClientData(examples, order, (), member.seed, member.client)
-            size = broadcast.client_settings.batch_size
-            batches = _PaddedBatches(data, epoch_size, begin, end, size, offset, self._task, loop)
-            return self._work(self._task, broadcast, batches, state)
+            line, broadcast, state = arguments
+            batches = _PaddedBatches(ClientData(examples, order, line), broadcast, self._task, loop)
+            return self._one(self._task, broadcast, batches, state)
 
         def by_cohort(rows: tf.Tensor) -> tf.Tensor:
             cohorts = tf.size(broadcasts.settings.seed)
-            return tf.math.unsorted_segment_sum(rows, members.adds_to, cohorts)
+            return tf.math.unsorted_segment_sum(rows, table[:, _ADDS_TO], cohorts)
 
-        members = _Member(*tf.unstack(table, axis=1))
-        received = tf.nest.map_structure(lambda rows: tf.gather(rows, members.cohort), broadcasts)
-        output = lockstep.vectorized(for_one, (members, received, states))
+        numbers = table[:, _COHORT]
+        received = tf.nest.map_structure(lambda rows: tf.gather(rows, numbers), broadcasts)
+        output = lockstep.vectorized(for_one, (table[:, _LINE], received, states))
         return output._replace(totals=tf.nest.map_structure(by_cohort, output.totals))
 
 
-@dataclasses.dataclass(frozen=True)
 class _PaddedBatches(RowBatches):
     """Fills every batch up to the task's width, by repeating its first row."""
 
-    offset: tf.Tensor
-    task: StatelessTask
-    loop: lockstep.Loop
+    def __init__(
+        self, data: ClientData, broadcast: Broadcast, task: StatelessTask, loop: lockstep.Loop
+    ) -> None:
+        super().__init__(data, broadcast)
+        self._task, self._loop = task, loop
 
     def _rows(self, position: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-        places = tf.range(self.task.width)
-        places = self.offset + position + places * tf.cast(places < size, tf.int32)
+        places, order = tf.range(self._task.width), self._data.order
+        places = self._offset + position + places * tf.cast(places < size, tf.int32)
         # A client that has finished reads on past its own rows, and its results are discarded.
-        return tf.gather(self.data.order, tf.minimum(places, tf.size(self.data.order) - 1))
+        return tf.gather(order, tf.minimum(places, tf.size(order) - 1))
 
     def _while(self, condition: Nest, body: Nest, first: Nest) -> Nest:
-        def with_weights(weights: Nest, arguments: Nest) -> Nest:
-            self.task.hold(weights)
+        def with_weights(weights: Weights, arguments: Nest) -> Nest:
+            self._task.hold(weights)
             arguments = body(*arguments)
-            return self.task.held, arguments
+            return self._task.held, arguments
 
-        weights, last = self.loop(
-            lambda _, arguments: condition(*arguments), with_weights, (self.task.held, first)
+        weights, last = self._loop(
+            lambda _, arguments: condition(*arguments), with_weights, (self._task.held, first)
         )
-        self.task.hold(weights)
+        self._task.hold(weights)
         return last
-
-
-def _table_of(cohorts: Sequence[Cohort]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns a `_Member` for each client, and all their rows in the order of training."""
-    lines, orders, offset = [], [], 0
-    for number, cohort in enumerate(cohorts):
-        for job in cohort.assignments:
-            lines.append((number, number, offset, job.seed, job.client, *job.span))
-            orders.append(job.order)
-            offset += len(job.order)
-    return np.array(lines, np.int64), np.concatenate(orders)
 
 
 def _by_leaf(join: Callable[..., np.ndarray], structures: Sequence[Nest]) -> _Leaves:

@@ -14,8 +14,8 @@ from federated_opt.tasks.keras_task import KerasTask
 
 # With a larger step, the threads spend their time on arithmetic, which batching does not save.
 _LARGEST_STEP = 250_000  # Weights times rows.
-# A block takes as long as its longest client, and its step as long as several on a thread. So a
-# call needs this many times the examples of its largest client.
+# A block lasts as long as its longest client, and one of its steps costs as much as several on a
+# thread. So blocks pay only if a call holds this many times the examples of its largest client.
 _FEWEST_CLIENTS = 12
 # These are multiples of the widest vector register, so that no client of a shared block lands in a
 # loop's scalar remainder, where functions such as `exp` round differently.
