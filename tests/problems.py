@@ -1,16 +1,24 @@
 """Small problems whose federated training can be worked out in NumPy."""
 
+import atexit
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import federated_opt as fo
 from federated_opt.engines import choose
+from federated_opt.engines.base import Host
 from federated_opt.experiment import settings
 from federated_opt.experiment.given import Given
-from federated_opt.rounds import cohorts
+from federated_opt.rounds import client_optimizer, cohorts
+from federated_opt.rounds.state import Measured
 from federated_opt.simulation.resources import Resources
+from federated_opt.simulation.session import Machinery, Session
 from federated_opt.simulation.trainer import Trainer
+from federated_opt.tasks import global_seeds
+from tests.rounds import eager_engine
 
 layers = tf.keras.layers
 both_engines = pytest.mark.parametrize(
@@ -27,6 +35,16 @@ def linear_model():
     return tf.keras.Sequential(
         [tf.keras.Input((3,)), layers.Dense(1, use_bias=False, kernel_initializer="ones")]
     )
+
+
+def two_layers():
+    return tf.keras.Sequential([tf.keras.Input((3,)), layers.Dense(4, "tanh"), layers.Dense(1)])
+
+
+def normalized_model():
+    normalization = layers.BatchNormalization(momentum=0.5)
+    dense = layers.Dense(1, kernel_initializer="ones")
+    return tf.keras.Sequential([tf.keras.Input((3,)), normalization, dense])
 
 
 def noisy_model(input_shape, num_outputs):
@@ -69,6 +87,58 @@ def run(*arguments, **keywords):
 
 def start(*arguments, **keywords):
     return fo.simulation.start(**_arguments(*arguments, **keywords))
+
+
+_HOST, _RESOURCES, _BUILT = Host(), {}, set()
+atexit.register(_HOST.close)
+
+
+def shared_trainer(clients, overrides=None, model=linear_model, engine="local", **objects):
+    """Returns the trainer of `run`. It shares its model and graphs with others of these clients.
+
+    Any data but a list of clients gets the default experiment's settings.
+    """
+    given = Given(clients, model, **{k.removesuffix("_optimizer"): v for k, v in objects.items()})
+    if (key := (id(clients), model)) not in _RESOURCES:
+        _RESOURCES[key] = Resources(given)
+    resources = _RESOURCES[key]
+    resources.given, resources.host = given, _HOST
+    _HOST._warnings.clear()
+    tables = _arguments(clients)["experiment"] if isinstance(clients, list) else {}
+    written = settings.Experiment.parse(given.load_experiment(tables, overrides, engine))
+    # Restoring the seeds makes TensorFlow optimize every graph again, so only a new model does.
+    built = key, written.seed, written.threads, repr(written.model)
+    with contextlib.nullcontext() if built in _BUILT else global_seeds.kept():
+        trainer = Trainer(written, resources)
+    _BUILT.add(built)
+    return trainer
+
+
+def _shared(clients, overrides=None, model=linear_model, engine="local", **objects):
+    """Returns a `shared_trainer` and its engine, which may also be "eager"."""
+    if engine == "eager":
+        trainer = shared_trainer(clients, overrides, model, **objects)
+        return trainer, eager_engine.Engine(trainer)
+    trainer = shared_trainer(clients, overrides, model, engine, **objects)
+    zeros = client_optimizer.zeros_of(trainer.spec.method.client)
+    return trainer, trainer.engine(choose.for_one_run, zeros)
+
+
+def shared_run(*arguments, **keywords):
+    """Like `run` without a folder, on a `shared_trainer`."""
+    (trainer, engine), nothing = _shared(*arguments, **keywords), contextlib.ExitStack
+    return Session(Machinery(trainer, engine, nothing()), trainer.first, nothing()).finish()
+
+
+def one_round(clients, overrides=None, model=linear_model, engine="eager", **objects):
+    """Returns the server's state after a round that is not scored, and the clients' `Measured`."""
+    trainer, engine = _shared(clients, overrides, model, engine, **objects)
+    [result] = engine.run([trainer.request(trainer.first)])
+    return result.server.state, Measured(*np.asarray(result.notes.measured).T)
+
+
+def kernel_of(result):
+    return result.weights[0][:, 0]
 
 
 def trainer_of(tables, *given, **named):

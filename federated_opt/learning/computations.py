@@ -187,14 +187,20 @@ class Computations:
 
 
 def _unfinalized(notes: Notes) -> dict[str, list[tf.Tensor]]:
-    """Returns each logged value as a sum and a count, both zero from a client that is dropped."""
-    count = Measured(*tf.unstack(notes.measured)).reported
-    pairs = {name: [tf.math.multiply_no_nan(v, count), count] for name, v in notes.logs.items()}
-    return collections.OrderedDict(hooks.floats_as(tf.float32, pairs))
+    """Returns each logged value's positive part, negative part and count, or zeros if dropped.
+
+    The parts travel apart because `secure_sum_then_finalize` clips negative numbers to zero.
+    """
+    count, parts = Measured(*tf.unstack(notes.measured)).reported, collections.OrderedDict()
+    for name, value in notes.logs.items():
+        value = tf.math.multiply_no_nan(value, count)
+        parts[name] = [tf.nn.relu(value), tf.nn.relu(-value), count]
+    return hooks.floats_as(tf.float32, parts)
 
 
-def _mean(sum_and_count: Sequence[tf.Tensor]) -> tf.Tensor:
-    return sum_and_count[0] / sum_and_count[1]
+def _mean(sums: Sequence[tf.Tensor]) -> tf.Tensor:
+    positive, negative, count = sums
+    return (positive - negative) / count
 
 
 def _new_seed() -> tf.Tensor:

@@ -9,7 +9,15 @@ import federated_opt as fo
 from federated_opt.rounds import cohorts
 from tests import numpy_rounds
 from tests.helpers import assert_close
-from tests.problems import both_engines, cohorts_of, draws, gradient, regression_clients, run
+from tests.problems import (
+    both_engines,
+    cohorts_of,
+    draws,
+    gradient,
+    regression_clients,
+    run,
+    shared_run,
+)
 
 CLIENTS = regression_clients([3, 7, 10, 4])
 
@@ -39,7 +47,7 @@ def test_steps_run_across_epochs_and_rounds_and_stragglers_stop_early(engine):
         counts.update(steps)
     assert counts == {1, 2, 3}
     # FedNova shows that an algorithm is told the steps that were really taken.
-    result = run(CLIENTS, {**tables, "algorithm.name": "fednova"}, engine=engine)
+    result = shared_run(CLIENTS, {**tables, "algorithm.name": "fednova"}, engine=engine)
     assert_close(result.weights[0][:, 0], weight, 1e-5)
 
 
@@ -54,7 +62,7 @@ def test_poisson_cohorts_with_dropouts_and_empty_rounds(engine):
     assert {0, 1, 2} <= set(map(len, reporting))
     expected = numpy_rounds.feddyn(CLIENTS, [cohort for cohort in reporting if cohort], alpha=0.5)
     method = {"threads": 2, "algorithm": {"name": "feddyn", "alpha": 0.5}}
-    result = run(CLIENTS, {**tables, **method}, engine=engine)
+    result = shared_run(CLIENTS, {**tables, **method}, engine=engine)
     assert result.status == "completed"
     assert_close(result.weights[0][:, 0], expected, 1e-5)
     for row, cohort in zip(result.history, reporting, strict=True):
@@ -114,7 +122,8 @@ def test_users_function_chooses_the_cohorts_and_gets_no_epsilon(tmp_path):
     assert np.abs(result.weights[0][:, 0] - options).max(1).min() < 1e-5
 
     private = {**tables, "aggregator.name": "dp"}
-    spent = run(CLIENTS, {**private, "aggregator.noise_multiplier": 0.1}).privacy
+    noisy = {**private, "aggregator.noise_multiplier": 0.1}
+    spent = shared_run(CLIENTS, noisy, engine="eager").privacy
     assert spent["epsilon"] is None and "your own function" in spent["reason"]
     with pytest.raises(fo.InputError, match="No epsilon holds"):
         run(CLIENTS, {**private, "aggregator.epsilon": 2})

@@ -8,7 +8,7 @@ import federated_opt as fo
 from federated_opt.rounds.logs import Logbook
 from tests import numpy_rounds
 from tests.helpers import assert_identical, read_csv
-from tests.problems import cohorts_of, regression_clients, run
+from tests.problems import cohorts_of, regression_clients, run, shared_run
 
 CLIENTS = regression_clients([2, 6, 10, 4])
 TABLES = {"rounds": 3, "clients_per_round": 3}
@@ -53,7 +53,7 @@ def test_logged_values_are_columns_and_no_traffic(keys, tmp_path):
 def test_logging_under_privacy_changes_neither_weights_nor_epsilon():
     tables = {**TABLES, "rounds": 12, "aggregator": {"name": "dp", "noise_multiplier": 0.1}}
     tables["clients_per_round"] = 1
-    logged, plain = run(CLIENTS, tables, algorithm=Logging()), run(CLIENTS, tables)
+    logged, plain = shared_run(CLIENTS, tables, algorithm=Logging()), shared_run(CLIENTS, tables)
     assert_identical(logged.weights, plain.weights)
     assert logged.privacy == plain.privacy
     is_empty = [not row["clients"] for row in logged.history]

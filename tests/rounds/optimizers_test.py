@@ -5,10 +5,19 @@ import pytest
 import tensorflow as tf
 
 import federated_opt as fo
-from tests.engines.blocks_test import two_layers
-from tests.helpers import assert_close, assert_identical
+from federated_opt.core import protocol
+from federated_opt.engines import isolation
+from tests.helpers import assert_close, assert_identical, descend
 from tests.optimizers.table import BUILDERS
-from tests.problems import both_engines, local_sgd, regression_clients, run
+from tests.problems import (
+    local_sgd,
+    regression_clients,
+    run,
+    shared_run,
+    shared_trainer,
+    start,
+    two_layers,
+)
 
 CLIENTS = regression_clients([8, 4, 2])
 OWN_WRAPPER = """
@@ -25,14 +34,22 @@ scale = fo.register(Scale)
 """
 
 
+def server_of(keys):
+    return shared_trainer(CLIENTS, keys).spec.method.server
+
+
+def assert_steps_alike(one, other):
+    weights, gradients = [tf.zeros(1)], [[tf.ones(1)]] * 12
+    assert_identical(descend(one, weights, gradients)[1], descend(other, weights, gradients)[1])
+
+
 def test_accumulating_two_batches_is_one_batch_of_twice_the_size():
     overrides = {"client.accumulate.steps": 2, "client.learning_rate": 0.1}
     expected = local_sgd(np.ones(3), CLIENTS[0], 0.1, batch_size=4)
-    assert_close(run(CLIENTS[:1], overrides).weights[0][:, 0], expected)
+    assert_close(shared_run(CLIENTS[:1], overrides).weights[0][:, 0], expected)
 
 
-@both_engines
-def test_keys_build_what_python_builds_and_the_folder_resumes(engine, tmp_path):
+def test_keys_build_what_python_builds_and_the_folder_resumes(tmp_path):
     keys = {
         "client.optimizer": "adamw",
         "client.learning_rate": 0.01,
@@ -42,7 +59,7 @@ def test_keys_build_what_python_builds_and_the_folder_resumes(engine, tmp_path):
         "server.partition.otherwise": {"optimizer": "dog", "initial_relative_distance": 0.1},
         "server.accumulate.steps": 2,
     }
-    run(CLIENTS, {**keys, "rounds": 3}, two_layers, out=tmp_path, engine=engine)
+    run(CLIENTS, {**keys, "rounds": 3}, two_layers, out=tmp_path)
     resumed = fo.simulation.run(
         tmp_path / "experiment.toml",
         overrides={"rounds": 4},
@@ -51,10 +68,11 @@ def test_keys_build_what_python_builds_and_the_folder_resumes(engine, tmp_path):
         out=tmp_path,
     )
     server = fo.partition("matrices", fo.build_sgdm(1.0), fo.build_dog(1.0, 0.1))
-    built = run(
+    built = shared_run(
         CLIENTS,
         {"rounds": 4},
         two_layers,
+        engine="tff" if protocol.HAS_TFF and isolation.may_launch() else "local",
         client_optimizer=fo.cautious(fo.scale_rate(fo.build_adamw(0.01), [1, 1, 0.5, 0])),
         server_optimizer=fo.accumulate(server, 2),
     )
@@ -94,7 +112,7 @@ def test_own_wrapper_in_a_file_is_recorded_like_other_code(tmp_path):
     ],
 )
 def test_role_that_defeats_a_rule(overrides, warning, caplog):
-    run(CLIENTS, overrides)
+    shared_trainer(CLIENTS, overrides)
     warnings = [record.getMessage() for record in caplog.records if "step" in record.getMessage()]
     assert warning in caplog.text if warning else not warnings
 
@@ -113,14 +131,14 @@ def test_soap_gives_the_same_weights_on_both_engines_where_its_basis_is_unique()
     soap = {"optimizer": "soap", "learning_rate": 0.05, "precondition_frequency": 2}
     overrides = {f"{role}.{key}": v for role in ("client", "server") for key, v in soap.items()}
     overrides.update({"rounds": 4, "client.batch_size": 8, "client.shuffle": True})
-    local, on_tff = (run(clients, overrides, square, engine=name) for name in ("local", "tff"))
+    local, on_tff = (shared_run(clients, overrides, square, name) for name in ("local", "tff"))
     assert_close(local.weights, on_tff.weights, 1e-4)
     assert local.history[-1]["train_loss"] < local.history[0]["train_loss"]
 
 
 def test_soap_on_clients_stays_on_threads():
     with pytest.raises(fo.InputError, match=r"cannot be batched: .*(Qr|TopK)"):
-        run(CLIENTS, {"client.optimizer": "soap", "batched": True})
+        shared_run(CLIENTS, {"client.optimizer": "soap", "batched": True})
 
 
 @pytest.mark.parametrize(
@@ -137,7 +155,7 @@ def test_soap_on_clients_stays_on_threads():
 def test_rate_of_a_partition_is_never_set_on_the_wrong_side(overrides, message):
     partition = {"mask": "matrices", "otherwise": {"optimizer": "adam"}}
     with pytest.raises(fo.InputError, match=message):
-        run(
+        shared_trainer(
             CLIENTS,
             {"client.partition": partition, "data.test_fraction": 0.2, **overrides},
             two_layers,
@@ -154,9 +172,8 @@ def test_rate_of_a_partition_is_never_set_on_the_wrong_side(overrides, message):
     ],
 )
 def test_schedule_by_round_lasts_for_the_run_unless_it_has_a_length(table, schedule):
-    written = run(CLIENTS, {"rounds": 12, "server.learning_rate": {**table, "value": 0.5}})
-    built = run(CLIENTS, {"rounds": 12}, server_optimizer=fo.build_sgdm(schedule))
-    assert_identical(written.weights, built.weights)
+    keys = {"rounds": 12, "server.learning_rate": {**table, "value": 0.5}}
+    assert_steps_alike(server_of(keys), fo.build_sgdm(schedule))
 
 
 def test_schedule_by_step_needs_its_length():
@@ -168,8 +185,7 @@ def test_schedule_counts_the_updates_of_a_server_that_accumulates():
     cosine = {"schedule": "cosine", "value": 0.5}
     keys = {"rounds": 12, "server.learning_rate": cosine, "server.accumulate.steps": 3}
     server = fo.accumulate(fo.build_sgdm(fo.schedules.Cosine(0.5, 4)), steps=3)
-    built = run(CLIENTS, {"rounds": 12}, server_optimizer=server)
-    assert_identical(run(CLIENTS, keys).weights, built.weights)
+    assert_steps_alike(server_of(keys), server)
 
 
 def test_more_rounds_than_a_schedule_has_do_not_pass_in_silence(tmp_path, caplog):
@@ -178,5 +194,7 @@ def test_more_rounds_than_a_schedule_has_do_not_pass_in_silence(tmp_path, caplog
     assert "decays to 0" not in caplog.text
     with pytest.raises(fo.InputError, match="it changes with `rounds`"):
         run(CLIENTS, {**cosine, "rounds": 3}, out=tmp_path)
-    run(CLIENTS, {**cosine, "rounds": 3, "server.learning_rate.decay_steps": 2}, out=tmp_path)
+    start(
+        CLIENTS, {**cosine, "rounds": 3, "server.learning_rate.decay_steps": 2}, out=tmp_path
+    ).close()
     assert "`server.learning_rate` decays to 0 after 2 of its 3 steps" in caplog.text

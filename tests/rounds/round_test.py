@@ -11,36 +11,45 @@ from federated_opt.engines.base import Cohort
 from federated_opt.experiment import settings
 from federated_opt.rounds import cohorts
 from federated_opt.rounds.state import Broadcast, ClientSettings
-from federated_opt.simulation.resources import Resources
-from federated_opt.simulation.trainer import Trainer
 from federated_opt.tasks import models
 from tests import problems
 from tests.helpers import assert_close, assert_identical
-from tests.problems import both_engines, layers, local_sgd, regression_clients, run
+from tests.problems import (
+    both_engines,
+    kernel_of,
+    layers,
+    local_sgd,
+    one_round,
+    regression_clients,
+    shared_run,
+    shared_trainer,
+)
 
 START = np.ones(3)
+SIZES = [1, 5, 8]
+CLIENTS, WITH_NAN = regression_clients(SIZES), regression_clients([*SIZES, 4])
+WITH_NAN[3][0][1, 1] = 1e30
+NOISY = regression_clients([9, 12, 15, 18])
 
 
 @both_engines
-def test_unequal_clients_and_short_batches_are_weighted_exactly(engine):
-    sizes = [1, 5, 8]
-    clients, weight = regression_clients(sizes), START
-    for _ in range(2):
-        weight = np.average([local_sgd(weight, c, 0.05, 3, epochs=2) for c in clients], 0, sizes)
-    result = run(
-        clients,
-        {"rounds": 2, "threads": 2, "client.batch_size": 3, "client.epochs": 2},
-        engine=engine,
-    )
-    assert_close(result.weights[0][:, 0], weight)
+def test_unequal_clients_are_weighted_exactly_under_a_schedule_by_round_and_nan_is_dropped(engine):
+    weight = START
+    for rate in (0.1, 0.05, 0.025):
+        weight = np.average([local_sgd(weight, c, rate, 3, epochs=2) for c in CLIENTS], 0, SIZES)
+    halving = {"schedule": "exponential", "value": 0.1, "decay_rate": 0.5}
+    client = {"batch_size": 3, "epochs": 2, "learning_rate": halving, "schedule_by": "round"}
+    tables = {"rounds": 3, "threads": 2, **{f"client.{k}": v for k, v in client.items()}}
+    result = shared_run(WITH_NAN, tables, engine=engine)
+    assert_close(kernel_of(result), weight)
+    assert [row["dropped_clients"] for row in result.history] == [1] * 3
+    assert result.status == "diverged"
 
 
 def test_train_loss_is_the_mean_over_examples():
-    clients = regression_clients([1, 5, 8])
-    errors = np.concatenate([x @ START - y for x, y in clients])
-    assert_close(
-        run(clients, {"client.learning_rate": 0}).history[0]["train_loss"], np.mean(errors**2)
-    )
+    errors = np.concatenate([x @ START - y for x, y in CLIENTS])
+    [row] = shared_run(CLIENTS, {"client.learning_rate": 0}, engine="eager").history
+    assert_close(row["train_loss"], np.mean(errors**2))
 
 
 @pytest.mark.tff
@@ -52,7 +61,7 @@ def test_both_engines_and_tffs_fed_avg_agree(tff):
         "data": {"partition": "dirichlet"},
         "server": {"optimizer": "adam", "epsilon_hat": True, **server},
     }
-    plan = Trainer(settings.Experiment.parse(tables), Resources())
+    plan = shared_trainer(None, tables, None)
     x, y = plan.data.encoded.x, plan.data.encoded.y
     shape = models.shape_for(settings.Model(), plan.tasks.task.shape)
     process = tff.learning.algorithms.build_weighted_fed_avg(
@@ -74,51 +83,28 @@ def test_both_engines_and_tffs_fed_avg_agree(tff):
         datasets = [tf.data.Dataset.from_tensor_slices((x[o], y[o])).batch(20) for o in orders]
         state = process.next(state, datasets).state
     for engine in ("local", "tff"):
-        assert_close(
-            fo.simulation.run(tables, engine=engine).weights,
-            state.global_model_weights.trainable,
-            1e-5,
-        )
+        weights = shared_run(None, tables, None, engine).weights
+        assert_close(weights, state.global_model_weights.trainable, 1e-5)
+
+
+def noisy_weights(engine="local", **tables):
+    client = {"optimizer": "adamw", "epsilon": 1e-3, "batch_size": 4, "shuffle": True}
+    tables = {"rounds": 3, "clients_per_round": 3, "client": client, **tables}
+    return shared_run(NOISY, tables, problems.noisy_model, engine).weights
 
 
 @pytest.mark.tff
 def test_engines_agree_with_dropout_and_batch_norm():
-    tables = {
-        "rounds": 2,
-        "clients_per_round": 3,
-        "client": {"optimizer": "adamw", "epsilon": 1e-3},
-    }
-    local, on_tff = (
-        fo.simulation.run(tables, engine=e, model=problems.noisy_model) for e in ("local", "tff")
-    )
-    assert_close(local.weights, on_tff.weights, 1e-5)
+    assert_close(noisy_weights(), noisy_weights("tff"), 1e-5)
 
 
 def test_seed_decides_everything_and_threads_nothing():
-    def weights(**tables):
-        return fo.simulation.run({"rounds": 3, **tables}, model=problems.noisy_model).weights
-
-    first = weights(threads=1)
-    assert_identical(weights(threads=3), first)
-    assert not np.allclose(weights(seed=1)[0], first[0], atol=1e-2)
+    first = noisy_weights()
+    assert not np.allclose(noisy_weights(seed=1)[0], first[0], atol=1e-2)
+    assert_identical(noisy_weights(threads=3), first)
 
 
-@both_engines
-def test_client_schedule_by_round(engine):
-    client, weight = regression_clients([4])[0], START
-    for rate in (0.1, 0.05, 0.025):
-        weight = local_sgd(weight, client, rate, 2)
-    halving = {"schedule": "exponential", "value": 0.1, "decay_rate": 0.5}
-    result = run(
-        [client],
-        {"rounds": 3, "client.learning_rate": halving, "client.schedule_by": "round"},
-        engine=engine,
-    )
-    assert_close(result.weights[0][:, 0], weight)
-
-
-@both_engines
-def test_batch_norm_is_averaged_and_frozen_weights_stay(engine):
+def test_batch_norm_is_averaged_and_frozen_weights_stay():
     def model():
         frozen = layers.Dense(
             2, trainable=False, kernel_initializer=tf.keras.initializers.Constant(0.3)
@@ -129,35 +115,30 @@ def test_batch_norm_is_averaged_and_frozen_weights_stay(engine):
 
     clients = regression_clients([4, 12])
     server = {"server.optimizer": "adamw", "server.learning_rate": 0.1, "server.weight_decay": 1}
-    weights = run(clients, {"client.batch_size": 100, **server}, model, engine=engine).weights
+    weights = shared_run(clients, {"client.batch_size": 100, **server}, model).weights
     assert_close(weights[2], 0.5 * np.concatenate([x for x, _ in clients]).mean(0))
     assert_identical(weights[4], np.full((3, 2), 0.3, "f"))
 
 
-@both_engines
-def test_non_finite_client_is_dropped_and_counted(engine):
-    clients = regression_clients([4, 4])
-    clients[0][0][1, 1] = 1e30
-    result = run(clients, engine=engine)
+def test_client_that_is_dropped_in_the_only_round_is_no_success():
+    result = shared_run(WITH_NAN, engine="eager")
     assert (result.status, result.history[0]["dropped_clients"]) == ("diverged", 1)
-    assert_close(result.weights[0][:, 0], local_sgd(START, clients[1], 0.05, 2))
 
 
-@both_engines
-def test_kept_state_equals_central_training(engine):
-    (x, y), central = regression_clients([6])[0], problems.linear_model()
+def test_kept_state_equals_central_training():
+    clients, central = regression_clients([6]), problems.linear_model()
     fo.simulation.train_client(
-        central, fo.build_adamw(0.1), x, y, batch_size=2, epochs=2, shuffle=False
+        central, fo.build_adamw(0.1), *clients[0], batch_size=2, epochs=2, shuffle=False
     )
     overrides = {"rounds": 2, "client.optimizer": "adamw", "client.learning_rate": 0.1}
-    assert_close(
-        run([(x, y)], {**overrides, "client.keep_state": True}, engine=engine).weights,
-        central.get_weights(),
-    )
-    assert not np.allclose(run([(x, y)], overrides).weights, central.get_weights(), atol=1e-3)
+    kept = shared_run(clients, {**overrides, "client.keep_state": True})
+    assert_close(kept.weights, central.get_weights())
+    anew = shared_run(clients, overrides, engine="eager")
+    assert not np.allclose(anew.weights, central.get_weights(), atol=1e-3)
 
 
-def test_client_that_sits_out_keeps_its_state_and_proximal_restarts_each_round():
+@both_engines
+def test_client_that_sits_out_keeps_its_state_and_proximal_restarts_each_round(engine):
     clients = regression_clients([4, 4, 4])
     tables = {
         "rounds": 8,
@@ -179,13 +160,13 @@ def test_client_that_sits_out_keeps_its_state_and_proximal_restarts_each_round()
             )
             weight = weight - 0.05 * buffers[chosen]
     assert len(np.unique(sampled)) > 1
-    assert_close(run(clients, tables).weights[0][:, 0], weight, 1e-5)
+    assert_close(kernel_of(shared_run(clients, tables, engine=engine)), weight, 1e-5)
 
 
 def test_servers_average_is_what_is_evaluated_and_returned():
-    client = regression_clients([4])[0]
-    result = run([client], {"server.average_weights.average_decay": 0.75})
-    assert_close(result.weights[0][:, 0], 0.75 * START + 0.25 * local_sgd(START, client, 0.05, 2))
+    result = shared_run(CLIENTS, {"server.average_weights.average_decay": 0.75}, engine="eager")
+    mean = np.average([local_sgd(START, client, 0.05, 2) for client in CLIENTS], 0, SIZES)
+    assert_close(kernel_of(result), 0.75 * START + 0.25 * mean)
 
 
 def test_regularizer_adds_to_the_loss_and_the_gradient():
@@ -194,9 +175,9 @@ def test_regularizer_adds_to_the_loss_and_the_gradient():
         return tf.keras.Sequential([tf.keras.Input((3,)), layer])
 
     x, y = client = regression_clients([2])[0]
-    result = run([client], model=model)  # Keras's default is 0.01 * sum(w**2).
-    assert_close(result.history[0]["train_loss"], np.mean((x @ START - y) ** 2) + 0.03)
-    assert_close(result.weights[0][:, 0], local_sgd(START, client, 0.05, 2) - 0.05 * 0.02)
+    state, measured = one_round([client], model=model)  # Keras's default is 0.01 * sum(w**2).
+    assert_close(measured.loss[0], np.mean((x @ START - y) ** 2) + 0.03)
+    assert_close(kernel_of(state), local_sgd(START, client, 0.05, 2) - 0.05 * 0.02)
 
 
 def test_train_client():
@@ -216,9 +197,8 @@ def test_probabilities_train_like_logits_and_metrics_match_keras(units, activati
     def model(last):
         return lambda: tf.keras.Sequential([tf.keras.Input((3,)), layers.Dense(units, last)])
 
-    squashed, logits = (
-        fo.simulation.run({"rounds": 2}, data=data, model=model(a)) for a in (activation, None)
-    )
+    tables = {"rounds": 2, "data": {"clients": 2}, "client.batch_size": 20}
+    squashed, logits = (shared_run(data, tables, model(a), "eager") for a in (activation, None))
     assert_close(squashed.weights, logits.weights, 1e-5)
     keras = model(activation)()
     keras.set_weights(squashed.weights)
@@ -237,20 +217,22 @@ def test_core_five_learn(name, role):
     rate = 0.1 if name == "adabelief" else 0.03 if role == "server" else 0.02
     tables = {
         "rounds": 30,
+        "eval_every": 30,
         "model": {"name": "linear"},
         role: {"optimizer": name, "learning_rate": rate},
     }
-    assert fo.simulation.run(tables).metrics["test_accuracy"] > 0.8
+    assert shared_run(None, tables, None).metrics["test_accuracy"] > 0.8
 
 
 @pytest.mark.parametrize("name", ["lenet", "cnn"])
 def test_convolutional_models_learn(name):
     tables = {
         "rounds": 6,
+        "eval_every": 6,
         "model": {"name": name},
         "client": {"optimizer": "adam", "learning_rate": 0.01},
     }
-    assert fo.simulation.run(tables).metrics["test_accuracy"] > 0.6
+    assert shared_run(None, tables, None).metrics["test_accuracy"] > 0.6
 
 
 @hypothesis.given(

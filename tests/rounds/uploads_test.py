@@ -7,68 +7,83 @@ import tensorflow as tf
 import federated_opt as fo
 from tests import problems
 from tests.helpers import assert_close, assert_identical
-from tests.problems import both_engines, layers, regression_clients, run
+from tests.problems import (
+    both_engines,
+    layers,
+    normalized_model,
+    one_round,
+    regression_clients,
+    run,
+    shared_run,
+)
 
-HONEST = regression_clients([4] * 9)
+HONEST = regression_clients([4] * 4)
 WILD = HONEST[0][0] + 1000, HONEST[0][1] * -1e6
-ROUND = {"clients_per_round": 10, "client.batch_size": 4, "client.learning_rate": 0.05}
+WITH_WILD = [*HONEST, WILD]
+ROUND = {"client.batch_size": 4}
 ALGORITHMS = [name for name, a in fo.Algorithm.registry.built_in.items() if a.baseline is None]
-KEYWORDS = {"dp": {"noise_multiplier": 0.1}, "fedper": {"tensors": 1}}
+KEYWORDS = {
+    "dp": {"noise_multiplier": 0.1},
+    "fedper": {"tensors": 1},
+    "trimmed_mean": {"fraction": 0.2},
+}
 PLAIN = {"mean", "quantize", "top_k"}
 PROTECTIVE = sorted(fo.Aggregator.registry.built_in.keys() - PLAIN)
 # What the manual says of each algorithm.
 NEED_THE_MEAN = {"scaffold", "feddyn", "fedexp", "qfedavg"}
 SEND_MORE = {"fednova", "mime", "mime_lite"}
-KEEP_A_STATE = {"fedper", "fedbn"}
-
-
-def normalized_model():
-    normalization = layers.BatchNormalization(momentum=0.5)
-    dense = layers.Dense(1, kernel_initializer="ones")
-    return tf.keras.Sequential([tf.keras.Input((3,)), normalization, dense])
+KEEP_A_STATE = {"fedper", "fedbn", "ditto"}
 
 
 def plain_model():
     return tf.keras.Sequential([tf.keras.Input((3,)), layers.Dense(1, kernel_initializer="ones")])
 
 
-def largest_at_server(folder):
-    arrays = np.load(folder / "checkpoint.npz")
-    parts = tuple(f"state['{part}']" for part in ("weights", "shared", "client_optimizer"))
-    return max(np.abs(array).max() for name, array in arrays.items() if name.startswith(parts))
+def keys_for(algorithm, aggregator=None):
+    keys = {**ROUND, "client.momentum": 0.5 if "mime" in algorithm else 0.0}
+    for table, name in {"algorithm": algorithm, "aggregator": aggregator}.items():
+        keys.update({table: {"name": name, **KEYWORDS.get(name, {})}} if name else {})
+    return keys
 
 
-def run_with_outlier(algorithm, model, **arguments):
-    overrides = {**ROUND, "algorithm": {"name": algorithm, **KEYWORDS.get(algorithm, {})}}
-    if "mime" in algorithm:
-        overrides["client.momentum"] = 0.5
-    result = run([*HONEST, WILD], {**overrides, **arguments.pop("keys", {})}, model, **arguments)
-    assert result.history[0]["dropped_clients"] == 0
+def largest_at_server(algorithm, model, aggregator):
+    """Returns the largest number that the server keeps after a round with the outlier."""
+    if isinstance(aggregator, str):
+        state, measured = one_round(WITH_WILD, keys_for(algorithm, aggregator), model)
+    else:
+        keys = keys_for(algorithm)
+        state, measured = one_round(WITH_WILD, keys, model, "tff", aggregator=aggregator)
+    assert measured.reported.all()
+    kept = state.weights, state.shared, state.client_optimizer
+    return max(np.abs(tensor).max() for tensor in tf.nest.flatten(kept))
 
 
-def test_the_outlier_shows_in_a_mean(tmp_path):
-    run_with_outlier("fedavg", normalized_model, out=tmp_path)
-    assert largest_at_server(tmp_path) > 1000
+def test_the_outlier_shows_in_a_mean():
+    assert largest_at_server("fedavg", normalized_model, "mean") > 1000
 
 
-@pytest.mark.parametrize("model", [plain_model, normalized_model])
-@pytest.mark.parametrize("aggregator", PROTECTIVE)
+# The normalized model sends all that the plain one does, so only dp, which refuses it, needs both.
+@pytest.mark.parametrize(
+    ("aggregator", "model"), [("dp", plain_model), *((a, normalized_model) for a in PROTECTIVE)]
+)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_an_outlier_is_held_back_or_the_run_is_refused(algorithm, aggregator, model, tmp_path):
-    keys = {"aggregator": {"name": aggregator, **KEYWORDS.get(aggregator, {})}}
+def test_an_outlier_is_held_back_or_the_run_is_refused(algorithm, aggregator, model):
     culprits = [algorithm] if algorithm in NEED_THE_MEAN else []
     if aggregator == "dp":
         culprits += [algorithm] if algorithm in SEND_MORE | KEEP_A_STATE else []
         culprits += ["BatchNorm"] if model is normalized_model else []
-    if algorithm == "fedbn" and model is plain_model:
-        culprits += ["BatchNorm"]
     if not culprits:
-        run_with_outlier(algorithm, model, keys=keys, out=tmp_path)
-        assert largest_at_server(tmp_path) < 10
+        assert largest_at_server(algorithm, model, aggregator) < 10
         return
     with pytest.raises(fo.InputError) as refusal:
-        run_with_outlier(algorithm, model, keys=keys, out=tmp_path / "run")
+        largest_at_server(algorithm, model, aggregator)
     assert any(name.lower() in str(refusal.value).lower().replace("-", "") for name in culprits)
+
+
+@pytest.mark.parametrize("algorithm", ["scaffold", "mime", "fednova"])
+def test_refusal_by_the_method_the_round_or_its_trace_leaves_no_folder(algorithm, tmp_path):
+    with pytest.raises(fo.InputError, match=algorithm):
+        run(HONEST, keys_for(algorithm, "dp"), out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
@@ -90,17 +105,14 @@ class Gossip(fo.Algorithm):
 
 
 @both_engines
-def test_every_item_of_an_own_algorithm_gets_its_median_and_its_bytes(engine, tmp_path):
-    clients = [*HONEST, WILD]
-    arguments = {"algorithm": Gossip(), "aggregator": fo.aggregators.Median(), "out": tmp_path}
-    result = run(clients, ROUND, normalized_model, engine=engine, **arguments)
-    stored = np.load(tmp_path / "checkpoint.npz")
-    losses = [np.mean((x.sum(1) / np.sqrt(1.001) - y) ** 2) for x, y in clients]
-    for name in ("surveyed", "uploaded"):
-        assert_close(stored[f"state['shared']['algorithm']['{name}']"], np.median(losses), 1e-5)
-    assert_close(result.weights[2], np.median([x.mean(0) / 2 for x, _ in clients], 0), 1e-5)
+def test_every_item_of_an_own_algorithm_gets_its_median_and_its_bytes(engine):
+    arguments = {"algorithm": Gossip(), "aggregator": fo.aggregators.Median()}
+    state, measured = one_round(WITH_WILD, ROUND, normalized_model, engine, **arguments)
+    losses = [np.mean((x.sum(1) / np.sqrt(1.001) - y) ** 2) for x, y in WITH_WILD]
+    assert_close(state.shared.algorithm, [np.median(losses)] * 2, 1e-5)
+    assert_close(state.weights[2], np.median([x.mean(0) / 2 for x, _ in WITH_WILD], 0), 1e-5)
     # Ten trainable weights, six statistics, an answer and a loss.
-    assert result.history[0]["bytes_up"] == 10 * 4 * (10 + 6 + 1 + 1)
+    assert measured.bytes_up.tolist() == [4 * (10 + 6 + 1 + 1)] * 5
 
 
 def test_median_of_two_is_no_protection():
@@ -108,88 +120,90 @@ def test_median_of_two_is_no_protection():
         run(HONEST[:2], {"aggregator.name": "clip"}, normalized_model)
 
 
-def test_clipping_holds_in_rounds_to_which_few_come(tmp_path):
+def test_clipping_holds_in_rounds_to_which_few_come():
     keys = {**ROUND, "rounds": 12, "aggregator.name": "clip", "cohort.drop_rate": 0.4}
-    result = run([*HONEST[:2], (WILD[0], HONEST[0][1])], keys, normalized_model, out=tmp_path)
+    result = shared_run([*HONEST[:2], (WILD[0], HONEST[0][1])], keys, normalized_model)
     assert {1, 2} <= {3 - row["absent_clients"] for row in result.history}
     assert np.abs(result.weights[2]).max() < 2
 
 
 @pytest.mark.tff
-def test_tff_clipping_holds_back_every_item(tff, tmp_path):
+def test_tff_clipping_holds_back_every_item_and_shortens_no_count_of_steps(tff):
     factory = tff.aggregators.clipping_factory(1.0, tff.aggregators.MeanFactory())
-    run_with_outlier("mime", normalized_model, aggregator=factory, engine="tff", out=tmp_path)
-    assert largest_at_server(tmp_path) < 10
-
-
-@pytest.mark.tff
-def test_tff_clipping_does_not_shorten_a_count_of_steps(tff):
+    assert largest_at_server("mime", normalized_model, factory) < 10
     keys = {"algorithm.name": "fednova", "client.epochs": 15, "client.learning_rate": 0.01}
-    factory = tff.aggregators.clipping_factory(1.0, tff.aggregators.MeanFactory())
-    clipped = run(HONEST[:3], keys, aggregator=factory, engine="tff")
-    assert_close(clipped.weights, run(HONEST[:3], keys).weights, 1e-5)
+    clipped = shared_run(HONEST, keys, aggregator=factory, engine="tff")
+    assert_close(clipped.weights, shared_run(HONEST, keys).weights, 1e-5)
 
 
 @pytest.mark.tff
-def test_secure_mean_takes_every_item(tff, tmp_path):
-    factory = tff.aggregators.MeanFactory(tff.aggregators.SecureSumFactory(100.0))
-    keys = {**ROUND, "rounds": 2, "algorithm.name": "mime", "client.momentum": 0.5}
-    secure = run(HONEST[:3], keys, normalized_model, aggregator=factory, engine="tff", out=tmp_path)
-    assert_close(secure.weights, run(HONEST[:3], keys, normalized_model).weights, 1e-4)
-    stored = np.load(tmp_path / "checkpoint.npz")
-    started = [name for name in stored if "has_started" in name and stored[name]]
-    assert len(started) == 3  # The update, the statistics, and the survey.
+def test_secure_mean_takes_every_item_or_is_refused(tff):
+    kinds = tff.aggregators
+    secure, keys = kinds.MeanFactory(kinds.SecureSumFactory(100.0)), keys_for("mime")
+    state, _ = one_round(HONEST, keys, normalized_model, "tff", aggregator=secure)
+    plain, _ = one_round(HONEST, keys, normalized_model)
+    for part in ("weights", "client_optimizer"):
+        assert_close(getattr(state, part), getattr(plain, part), 1e-4)
+    started = {name for name, own in state.processes.items() if own.has_started}
+    assert started == {"update", "statistics", "survey"}
+    with pytest.raises(fo.InputError, match="control variates"):
+        one_round(HONEST, keys_for("scaffold"), engine="tff", aggregator=secure)
+    with pytest.raises(fo.InputError, match=r"BatchNorm.*clipping=False"):
+        one_round(HONEST, ROUND, normalized_model, "tff", aggregator=kinds.SecureSumFactory(9.0))
+
+
+@pytest.fixture(scope="module")
+def noise(tff):
+    return tff.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(0.1, 5, 1.0)
 
 
 @pytest.mark.tff
 @pytest.mark.parametrize("model", [plain_model, normalized_model])
 @pytest.mark.parametrize("algorithm", sorted(NEED_THE_MEAN | SEND_MORE | {"fedavg"}))
-def test_tff_noise_covers_only_the_update(tff, algorithm, model, tmp_path):
-    factory = tff.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(0.1, 10, 1.0)
-    arguments = {"aggregator": factory, "engine": "tff", "out": tmp_path}
+def test_tff_noise_covers_only_the_update(noise, algorithm, model):
     if (algorithm, model) == ("fedavg", plain_model):
-        run_with_outlier(algorithm, model, **arguments)
-        assert largest_at_server(tmp_path) < 10
+        assert largest_at_server(algorithm, model, noise) < 10
     else:
         with pytest.raises(fo.InputError, match=f"(?i){algorithm.replace('q', 'q-')}|BatchNorm"):
-            run_with_outlier(algorithm, model, **arguments)
+            largest_at_server(algorithm, model, noise)
 
 
 @pytest.mark.tff
-def test_only_plain_factories_leave_the_rest_unprotected(tff):
-    kinds, keys = tff.aggregators, {**ROUND, "algorithm.name": "scaffold"}
-    through_tff = run(HONEST, keys, normalized_model, aggregator=kinds.MeanFactory(), engine="tff")
-    assert_close(through_tff.weights, run(HONEST, keys, normalized_model).weights, 1e-5)
-    secure = kinds.MeanFactory(kinds.SecureSumFactory(100.0))
-    with pytest.raises(fo.InputError, match="control variates"):
-        run(HONEST, keys, aggregator=secure, engine="tff")
-    with pytest.raises(fo.InputError, match=r"BatchNorm.*clipping=False"):
-        run(HONEST, ROUND, normalized_model, aggregator=kinds.SecureSumFactory(9.0), engine="tff")
+def test_plain_factory_leaves_the_rest_to_a_mean(tff):
+    arguments, factory = (
+        (HONEST, keys_for("scaffold"), normalized_model),
+        tff.aggregators.MeanFactory(),
+    )
+    through_tff, plain = (
+        one_round(*arguments, "tff", aggregator=factory)[0],
+        one_round(*arguments)[0],
+    )
+    assert_close((through_tff.weights, through_tff.shared), (plain.weights, plain.shared), 1e-5)
 
 
 @pytest.mark.tff
 def test_tree_aggregation_resumes_with_its_growing_state(tff, tmp_path):
-    def run_for(rounds, out=None, noise=0.5):
-        specs = [tf.TensorSpec([3, 1])]
-        factories = tff.aggregators.DifferentiallyPrivateFactory
-        tree = factories.tree_aggregation(noise, 9, 1.0, specs, noise_seed=1)
-        return run(HONEST, {"rounds": rounds}, aggregator=tree, engine="tff", out=out)
+    def tree(noise):
+        factories, specs = tff.aggregators.DifferentiallyPrivateFactory, [tf.TensorSpec([3, 1])]
+        return factories.tree_aggregation(noise, 9, 1.0, specs, noise_seed=1)
 
-    run_for(2, tmp_path)
-    assert_identical(run_for(4, tmp_path).weights, run_for(4).weights)
+    arguments = {"aggregator": tree(0.5), "engine": "tff", "out": tmp_path}
+    with problems.start(HONEST, {"rounds": 4}, **arguments) as session:
+        session.step(), session.step()
+        whole = session.fork().finish()
+    assert_identical(run(HONEST, {"rounds": 4}, **arguments).weights, whole.weights)
     with pytest.raises(fo.InputError, match="fingerprint was"):
-        run_for(4, tmp_path, noise=0.6)
+        run(HONEST, {"rounds": 4}, **{**arguments, "aggregator": tree(0.6)})
 
 
 def test_adaptive_clipping_outlasts_updates_of_zero():
     keys = {"rounds": 700, "eval_every": 700, "client.learning_rate": 0}
-    result = run(HONEST[:2], {**keys, "aggregator": {"name": "clip", "target_quantile": 0.0}})
+    result = shared_run(HONEST, {**keys, "aggregator": {"name": "clip", "target_quantile": 0.0}})
     assert result.status == "completed"
     assert not any(row["dropped_clients"] for row in result.history)
 
 
-@both_engines
-def test_kept_state_keeps_what_the_optimizer_changed(engine):
+def test_kept_state_keeps_what_the_optimizer_changed():
     class Halving(fo.Optimizer):
         def initialize(self, specs):
             return {"learning_rate": tf.constant(0.1)}
@@ -206,13 +220,13 @@ def test_kept_state_keeps_what_the_optimizer_changed(engine):
             return {**state, **hparams}
 
     keys = {"rounds": 3, "client.keep_state": True, "client.batch_size": 4}
-    result, weight = run(HONEST[:1], keys, client_optimizer=Halving(), engine=engine), np.ones(3)
+    result, weight = shared_run(HONEST[:1], keys, client_optimizer=Halving()), np.ones(3)
     for rate in (0.1, 0.05, 0.025):
         weight = problems.local_sgd(weight, HONEST[0], rate, 4)
     assert_close(result.weights[0][:, 0], weight, 1e-5)
 
 
-def test_trials_with_other_private_weights_get_their_own_graphs():
+def test_trials_with_other_personal_weights_get_their_own_graphs():
     class Personal(fo.Algorithm):
         place: float = fo.hparam(0)
 
