@@ -114,7 +114,7 @@ def shared_trainer(clients, overrides=None, model=linear_model, engine="local", 
     return trainer
 
 
-def _shared(clients, overrides=None, model=linear_model, engine="local", **objects):
+def shared_engine(clients, overrides=None, model=linear_model, engine="local", **objects):
     """Returns a `shared_trainer` and its engine, which may also be "eager"."""
     if engine == "eager":
         trainer = shared_trainer(clients, overrides, model, **objects)
@@ -126,13 +126,13 @@ def _shared(clients, overrides=None, model=linear_model, engine="local", **objec
 
 def shared_run(*arguments, **keywords):
     """Like `run` without a folder, on a `shared_trainer`."""
-    (trainer, engine), nothing = _shared(*arguments, **keywords), contextlib.ExitStack
+    (trainer, engine), nothing = shared_engine(*arguments, **keywords), contextlib.ExitStack
     return Session(Machinery(trainer, engine, nothing()), trainer.first, nothing()).finish()
 
 
 def one_round(clients, overrides=None, model=linear_model, engine="eager", **objects):
     """Returns the server's state after a round that is not scored, and the clients' `Measured`."""
-    trainer, engine = _shared(clients, overrides, model, engine, **objects)
+    trainer, engine = shared_engine(clients, overrides, model, engine, **objects)
     [result] = engine.run([trainer.request(trainer.first)])
     return result.server.state, Measured(*np.asarray(result.notes.measured).T)
 

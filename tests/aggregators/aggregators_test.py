@@ -10,7 +10,7 @@ from scipy import stats
 import federated_opt as fo
 from tests import numpy_rounds
 from tests.helpers import assert_close, assert_identical
-from tests.problems import both_engines, cohorts_of, regression_clients, run
+from tests.problems import cohorts_of, kernel_of, regression_clients, run, shared_run
 
 CLIENTS = regression_clients([3, 6, 9, 14, 4, 5])
 ROUNDS = {"rounds": 5, "clients_per_round": 4}
@@ -49,7 +49,14 @@ def top_k(fraction):
     return aggregate
 
 
-@both_engines
+def in_numpy(aggregate, rounds=ROUNDS):
+    def pseudo_gradient(weight, cohort, own, sizes):
+        updates = np.array([numpy_rounds.local_update(weight, client) for client in own])
+        return aggregate(updates, cohort, sizes)
+
+    return numpy_rounds.train(CLIENTS, cohorts_of(CLIENTS, rounds), pseudo_gradient)
+
+
 @pytest.mark.parametrize(
     ("reference", "keywords", "size"),
     [
@@ -60,18 +67,11 @@ def top_k(fraction):
         (top_k, {"fraction": 0.5}, 9),
     ],
 )
-def test_aggregator_equals_numpy(reference, keywords, size, engine):
+def test_aggregator_equals_numpy(reference, keywords, size):
     rounds = {**ROUNDS, "clients_per_round": 5 if reference is trimmed_mean else 4}
     table = {"aggregator": {"name": reference.__name__, **keywords}}
-    result, aggregate = run(CLIENTS, {**rounds, **table}, engine=engine), reference(**keywords)
-
-    def pseudo_gradient(weight, cohort, own, sizes):
-        return aggregate(
-            np.array([numpy_rounds.local_update(weight, c) for c in own]), cohort, sizes
-        )
-
-    expected = numpy_rounds.train(CLIENTS, cohorts_of(CLIENTS, rounds), pseudo_gradient)
-    assert_close(result.weights[0][:, 0], expected, 1e-5)
+    result = shared_run(CLIENTS, {**rounds, **table})
+    assert_close(kernel_of(result), in_numpy(reference(**keywords), rounds), 1e-5)
     assert result.history[0]["bytes_up"] == size * rounds["clients_per_round"]
 
 
@@ -91,20 +91,18 @@ def test_quantizing_is_unbiased_and_keeps_the_extremes(bits, seed):
     assert aggregator.bytes_sent(update) == 3000 * bits + 8 + np.ceil(3 * bits / 8) + 8
 
 
-@pytest.mark.parametrize(
-    "table",
-    [{"name": "quantize", "bits": 2}, {"name": "top_k"}, {"name": "clip", "target_quantile": 0.5}],
-)
-def test_noise_and_state_resume_bit_for_bit(table, tmp_path):
-    overrides = {**ROUNDS, "aggregator": table}
-    run(CLIENTS, {**overrides, "rounds": 2}, out=tmp_path)
-    assert_identical(run(CLIENTS, overrides, out=tmp_path).weights, run(CLIENTS, overrides).weights)
+QUANTIZED = {**ROUNDS, "aggregator": {"name": "quantize", "bits": 1}}
+
+
+def test_roundings_resume_bit_for_bit(tmp_path):
+    run(CLIENTS, {**QUANTIZED, "rounds": 2}, out=tmp_path)
+    resumed = run(CLIENTS, QUANTIZED, out=tmp_path)
+    assert_identical(resumed.weights, shared_run(CLIENTS, QUANTIZED).weights)
 
 
 @pytest.mark.tff
 def test_engines_draw_the_same_roundings():
-    overrides = {**ROUNDS, "aggregator": {"name": "quantize", "bits": 1}}
-    local, on_tff = (run(CLIENTS, overrides, engine=engine) for engine in ("local", "tff"))
+    local, on_tff = (shared_run(CLIENTS, QUANTIZED, engine=engine) for engine in ("local", "tff"))
     assert_close(local.weights, on_tff.weights, 1e-5)
 
 
@@ -125,23 +123,13 @@ def adaptive_clipping(tff, start=0.3):
 def test_tff_factory_keeps_its_state_through_a_resume_and_is_recognized(tff, tmp_path):
     arguments = {"engine": "tff", "out": tmp_path}
     run(CLIENTS, {**ROUNDS, "rounds": 2}, aggregator=adaptive_clipping(tff), **arguments)
-    result, aggregate = (
-        run(CLIENTS, ROUNDS, aggregator=adaptive_clipping(tff), **arguments),
-        clip(0.3, 0.8),
-    )
-    expected = numpy_rounds.train(
-        CLIENTS,
-        cohorts_of(CLIENTS, ROUNDS),
-        lambda weight, cohort, own, sizes: aggregate(
-            np.array([numpy_rounds.local_update(weight, c) for c in own]), cohort, sizes
-        ),
-    )
-    assert_close(result.weights[0][:, 0], expected, 1e-5)
+    result = run(CLIENTS, ROUNDS, aggregator=(factory := adaptive_clipping(tff)), **arguments)
+    assert_close(kernel_of(result), in_numpy(clip(0.3, 0.8)), 1e-5)
     assert "bytes_up" not in result.history[0]
     with pytest.raises(fo.InputError, match="fingerprint was"):
         run(CLIENTS, ROUNDS, aggregator=adaptive_clipping(tff, start=0.4), **arguments)
     with pytest.raises(fo.InputError, match='set engine = "tff"'):
-        run(CLIENTS, aggregator=adaptive_clipping(tff))
+        run(CLIENTS, aggregator=factory)
 
 
 @pytest.mark.tff
@@ -150,16 +138,10 @@ def test_unweighted_tff_factory_is_named_in_a_file(tmp_path):
     text += "def plain(): return tff.aggregators.UnweightedMeanFactory()"
     (tmp_path / "mine.py").write_text(text)
     named = {**ROUNDS, "aggregator.name": f"{tmp_path}/mine.py:plain"}
-    uniform = run(CLIENTS, {**ROUNDS, "aggregator.weighting": "uniform"})
-    assert_close(run(CLIENTS, named, engine="tff").weights, uniform.weights, 1e-5)
-
-
-@pytest.mark.tff
-def test_secure_aggregation_gives_the_mean(tff):
-    secure = tff.aggregators.MeanFactory(tff.aggregators.SecureSumFactory(100.0))
-    assert_close(run(CLIENTS, aggregator=secure, engine="tff").weights, run(CLIENTS).weights, 1e-4)
+    uniform = in_numpy(lambda updates, *_: updates.mean(0))
+    assert_close(kernel_of(shared_run(CLIENTS, named, engine="tff")), uniform, 1e-5)
 
 
 def test_run_that_trims_nothing_or_hears_from_no_client_says_so(caplog):
-    run(CLIENTS, {"aggregator.name": "trimmed_mean", "cohort.drop_rate": 0.9999})
+    shared_run(CLIENTS, {"aggregator.name": "trimmed_mean", "cohort.drop_rate": 0.9999})
     assert "trims none" in caplog.text and "No client reported" in caplog.text

@@ -9,7 +9,7 @@ from hypothesis import strategies
 import federated_opt as fo
 from tests import numpy_rounds
 from tests.helpers import assert_close
-from tests.problems import both_engines, regression_clients, run
+from tests.problems import regression_clients, run, shared_run
 
 
 def scores(updates, attackers):
@@ -36,8 +36,7 @@ def test_takes_the_update_with_the_lowest_score(attackers, extra, strength, seed
     assert expected[place] == pytest.approx(min(expected))
 
 
-@both_engines
-def test_run_withstands_a_wild_client(engine):
+def test_run_withstands_a_wild_client():
     clients = regression_clients([4, 6, 8, 5, 7, 9])
     clients[2][1][:] = 1e4
 
@@ -45,7 +44,7 @@ def test_run_withstands_a_wild_client(engine):
         updates = np.array([numpy_rounds.local_update(weight, client) for client in own])
         return updates[np.argmin(scores(updates, 1))]
 
-    result = run(clients, {"rounds": 3, "aggregator.name": "krum"}, engine=engine)
+    result = shared_run(clients, {"rounds": 3, "aggregator.name": "krum"})
     assert result.status == "completed"
     assert_close(result.weights[0][:, 0], numpy_rounds.train(clients, [range(6)] * 3, krum), 1e-5)
 

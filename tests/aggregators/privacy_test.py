@@ -11,7 +11,15 @@ import federated_opt as fo
 from federated_opt.aggregators import DP, Sampling
 from tests import numpy_rounds, problems
 from tests.helpers import assert_close, assert_identical
-from tests.problems import both_engines, cohorts_of, layers, regression_clients, run
+from tests.problems import (
+    both_engines,
+    cohorts_of,
+    layers,
+    regression_clients,
+    run,
+    shared_run,
+    shared_trainer,
+)
 
 CLIENTS = regression_clients([3, 6, 9, 14, 4, 5])
 NOISY = {"aggregator": {"name": "dp", "noise_multiplier": 1.0}}
@@ -27,7 +35,7 @@ def wide_model():
 def test_clipped_sum_is_divided_by_the_configured_size(engine):
     overrides = {"rounds": 8, "clients_per_round": 2, "server.momentum": 0.5}
     table = {"name": "dp", "clip_norm": 0.3, "noise_multiplier": 0}
-    result = run(CLIENTS, {**overrides, "aggregator": table}, engine=engine)
+    result = shared_run(CLIENTS, {**overrides, "aggregator": table}, engine=engine)
     cohorts = cohorts_of(CLIENTS, {**overrides, "cohort": {"sampling": "poisson"}})
     assert {0, 2, 3} <= set(map(len, cohorts))
     weight, buffer = np.ones(3), 0
@@ -53,7 +61,7 @@ def test_noise_has_its_deviation_in_every_round_and_resumes(tmp_path):
     # Nine independent draws of deviation 3 * 0.5 / 2. Eight would give 6% less.
     assert result.weights[0].std() == pytest.approx(3 * 0.75, rel=0.02)
     assert stats.normaltest(result.weights[0].reshape(-1)).pvalue > 0.001
-    assert_identical(result.weights, run(CLIENTS, overrides, wide_model).weights)
+    assert_identical(result.weights, shared_run(CLIENTS, overrides, wide_model).weights)
 
 
 def epsilon_from(renyi, orders, delta):
@@ -93,7 +101,7 @@ def test_target_epsilon_is_met_and_cannot_be_stretched_over_more_rounds(kind, tm
     assert privacy == result.privacy and 3.99 < privacy["epsilon"] <= 4
     assert (privacy["delta"], privacy["sampling"], privacy["accountant"]) == (1e-5, kind, "rdp")
     given = DP(noise_multiplier=privacy["noise_multiplier"])
-    assert_identical(run(CLIENTS, overrides, aggregator=given).weights, result.weights)
+    assert_identical(shared_run(CLIENTS, overrides, aggregator=given).weights, result.weights)
     with pytest.raises(fo.InputError, match="in 3 rounds"):
         run(CLIENTS, {**target, "rounds": 4}, out=tmp_path)
 
@@ -116,7 +124,7 @@ def test_target_epsilon_is_met_and_cannot_be_stretched_over_more_rounds(kind, tm
 )
 def test_what_would_void_epsilon_is_refused(overrides, message):
     with pytest.raises(fo.InputError, match=message):
-        run(CLIENTS, {**NOISY, **overrides})
+        shared_run(CLIENTS, {**NOISY, **overrides})
 
 
 def test_batch_statistics_are_refused():
@@ -157,29 +165,33 @@ def test_runs_on_the_same_clients_compose_and_draw_afresh(tmp_path):
     assert len({tuple(row["clients"] for row in result.history) for result in runs}) == 3
 
 
+def privacy_of(clients, tables):
+    return shared_trainer(clients, tables).ledger.after(tables["rounds"])
+
+
 def test_epsilon_needs_a_start_that_is_private_or_public(tmp_path):
-    def privacy(weights, clients=CLIENTS, out=None, **keys):
-        return run(clients, {**WARM, "model": {"weights": str(weights), **keys}}, out=out).privacy
+    def privacy(weights, clients=CLIENTS, **keys):
+        return privacy_of(clients, {**WARM, "model": {"weights": str(weights), **keys}})
 
     plain, others = tmp_path / "plain", regression_clients([5] * 6, seed=1)
     run(CLIENTS, out=plain)
     for spent in (
-        privacy(plain, out=tmp_path / "second"),
+        run(CLIENTS, {**WARM, "model.weights": str(plain)}, out=tmp_path / "second").privacy,
         privacy(plain, origin="public"),
         privacy(tmp_path / "second"),
         privacy(plain, others),
         privacy(plain, [*CLIENTS, *regression_clients([99], seed=2)], origin="public"),
     ):
         assert spent["epsilon"] is None and "`model.weights`" in spent["reason"]
-    assert privacy(plain, others, origin="public") == run(others, WARM).privacy
+    assert privacy(plain, others, origin="public") == privacy_of(others, WARM)
 
 
 def test_runs_with_other_kinds_of_cohort_or_other_clients_do_not_compose(tmp_path):
     run(CLIENTS, WARM, out=tmp_path)
     warm = {**WARM, "model.weights": str(tmp_path)}
-    assert "cohort.sampling" in run(CLIENTS, {**warm, "cohort.sampling": "fixed"}).privacy["reason"]
+    assert "cohort.sampling" in privacy_of(CLIENTS, {**warm, "cohort.sampling": "fixed"})["reason"]
     merged = [tuple(map(np.concatenate, zip(*CLIENTS[:2], strict=True))), *CLIENTS[2:]]
-    assert "had other clients" in run(merged, warm).privacy["reason"]
+    assert "had other clients" in privacy_of(merged, warm)["reason"]
 
 
 def test_sweep_claims_no_epsilon_that_a_fresh_seed_lacks(tmp_path):

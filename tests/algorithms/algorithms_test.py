@@ -1,4 +1,4 @@
-"""The built-in algorithms against NumPy, on both engines."""
+"""The built-in algorithms against NumPy."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,19 @@ import pytest
 import federated_opt as fo
 from tests import numpy_rounds, problems
 from tests.helpers import assert_close, assert_identical
-from tests.problems import both_engines, cohorts_of, regression_clients, run
+from tests.problems import (
+    cohorts_of,
+    kernel_of,
+    one_round,
+    regression_clients,
+    run,
+    shared_run,
+    shared_trainer,
+)
+from tests.rounds import eager_engine
 
 SIZES = np.array([3, 6, 9])
+CLIENTS, FOUR = regression_clients(SIZES), regression_clients([3, 6, 9, 14])
 SCAFFOLD, FEDNOVA = {"algorithm.name": "scaffold"}, {"algorithm.name": "fednova"}
 MIME = {"algorithm.name": "mime"}
 DECAY = {"schedule": "exponential", "value": 0.05, "decay_rate": 0.8}
@@ -34,47 +44,44 @@ def scaffold_in_numpy(clients, cohorts, rate_at, momentum=0.0, uniform=False):
     return weight
 
 
-@both_engines
-def test_scaffold_with_momentum_a_schedule_and_partial_cohorts(engine):
-    clients = regression_clients(SIZES)
-    overrides = {"rounds": 6, "clients_per_round": 2, "threads": 2, "client.momentum": 0.5}
-    result = run(clients, {**SCAFFOLD, **overrides, "client.learning_rate": DECAY}, engine=engine)
-    cohorts = cohorts_of(clients, overrides)
-    expected = scaffold_in_numpy(clients, cohorts, lambda step: 0.05 * 0.8**step, momentum=0.5)
-    assert_close(result.weights[0][:, 0], expected, 1e-5)
+def test_scaffold_with_momentum_a_schedule_and_partial_cohorts():
+    overrides = {"rounds": 6, "clients_per_round": 2, "client.momentum": 0.5}
+    result = shared_run(CLIENTS, {**SCAFFOLD, **overrides, "client.learning_rate": DECAY})
+    cohorts = cohorts_of(CLIENTS, overrides)
+    expected = scaffold_in_numpy(CLIENTS, cohorts, lambda step: 0.05 * 0.8**step, momentum=0.5)
+    assert_close(kernel_of(result), expected, 1e-5)
 
 
 def test_scaffold_with_uniform_weights():
-    clients, overrides = regression_clients(SIZES), {"rounds": 5, "clients_per_round": 2}
-    result = run(clients, {**SCAFFOLD, **overrides, "aggregator.weighting": "uniform"})
-    cohorts = cohorts_of(clients, overrides)
-    expected = scaffold_in_numpy(clients, cohorts, lambda _: 0.05, uniform=True)
-    assert_close(result.weights[0][:, 0], expected, 1e-5)
+    overrides = {"rounds": 5, "clients_per_round": 2}
+    uniform = {**SCAFFOLD, **overrides, "aggregator.weighting": "uniform"}
+    expected = scaffold_in_numpy(CLIENTS, cohorts_of(CLIENTS, overrides), lambda _: 0.05, 0, True)
+    assert_close(kernel_of(shared_run(CLIENTS, uniform, engine="eager")), expected, 1e-5)
 
 
 def test_scaffolds_first_round_is_fedavg():
-    clients = regression_clients(SIZES)
-    assert_identical(run(clients, SCAFFOLD).weights, run(clients).weights)
+    assert_identical(one_round(CLIENTS, SCAFFOLD)[0].weights, one_round(CLIENTS)[0].weights)
 
 
 def test_scaffold_and_feddyn_reach_the_optimum_that_fedavg_drifts_from():
     clients = regression_clients([8, 12, 16])
     x, y = map(np.concatenate, zip(*clients, strict=True))
-    optimum = np.linalg.lstsq(x, y, rcond=None)[0]
-    overrides = {"rounds": 120, "client.batch_size": 16, "client.epochs": 10}
-    assert_close(run(clients, {**overrides, **SCAFFOLD}).weights[0][:, 0], optimum, 1e-4)
-    dynamic = {"algorithm.name": "feddyn", "algorithm.alpha": 1.0, "clients_per_round": 2}
-    assert_close(run(clients, {**overrides, **dynamic}).weights[0][:, 0], optimum, 1e-4)
-    assert np.abs(run(clients, overrides).weights[0][:, 0] - optimum).max() > 0.01
+
+    def error(method):
+        keys = {"rounds": 120, "eval_every": 120, "client.batch_size": 16, "client.epochs": 10}
+        found = kernel_of(shared_run(clients, {**keys, **method}))
+        return np.abs(found - np.linalg.lstsq(x, y, rcond=None)[0]).max()
+
+    assert error(SCAFFOLD) < 1e-4
+    assert error({"algorithm": {"name": "feddyn", "alpha": 1.0}, "clients_per_round": 2}) < 1e-4
+    assert error({}) > 0.01
 
 
 def test_scaffolds_variates_are_gradients_and_a_dropped_client_changes_none():
     clients = regression_clients(SIZES)
     clients[0][0][0, 0] = 1e30
-    tables = {"data": {"test_fraction": 0}, "client": {"batch_size": 9}}
-    tables["algorithm"] = {"name": "scaffold"}
-    trainer, engine = problems.trainer_of(tables, clients, problems.linear_model)
-    state = trainer.first
+    trainer = shared_trainer(clients, {**SCAFFOLD, "client.batch_size": 9, "rounds": 3})
+    state, engine = trainer.first, eager_engine.Engine(trainer)
     for _ in range(3):
         weight = state.server.weights[0].numpy()[:, 0]
         state = trainer.step(engine, state)
@@ -84,8 +91,7 @@ def test_scaffolds_variates_are_gradients_and_a_dropped_client_changes_none():
         assert_close(state.server.shared.algorithm[0][:, 0], SIZES @ c_i / 18, 1e-5)
 
 
-@both_engines
-def test_fedexp(engine):
+def test_fedexp():
     x, start = np.eye(3, dtype="f"), np.ones(3)
     clients = [(x, np.array([9, 1, 1], "f")), (x, np.array([-6, 2, 1], "f"))]
     updates = np.array([start - problems.local_sgd(start, c, 0.05, 2) for c in clients])
@@ -93,12 +99,11 @@ def test_fedexp(engine):
     rate = (updates**2).sum(1).mean() / (2 * (mean @ mean + 0.002))
     assert rate > 2
     overrides = {"algorithm.name": "FedExP", "algorithm.epsilon": 0.002}
-    assert_close(run(clients, overrides, engine=engine).weights[0][:, 0], start - rate * mean)
-    alone = run(clients[:1], algorithm=fo.algorithms.FedExP())
-    assert_close(alone.weights[0][:, 0], start - updates[0])
+    assert_close(kernel_of(one_round(clients, overrides)[0]), start - rate * mean)
+    alone, _ = one_round(clients[:1], algorithm=fo.algorithms.FedExP())
+    assert_close(kernel_of(alone), start - updates[0])
 
 
-@both_engines
 @pytest.mark.parametrize(
     ("name", "keywords", "client"),
     [
@@ -113,22 +118,28 @@ def test_fedexp(engine):
         ("mime_lite", {}, {"momentum": 0.5}),
     ],
 )
-def test_algorithm_equals_numpy_on_unequal_clients_and_partial_cohorts(
-    name, keywords, client, engine
-):
-    clients, overrides = regression_clients([3, 6, 9, 14]), {"rounds": 5, "clients_per_round": 3}
+def test_algorithm_equals_numpy_on_unequal_clients_and_partial_cohorts(name, keywords, client):
+    clients, overrides = FOUR, {"rounds": 5, "clients_per_round": 3}
     tables = {
         "algorithm": {"name": name, **keywords},
         **{f"client.{k}": v for k, v in client.items()},
     }
-    result = run(clients, {**overrides, **tables}, engine=engine)
+    result = shared_run(clients, {**overrides, **tables})
     arguments = {**keywords, **{key.rpartition(".")[2]: value for key, value in client.items()}}
     expected = getattr(numpy_rounds, name)(clients, cohorts_of(clients, overrides), **arguments)
     assert_close(result.weights[0][:, 0], expected, 1e-5)
 
 
-def test_mime_with_one_step_is_central_adam_whichever_batch_is_drawn(tmp_path):
-    clients = regression_clients(SIZES)
+def test_feddyn_resumes_from_the_servers_weights_and_not_from_those_it_scores(tmp_path):
+    overrides = {"clients_per_round": 3, "algorithm": {"name": "feddyn", "alpha": 0.7}}
+    for rounds in (2, 4):
+        result = run(FOUR, {**overrides, "rounds": rounds}, out=tmp_path)
+    expected = numpy_rounds.feddyn(FOUR, cohorts_of(FOUR, {**overrides, "rounds": 4}), 0.7)
+    assert_close(kernel_of(result), expected, 1e-5)
+
+
+def test_mime_with_one_step_is_central_adam_whichever_batch_is_drawn():
+    clients = CLIENTS
     x, y = map(np.concatenate, zip(*clients, strict=True))
     weight, first, second = np.ones(3), 0, 0
     for step in range(1, 5):
@@ -136,11 +147,9 @@ def test_mime_with_one_step_is_central_adam_whichever_batch_is_drawn(tmp_path):
         first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
         weight -= 0.1 * first / (1 - 0.9**step) / np.sqrt(second / (1 - 0.999**step))
     adam = {"optimizer": "adam", "learning_rate": 0.1, "steps": 1, "batch_size": 2}
-    overrides = {**MIME, "client": adam, "threads": 2}
-    run(clients, {**overrides, "rounds": 2}, out=tmp_path)
-    resumed = run(clients, {**overrides, "rounds": 4}, out=tmp_path)
-    assert_close(resumed.weights[0][:, 0], weight, 1e-5)
-    assert_identical(resumed.weights, run(clients, {**overrides, "rounds": 4}).weights)
+    assert_close(
+        kernel_of(shared_run(clients, {**MIME, "client": adam, "rounds": 4})), weight, 1e-5
+    )
 
 
 @pytest.mark.parametrize(
@@ -154,16 +163,24 @@ def test_mime_with_one_step_is_central_adam_whichever_batch_is_drawn(tmp_path):
     ],
 )
 def test_bytes_for_each_client_of_three_weights(name, up, down):
-    row = run(regression_clients(SIZES), {"algorithm.name": name, "clients_per_round": 2}).history[
-        0
-    ]
+    [row] = shared_run(
+        CLIENTS, {"algorithm.name": name, "clients_per_round": 2}, engine="eager"
+    ).history
     assert (row["bytes_up"], row["bytes_down"]) == (2 * up, 2 * down)
 
 
-# One for each kind of state: the server's and the clients', a survey's, and the optimizer's.
-@pytest.mark.parametrize("name", ["scaffold", "feddyn", "mime"])
-def test_built_in_algorithm_meets_the_contract(name):
-    fo.testing.check_algorithm(fo.Algorithm.registry.find(name)())
+# The check resumes, and runs on threads and on TFF. The first pair has states on the clients, and
+# the second has a survey, and the optimizer's and the aggregator's states on the server.
+@pytest.mark.parametrize(
+    ("algorithm", "aggregator", "overrides"),
+    [
+        (fo.algorithms.Scaffold(), fo.aggregators.TopK(0.5), {}),
+        (fo.algorithms.Mime(), fo.aggregators.Clip(target_quantile=0.5), {"client.momentum": 0.5}),
+    ],
+    ids=["scaffold", "mime"],
+)
+def test_built_in_parts_meet_the_contract(algorithm, aggregator, overrides):
+    fo.testing.check_algorithm(algorithm, aggregator=aggregator, overrides=overrides)
 
 
 @pytest.mark.parametrize(
@@ -197,4 +214,4 @@ def test_built_in_algorithm_meets_the_contract(name):
 )
 def test_bad_settings_are_refused(overrides, message):
     with pytest.raises(fo.InputError, match=message):
-        run(regression_clients([2]), overrides)
+        shared_trainer(CLIENTS, overrides)

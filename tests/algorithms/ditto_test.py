@@ -6,7 +6,7 @@ import pytest
 import federated_opt as fo
 from tests import numpy_rounds, problems
 from tests.helpers import assert_close, assert_identical, read_csv
-from tests.problems import both_engines, cohorts_of, gradient, regression_clients, run
+from tests.problems import both_engines, cohorts_of, gradient, regression_clients, shared_run
 
 CLIENTS = regression_clients([3, 6, 9, 14])
 TEST = regression_clients([4, 2, 5, 3], seed=1)
@@ -51,14 +51,14 @@ def test_both_models_and_their_figures_equal_numpy_across_a_resume(engine, tmp_p
 
 
 def test_shared_model_is_fedavgs_and_without_a_pull_each_client_is_alone():
-    tables = {"rounds": 3, "data.test_fraction": 0.3}
+    tables = {"rounds": 2, "data.test_fraction": 0.3, "client.batch_size": 5}
 
     def model():
         return problems.noisy_model((3,), 1)
 
-    ditto = run(CLIENTS, {**tables, "algorithm": {"name": "ditto", "mu": 0}}, model)
-    fedavg = run(CLIENTS, tables, model)
-    alone = run(CLIENTS, {**tables, "algorithm.name": "alone"}, model)
+    ditto = shared_run(CLIENTS, {**tables, "algorithm": {"name": "ditto", "mu": 0}}, model, "eager")
+    fedavg = shared_run(CLIENTS, tables, model, "eager")
+    alone = shared_run(CLIENTS, {**tables, "algorithm.name": "alone"}, model, "eager")
     assert_identical(ditto.weights, fedavg.weights)
     assert ditto.metrics["global_test_loss"] == fedavg.metrics["test_loss"]
     assert_close(ditto.weights_of(3), alone.weights_of(3), 1e-6)
@@ -67,5 +67,5 @@ def test_shared_model_is_fedavgs_and_without_a_pull_each_client_is_alone():
 
 def test_shared_model_that_blows_up_is_no_success():
     tables = {"rounds": 3, "server.learning_rate": 100, "algorithm": {"name": "ditto", "mu": 0}}
-    result = run(CLIENTS, tables)
+    result = shared_run(CLIENTS, tables, engine="eager")
     assert result.status == "diverged" and "for the shared model" in result.reason

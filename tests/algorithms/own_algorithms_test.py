@@ -7,9 +7,9 @@ import tensorflow as tf
 import federated_opt as fo
 from tests import problems
 from tests.helpers import assert_close, assert_identical
-from tests.problems import both_engines, local_sgd, regression_clients, run
+from tests.problems import both_engines, local_sgd, regression_clients, run, shared_run
 
-START = np.ones(3)
+START, ONE_CLIENT = np.ones(3), regression_clients([4])
 
 
 class Sharpness(fo.Algorithm):
@@ -43,48 +43,49 @@ class SignWithFeedback(fo.Aggregator):
         return fo.each(lambda s: self.size * s, messages["signs"])
 
 
-def noise_like(weights):
-    return fo.each(
-        lambda w: tf.random.stateless_normal(w.shape, fo.random_seed(), dtype=w.dtype), weights
-    )
-
-
-class NoiseOnServer(fo.Aggregator):
-    def decode(self, server, messages):
-        return noise_like(messages)
+def noise_at(row, weight):
+    """Returns noise for one row of a weight, so that each source of noise shows by itself."""
+    draw = tf.random.stateless_normal((), fo.random_seed(), dtype=weight.dtype)
+    return draw * tf.one_hot(row, 4, dtype=weight.dtype)[:, None]
 
 
 class NoiseInSteps(fo.Algorithm):
     def gradient(self, client, step):
-        return noise_like(step.gradient)
+        return fo.each(lambda g: noise_at(0, g), step.gradient)
+
+
+class NoiseOnServer(fo.Aggregator):
+    def decode(self, server, messages):
+        return fo.each(lambda d: d + noise_at(1, d), messages)
 
 
 class NoiseRule(fo.Rule):
     name = "noise"
-    elementwise = True
     learning_rate: float = fo.hparam(1.0)
+    row: int = 2
 
     def update(self, weight, gradient, slots, c):
-        return weight + self.learning_rate * noise_like([weight])[0]
+        return weight - self.learning_rate * gradient + noise_at(self.row, weight)
 
 
 @both_engines
 def test_second_gradient_and_a_scheduled_hyperparameter(engine):
-    (x, y), weight = regression_clients([4])[0], START
+    [(x, y)], weight = ONE_CLIENT, START
     for rho in (0.4, 0.2):
         for batch in (slice(0, 2), slice(2, 4)):
             first = problems.gradient(weight, x[batch], y[batch])
             uphill = weight + rho * first / np.linalg.norm(first)
             weight = weight - 0.05 * problems.gradient(uphill, x[batch], y[batch])
     algorithm = Sharpness(fo.schedules.Exponential(0.4, decay_rate=0.5))
-    result = run([(x, y)], {"rounds": 2}, algorithm=algorithm, engine=engine)
+    result = shared_run(ONE_CLIENT, {"rounds": 2}, algorithm=algorithm, engine=engine)
     assert_close(result.weights[0][:, 0], weight)
 
 
 def test_second_gradient_has_the_same_dropout_and_leaves_batch_norm_alone():
     def weights(algorithm):
-        tables = {"rounds": 2, "clients_per_round": 2}
-        return fo.simulation.run(tables, model=problems.noisy_model, algorithm=algorithm).weights
+        return shared_run(
+            ONE_CLIENT, {"rounds": 2}, problems.noisy_model, algorithm=algorithm
+        ).weights
 
     assert_close(weights(Sharpness(0.0)), weights(None))
 
@@ -94,12 +95,11 @@ def test_stacking_aggregator_sees_only_the_clients_that_reported(engine):
     clients = regression_clients([2, 4, 6, 8])
     clients[1][0][0, 0] = 1e30
     trained = [local_sgd(START, clients[i], 0.05, 2) for i in (0, 2, 3)]
-    result = run(clients, {"threads": 2}, aggregator=Median(), engine=engine)
+    result = shared_run(clients, {"threads": 2}, aggregator=Median(), engine=engine)
     assert_close(result.weights[0][:, 0], np.median(trained, 0))
 
 
-@both_engines
-def test_aggregator_keeps_memory_on_clients_that_sit_out(engine):
+def test_aggregator_keeps_memory_on_clients_that_sit_out():
     clients, overrides = regression_clients([2, 4, 6]), {"rounds": 6, "clients_per_round": 2}
     weight, owed = START, np.zeros((3, 3))
     for cohort in problems.cohorts_of(clients, overrides):
@@ -107,29 +107,27 @@ def test_aggregator_keeps_memory_on_clients_that_sit_out(engine):
         sent = 0.1 * np.sign(owed[cohort])
         owed[cohort] -= sent
         weight = weight - np.average(sent, 0, [len(clients[i][1]) for i in cohort])
-    result = run(clients, overrides, aggregator=SignWithFeedback(), engine=engine)
+    result = shared_run(clients, overrides, aggregator=SignWithFeedback())
     assert_close(result.weights[0][:, 0], weight)
 
 
-@pytest.mark.parametrize(
-    "noisy",
-    [
-        lambda: {"aggregator": NoiseOnServer()},
-        lambda: {"algorithm": NoiseInSteps()},
-        lambda: {"server_optimizer": fo.register(NoiseRule)()},
-        lambda: {"client_optimizer": fo.register(NoiseRule)()},
-    ],
-    ids=["aggregator", "algorithm", "server rule", "client rule"],
-)
-def test_noise_follows_the_seed_and_the_round_across_a_resume(noisy, tmp_path, caplog):
-    def weight(rounds, seed=0, **arguments):
-        overrides = {"rounds": rounds, "seed": seed, "divergence_factor": np.inf}
-        return run(regression_clients([4]), overrides, **noisy(), **arguments).weights[0][:, 0]
+def test_noise_of_every_part_follows_the_seed_and_the_round_across_a_resume(tmp_path, caplog):
+    clients, build = [(np.zeros((4, 4), "f"), np.full(4, 0.5, "f"))], fo.register(NoiseRule)
+    parts = {"algorithm": NoiseInSteps(), "aggregator": NoiseOnServer()}
+    parts.update(client_optimizer=build(row=2), server_optimizer=build(row=3))
 
-    first, second = weight(1, out=tmp_path), weight(2, out=tmp_path)
-    assert_identical(second, weight(2))
-    assert not np.allclose(second - first, first - START, atol=1e-3)
-    assert not np.allclose(first, weight(1, seed=1), atol=1e-3)
+    def model():
+        dense = problems.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        return tf.keras.Sequential([tf.keras.Input((4,)), dense])
+
+    def weight(runner, rounds, seed=0, **arguments):
+        overrides = {"rounds": rounds, "seed": seed}
+        return runner(clients, overrides, model, **parts, **arguments).weights[0][:, 0]
+
+    first, second = weight(run, 1, out=tmp_path), weight(run, 2, out=tmp_path)
+    assert_identical(second, weight(shared_run, 2))
+    assert np.abs(second - 2 * first).min() > 1e-3
+    assert np.abs(first - weight(shared_run, 1, seed=1)).min() > 1e-3
     assert "random" not in caplog.text
 
 
@@ -146,7 +144,7 @@ def test_other_noise_gets_a_warning(draw, source, caplog):
         def encode(self, client, update):
             return fo.each(lambda d: d + 1e-3 * draw(), update)
 
-    run(regression_clients([2]), aggregator=Shaky())
+    shared_run(ONE_CLIENT, aggregator=Shaky())
     assert f"Shaky draws random numbers from {source}" in caplog.text
 
 
@@ -199,7 +197,7 @@ def test_a_mistake_in_a_method_is_explained(mistake, message):
             return client.weights
 
     with pytest.raises(fo.InputError, match=message):
-        run(regression_clients([2]), algorithm=Mine())
+        shared_run(ONE_CLIENT, algorithm=Mine())
 
 
 def test_entries_of_a_state_can_be_assigned_and_helpers_called():
@@ -224,7 +222,7 @@ def test_entries_of_a_state_can_be_assigned_and_helpers_called():
             return {"update": fo.each(lambda w: w - code, client.weights)}
 
     overrides = {"rounds": 2, "divergence_factor": np.inf}
-    result = run(regression_clients([6]), overrides, algorithm=Counting())
+    result = shared_run(regression_clients([6]), overrides, algorithm=Counting())
     assert_close(result.weights[0][:, 0], np.full(3, 262))
 
 

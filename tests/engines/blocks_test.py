@@ -14,39 +14,43 @@ from federated_opt.rounds import graphs
 from tests import problems
 from tests.helpers import assert_close, assert_identical
 from tests.optimizers.table import BUILDERS
-from tests.problems import layers, regression_clients, run
+from tests.problems import layers, regression_clients, run, shared_run, two_layers
 from tests.tasks.as_keras_test import halves
 from tests.tasks.keras_models import CASES
 
 CLIENTS = regression_clients([1, 3, 4, 9, 14, 5, 8])
 PARTIAL = {"rounds": 4, "clients_per_round": 5, "client.batch_size": 4, "client.shuffle": True}
 DECAY = {"schedule": "exponential", "value": 0.05, "decay_rate": 0.8}
-# Algorithms and aggregators are paired up, since each pair takes seconds to trace.
+KEEP = {"client.keep_state": True}
+# Algorithms, aggregators and rules are combined, since each combination takes seconds to trace.
 METHODS = {
     "scaffold": {"client.learning_rate": DECAY, "cohort.straggler_rate": 0.5},
-    "fedexp": {"cohort.drop_rate": 0.3},
+    "fedexp": {"cohort.drop_rate": 0.3, **KEEP},
     "fednova": {"client.momentum": 0.5, "client.epochs": 2},
     "feddyn": {"client.steps": 3},
-    "fedsam": {"aggregator": {"name": "clip", "target_quantile": 0.5}},
+    "fedsam": {"aggregator": {"name": "clip", "target_quantile": 0.5}, **KEEP},
     "delta_sgd": {"aggregator": {"name": "top_k", "fraction": 0.5}},
-    "qfedavg": {},
+    "qfedavg": {"aggregator": {"name": "quantize", "bits": 2}},
     "mime": {"client.momentum": 0.5},
     "mime_lite": {"client.momentum": 0.5},
-    "fedper": {"aggregator.name": "median"},
+    "fedper": {"aggregator.name": "median", **KEEP},
     "fedavg": {"aggregator": {"name": "dp", "noise_multiplier": 0.1}},
-    "ditto": {"aggregator.name": "krum", "client.keep_state": True, "client.momentum": 0.5},
+    "ditto": {"aggregator.name": "krum", "client.momentum": 0.5, **KEEP},
     "alone": {"clients_per_round": 7},
     "pooled": {"clients_per_round": 7},
 }
-
-
-def two_layers():
-    return tf.keras.Sequential([tf.keras.Input((3,)), layers.Dense(4, "tanh"), layers.Dense(1)])
+RULES = {
+    "fedexp": "wrapped",
+    "fedsam": "adamp",
+    "fedper": "partitioned",
+    "alone": "muon",
+    "pooled": "scheduled_clipped_masked",
+}
 
 
 def assert_blocks_equal_threads(overrides, clients=CLIENTS, model=two_layers, **arguments):
     blocks, threads = (
-        run(clients, {**PARTIAL, **overrides, "batched": batched}, model, **arguments)
+        shared_run(clients, {**PARTIAL, **overrides, "batched": batched}, model, **arguments)
         for batched in (True, False)
     )
     assert threads.status == blocks.status and threads.rounds == len(threads.history) > 1
@@ -58,9 +62,9 @@ def assert_blocks_equal_threads(overrides, clients=CLIENTS, model=two_layers, **
     return blocks, threads
 
 
-def is_batched(tables, *given, **named):
-    tables = {"data": {"test_fraction": 0}, **tables}
-    return problems.trainer_of(tables, *given, **named)[1].is_batched
+def is_batched(tables, clients, model=None, **objects):
+    tables = {"client.batch_size": 20, **tables}
+    return problems.shared_engine(clients, tables, model, **objects)[1].is_batched
 
 
 def test_every_algorithm_is_tried():
@@ -70,22 +74,13 @@ def test_every_algorithm_is_tried():
 @pytest.mark.parametrize("name", METHODS)
 def test_algorithm_on_unequal_clients(name):
     overrides = {"algorithm.name": name, **METHODS[name]}
+    rule = {"client_optimizer": BUILDERS[RULES[name]]()} if name in RULES else {}
     if name in ("fedper", "ditto", "alone"):
-        blocks, threads = assert_blocks_equal_threads({**overrides, "data.test_fraction": 0.3})
+        held_out = {**overrides, "data.test_fraction": 0.3}
+        blocks, threads = assert_blocks_equal_threads(held_out, **rule)
         assert_close(blocks.weights_of(4), threads.weights_of(4), 2e-5)
     else:
-        assert_blocks_equal_threads(overrides)
-
-
-@pytest.mark.parametrize(
-    "name", ["adamp", "muon", "scheduled_clipped_masked", "wrapped", "partitioned"]
-)
-def test_rule_with_kept_state(name):
-    assert_blocks_equal_threads({"client.keep_state": True}, client_optimizer=BUILDERS[name]())
-
-
-def test_rounding_noise_is_the_clients_own():
-    assert_blocks_equal_threads({"aggregator": {"name": "quantize", "bits": 2}})
+        assert_blocks_equal_threads(overrides, **rule)
 
 
 def test_client_with_nan_is_dropped_and_spoils_no_other():
@@ -108,11 +103,9 @@ def test_client_with_nan_is_dropped_and_spoils_no_other():
 def test_padding_of_short_batches_counts_for_nothing(name):
     case = CASES[name]
     overrides = {"rounds": 2, "data.clients": 3, "client.batch_size": 7, **case.settings}
+    data, model = halves(case.data), case.model
     blocks, threads = (
-        fo.simulation.run(
-            overrides={**overrides, "batched": batched}, data=halves(case.data), model=case.model
-        )
-        for batched in (True, False)
+        shared_run(data, {**overrides, "batched": batched}, model) for batched in (True, False)
     )
     assert_close(blocks.weights, threads.weights, 1e-5)
     assert blocks.history[-1]["train_loss"] == pytest.approx(
@@ -191,17 +184,17 @@ def test_algorithm_that_cannot_be_vectorized_stays_on_threads():
 def test_several_blocks_on_two_threads_resume_bit_for_bit(tmp_path):
     clients = regression_clients(np.arange(80) % 5 + 4)
     overrides = {**PARTIAL, "clients_per_round": 70, "threads": 2, "algorithm.name": "scaffold"}
-    whole = run(clients, overrides, two_layers)
+    whole = shared_run(clients, overrides, two_layers)
     run(clients, {**overrides, "rounds": 2}, two_layers, out=tmp_path)
     assert_identical(run(clients, overrides, two_layers, out=tmp_path).weights, whole.weights)
-    threads = run(clients, {**overrides, "batched": False}, two_layers)
+    threads = shared_run(clients, {**overrides, "batched": False}, two_layers)
     assert_close(threads.weights, whole.weights, 1e-5)
 
 
 def test_client_rounds_alike_wherever_it_stands_in_a_block():
     tables = {"batched": True, "clients_per_round": 3, "model": {"units": 13}}
     tables["client"] = {"optimizer": "adamp", "learning_rate": 0.01, "batch_size": 7}
-    trainer, engine = problems.trainer_of(tables)
+    trainer, engine = problems.shared_engine(None, tables, None)
     cohort = trainer.request(trainer.first).cohort
     _, [alone] = engine.clients.run([cohort])
     for among_many in engine.clients.run([cohort] * 16)[1]:

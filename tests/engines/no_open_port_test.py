@@ -28,6 +28,15 @@ fo.simulation.set_closed_tff_context()
 print(tff.tensorflow.computation(lambda x: x + 1, np.int32)(1), flush=True)
 input()
 """
+# It starts the same worker without importing TFF, which takes seconds.
+LAUNCH = """
+import importlib.util
+from federated_opt.engines import isolation
+[folder] = importlib.util.find_spec("tensorflow_federated").submodule_search_locations
+with isolation.launched([f"{folder}/data/worker_binary"]):
+    print(2, flush=True)
+    input()
+"""
 
 
 def listeners(process):
@@ -79,10 +88,11 @@ def test_engine_opens_no_port():
 
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_users_program_opens_no_port_and_leaves_nothing(tmp_path, is_killed):
+    source = LAUNCH if is_killed else PROGRAM
     temporary = tmp_path / ("a long name? " * 10)
     temporary.mkdir()
     # Accepting the port does not open it where there is no need.
-    with start([sys.executable, "-c", PROGRAM], TMPDIR=temporary, FEDOPT_OPEN_PORT="1") as program:
+    with start([sys.executable, "-c", source], TMPDIR=temporary, FEDOPT_OPEN_PORT="1") as program:
         assert program.stdout.readline() == "2\n"
         (worker,) = workers(psutil.Process(program.pid))
         assert not listeners(psutil.Process(program.pid))
@@ -102,7 +112,7 @@ def test_engine_refuses_where_namespaces_are_forbidden(forbidding, tmp_path):
 
 
 def test_accepted_port_serves_where_namespaces_are_forbidden(forbidding):
-    with start([*forbidding, sys.executable, "-c", PROGRAM], FEDOPT_OPEN_PORT="1") as program:
+    with start([*forbidding, sys.executable, "-c", LAUNCH], FEDOPT_OPEN_PORT="1") as program:
         assert program.stdout.readline() == "2\n"
         assert listeners(psutil.Process(program.pid)) == {"worker_binary"}
         program.communicate("\n", timeout=60)

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 import federated_opt as fo
 from tests.helpers import assert_close
-from tests.learning.process_test import SGD, functional_model, kernel, train, variable_model
-from tests.rounds.uploads_test import normalized_model
+from tests.learning.process_test import SGD, kernel, train, variable_model
+from tests.problems import normalized_model
 
 pytestmark = pytest.mark.tff
 
@@ -16,42 +16,79 @@ def form_of(tff, process):
     return tff.backends.mapreduce.get_map_reduce_form_for_computation(process.next)
 
 
-def sent_in_the_clear(tff, process):
-    return tff.structure.flatten(form_of(tff, process).work.type_signature.result[0])
+def sent_in_the_clear(tff, form):
+    return tff.structure.flatten(form.work.type_signature.result[0])
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "aggregator"),
-    [
-        (fo.algorithms.FedExP(), fo.aggregators.Quantize(4)),
-        (fo.algorithms.MimeLite(), fo.aggregators.Clip(target_quantile=0.5)),
-    ],
-    ids=["fedexp", "mime_lite"],
-)
-def test_clients_upload_in_the_dtype_of_the_model(tff, algorithm, aggregator):
+def dtypes_of(tensors):
+    return {np.dtype(tensor.dtype).name for tensor in tensors}
+
+
+def uploaded_floats(tff, process):
+    return dtypes_of(sent_in_the_clear(tff, form_of(tff, process))) - {"int32", "int64"}
+
+
+class Logging(fo.Algorithm):
+    def begin(self, client):
+        client.log("lack", 5 - client.examples)
+        return client.weights
+
+
+def test_means_are_uploaded_in_the_dtype_of_the_model(tff):
+    parts = {"algorithm": fo.algorithms.FedExP(), "model_aggregator": fo.aggregators.Quantize(4)}
+    process = fo.learning.build_process(variable_model(tff), SGD, **parts)
+    assert uploaded_floats(tff, process) == {"float32"}
+
+
+def test_medians_are_too_and_the_start_of_adaptive_clipping_can_be_set(tff):
     process = fo.learning.build_process(
-        variable_model(tff, normalized_model), SGD, algorithm=algorithm, model_aggregator=aggregator
+        variable_model(tff, normalized_model),
+        SGD,
+        algorithm=fo.algorithms.MimeLite(),
+        model_aggregator=fo.aggregators.Clip(target_quantile=0.5),
     )
-    sent = sent_in_the_clear(tff, process)
-    assert {np.dtype(tensor.dtype).name for tensor in sent} - {"int32", "int64"} == {"float32"}
+    assert uploaded_floats(tff, process) == {"float32"}
+    hparams = process.get_hparams(first := process.initialize())
+    hparams["aggregator"]["clip_norm"] = 0.01
+    state = train(process, [[3]], process.set_hparams(first, hparams))[0]
+    before, after = (np.concatenate(s.global_model_weights.trainable, None) for s in (first, state))
+    assert_close(np.linalg.norm(after - before), 0.01)
 
 
 def test_nothing_leaves_outside_the_secure_sum(tff):
+    class LoggingMimeLite(Logging, fo.algorithms.MimeLite):
+        pass
+
     process = fo.learning.build_process(
         variable_model(tff, normalized_model),
         fo.build_sgdm(0.05, 0.9),
-        algorithm=fo.algorithms.MimeLite(),
+        algorithm=LoggingMimeLite(),
         model_aggregator=tff.learning.secure_aggregator(zeroing=False, clipping=False),
         metrics_aggregator=tff.learning.metrics.secure_sum_then_finalize,
     )
-    assert sent_in_the_clear(tff, process) == []
+    assert sent_in_the_clear(tff, form_of(tff, process)) == []
 
 
-def test_clients_do_not_get_the_seed_of_the_noise(tff):
-    private = {"model_aggregator": fo.aggregators.DP(1.0, 1.0), "clients_per_round": 2}
-    prepare = form_of(tff, fo.learning.build_process(variable_model(tff), SGD, **private)).prepare
-    received = tff.structure.flatten(prepare.type_signature.result)
-    assert received and "int64" not in {np.dtype(tensor.dtype).name for tensor in received}
+def test_under_dp_the_seed_stays_the_noise_is_new_and_logs_go_with_the_metrics(tff):
+    tf.random.set_seed(0)
+    process = fo.learning.build_process(
+        variable_model(tff),
+        fo.build_sgdm(0.0),
+        algorithm=Logging(),
+        model_aggregator=fo.aggregators.DP(1.0, 1.0),
+        metrics_aggregator=tff.learning.metrics.secure_sum_then_finalize,
+        clients_per_round=2,
+    )
+    form = form_of(tff, process)
+    received = dtypes_of(tff.structure.flatten(form.prepare.type_signature.result))
+    assert received and "int64" not in received
+    floats = [t.shape for t in sent_in_the_clear(tff, form) if t.dtype == np.float32]
+    assert floats == [(3, 1)]  # It is the clipped update.
+
+    state = process.initialize()
+    (first, metrics, _), (second, _, _) = (train(process, [[0, 3]], state) for _ in range(2))
+    assert np.abs(kernel(first) - kernel(second)).min() > 0
+    assert metrics["client_work"]["logs"]["lack"] == pytest.approx(np.mean([2, -9]), abs=1e-3)
 
 
 def test_tff_noise_is_refused_for_all_but_the_update(tff):
@@ -80,15 +117,3 @@ def test_under_tff_noise_the_server_cannot_count_its_clients(tff):
         fo.learning.build_process(variable_model(tff), SGD, **arguments)
     process = fo.learning.build_process(variable_model(tff), SGD, clients_per_round=7, **arguments)
     assert train(process, [[0, 1]])[0].client_work["algorithm"] == (7,)
-
-
-@pytest.mark.parametrize(
-    ("model", "container"), [(variable_model, list), (functional_model, tuple)]
-)
-def test_tree_aggregation_equals_stock_tff(tff, model, container):
-    specs = container([tf.TensorSpec([3, 1])])
-    factories = tff.aggregators.DifferentiallyPrivateFactory
-    tree = factories.tree_aggregation(0.5, 3, 0.2, specs, noise_seed=1)
-    stock = tff.learning.algorithms.build_unweighted_fed_avg(model(tff), SGD, model_aggregator=tree)
-    ours = fo.learning.build_process(model(tff), SGD, model_aggregator=tree)
-    assert_close(kernel(train(ours)[0]), kernel(train(stock)[0]), 1e-5)

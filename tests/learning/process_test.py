@@ -11,12 +11,13 @@ import tensorflow as tf
 import federated_opt as fo
 from tests import numpy_rounds, problems
 from tests.helpers import assert_close
-from tests.problems import cohorts_of, layers, regression_clients, run
+from tests.problems import cohorts_of, layers, regression_clients, run, shared_run
 
 pytestmark = pytest.mark.tff
 
 CLIENTS = regression_clients([3, 6, 9, 14])
-COHORTS = [[0, 1, 3], [1, 2], [0, 2, 3]]
+# TFF optimizes a process again for each size of cohort.
+COHORTS = [[0, 1, 3], [1, 2, 3], [0, 2, 3]]
 SPEC = tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1])
 SGD = fo.build_sgdm(0.05)
 
@@ -60,14 +61,24 @@ def kernel(state):
     return state.global_model_weights.trainable[0][:, 0]
 
 
-@pytest.mark.parametrize("model", [variable_model, functional_model])
-def test_fedavg_equals_stock_tff_under_its_aggregator(tff, model):
-    optimizers = fo.build_adamw(0.05), tff.learning.optimizers.build_sgdm(0.5, 0.9)
+def robust(tff):
     aggregator = tff.learning.robust_aggregator(zeroing=False)
-    ours = fo.learning.build_process(model(tff), *optimizers, model_aggregator=aggregator)
-    stock = tff.learning.algorithms.build_weighted_fed_avg(
-        model(tff), *optimizers, model_aggregator=aggregator
-    )
+    return variable_model(tff), aggregator, tff.learning.algorithms.build_weighted_fed_avg
+
+
+def tree(tff):
+    """The factory insists on a tuple of specs, which is what stock TFF gives it for this model."""
+    factories, specs = tff.aggregators.DifferentiallyPrivateFactory, (tf.TensorSpec([3, 1]),)
+    aggregator = factories.tree_aggregation(0.5, 3, 0.2, specs, noise_seed=1)
+    return functional_model(tff), aggregator, tff.learning.algorithms.build_unweighted_fed_avg
+
+
+@pytest.mark.parametrize("case", [robust, tree])
+def test_fedavg_equals_stock_tff_under_its_aggregator(tff, case):
+    model, aggregator, build_stock = case(tff)
+    optimizers = fo.build_adamw(0.05), tff.learning.optimizers.build_sgdm(0.5, 0.9)
+    ours = fo.learning.build_process(model, *optimizers, model_aggregator=aggregator)
+    stock = build_stock(model, *optimizers, model_aggregator=aggregator)
     assert isinstance(ours, tff.learning.templates.LearningProcess)
     (state, metrics, _), (expected, expected_metrics, _) = train(ours), train(stock)
     assert_close(ours.get_model_weights(state), stock.get_model_weights(expected), 1e-5)
@@ -75,9 +86,23 @@ def test_fedavg_equals_stock_tff_under_its_aggregator(tff, model):
         assert_close(metrics[part], expected_metrics[part], 1e-5)
 
 
-def test_mime_equals_numpy_after_its_hparams_are_set_and_counts_each_batch_once(tff):
+class LoggingMime(fo.algorithms.Mime):
+    def survey(self, client):
+        client.log("size", client.examples)
+        return super().survey(client)
+
+    def gradient(self, client, step):
+        client.log("step", step.number)
+        return super().gradient(client, step)
+
+    def pseudo_gradient(self, server, mean):
+        server.log("twice_the_round", 2 * server.round)
+        return mean["update"]
+
+
+def test_mime_equals_numpy_after_its_hparams_are_set_with_its_metrics_and_logs(tff):
     process = fo.learning.build_process(
-        variable_model(tff), fo.build_sgdm(1.0), algorithm=fo.algorithms.Mime()
+        variable_model(tff), fo.build_sgdm(1.0), algorithm=LoggingMime()
     )
     state = process.initialize()
     hparams = process.get_hparams(state)
@@ -85,6 +110,9 @@ def test_mime_equals_numpy_after_its_hparams_are_set_and_counts_each_batch_once(
     state, metrics, _ = train(process, state=process.set_hparams(state, hparams))
     assert_close(kernel(state), numpy_rounds.mime(CLIENTS, COHORTS, 0.5), 1e-5)
     assert metrics["client_work"]["train"]["num_examples"] == 3 + 9 + 14
+    logs = {"size": np.mean([3, 9, 14]), "step": np.mean([1.5, 3, 4])}  # Of 2, 5 and 7 steps.
+    assert metrics["client_work"]["logs"] == pytest.approx(logs)
+    assert metrics["finalizer"] == {"clients": 3, "twice_the_round": 6}
 
 
 def test_functional_model_takes_an_algorithms_hparam_and_survives_an_empty_client(tff):
@@ -94,11 +122,11 @@ def test_functional_model_takes_an_algorithms_hparam_and_survives_an_empty_clien
     state = process.initialize()
     hparams = process.get_hparams(state)
     hparams["algorithm"]["q"] = 1.5
-    state = train(process, state=process.set_hparams(state, hparams))[0]
+    state = train(process, state=(first := process.set_hparams(state, hparams)))[0]
     assert_close(kernel(state), numpy_rounds.qfedavg(CLIENTS, COHORTS, 1.5), 1e-5)
-    data = dataset(CLIENTS[1])
-    with_empty, alone = process.next(state, [data.take(0), data]), process.next(state, [data])
-    assert_close(kernel(with_empty.state), kernel(alone.state))
+    empty, data = dataset(CLIENTS[0]).take(0), dataset(CLIENTS[1])
+    with_empty = process.next(first, [empty, data, empty])
+    assert_close(kernel(with_empty.state), numpy_rounds.qfedavg(CLIENTS, [[1]], 1.5), 1e-5)
     assert with_empty.metrics["finalizer"]["clients"] == 1
 
 
@@ -110,11 +138,13 @@ def test_feddyn_equals_numpy_with_the_clients_states_in_hand(tff):
     weights = process.get_client_weights(state, kept[0])
     assert_close(weights.trainable[0][:, 0], numpy_rounds.feddyn(CLIENTS, COHORTS, 0.7), 1e-5)
     with pytest.raises(Exception, match="repeats included"):
-        process.next(state, [dataset(CLIENTS[3]).repeat(2)], [kept[3]])
+        process.next(state, [dataset(CLIENTS[3]).repeat(2)] * 3, [kept[3]] * 3)
 
 
 def test_fedbn_finds_the_layers_of_a_tff_model(tff):
-    from tests.simulation.personal_test import normalizing_model
+    def normalizing_model():
+        dense = layers.Dense(1, use_bias=False, kernel_initializer="ones")
+        return tf.keras.Sequential([tf.keras.Input((3,)), layers.BatchNormalization(), dense])
 
     algorithm = fo.algorithms.FedBN()
     process = fo.learning.build_stateful_process(
@@ -122,9 +152,9 @@ def test_fedbn_finds_the_layers_of_a_tff_model(tff):
     )
     overrides = {"rounds": 3, "clients_per_round": 3, "client.batch_size": 8}
     state, _, kept = train(process, cohorts_of(CLIENTS, overrides), batch_size=8)
-    expected = run(CLIENTS, overrides, normalizing_model, algorithm=algorithm).weights_of(2)
+    simulated = shared_run(CLIENTS, overrides, normalizing_model, "eager", algorithm=algorithm)
     (scale, offset, dense), statistics = process.get_client_weights(state, kept[2])
-    assert_close([scale, offset, *statistics, dense], expected, 1e-5)
+    assert_close([scale, offset, *statistics, dense], simulated.weights_of(2), 1e-5)
 
 
 class MaskGap(fo.Algorithm):
@@ -144,17 +174,6 @@ def test_gradients_of_a_step_share_their_dropout_mask(tff):
     assert kernel(train(process)[0]).tolist() == [1, 1, 1]
 
 
-def test_noise_of_dp_is_never_drawn_twice(tff):
-    tf.random.set_seed(0)
-    aggregator = fo.aggregators.DP(noise_multiplier=1.0)
-    process = fo.learning.build_process(
-        variable_model(tff), fo.build_sgdm(0.0), model_aggregator=aggregator, clients_per_round=2
-    )
-    state = process.initialize()
-    first, second = (kernel(train(process, [[0]], state)[0]) for _ in range(2))
-    assert np.abs(first - second).min() > 0
-
-
 DECAY = {"schedule": "exponential", "value": 0.05, "decay_rate": 0.5}
 
 
@@ -162,11 +181,14 @@ DECAY = {"schedule": "exponential", "value": 0.05, "decay_rate": 0.5}
     ("overrides", "builder"),
     [
         ({"server.optimizer": "fed_adam"}, "build_weighted_fed_avg"),
-        ({"client.learning_rate": DECAY, "client.schedule_by": "round"}, "build_process"),
-        ({"algorithm.name": "fedsam", "aggregator.name": "median"}, "build_process"),
-        ({"server.optimizer": "fedexp", "server.learning_rate": 0.7}, "build_process"),
         (
-            {"aggregator": {"name": "dp", "noise_multiplier": 0}, "cohort": {"sampling": "fixed"}},
+            {
+                "client.learning_rate": DECAY,
+                "client.schedule_by": "round",
+                "algorithm.name": "fedsam",
+                "aggregator": {"name": "dp", "noise_multiplier": 0},
+                "cohort": {"sampling": "fixed"},
+            },
             "build_process",
         ),
         (
@@ -174,7 +196,7 @@ DECAY = {"schedule": "exponential", "value": 0.05, "decay_rate": 0.5}
             "build_stateful_process",
         ),
     ],
-    ids=["fedavg", "by round", "two parts", "server name", "dp", "stateful"],
+    ids=["fedavg", "two parts by round", "stateful"],
 )
 def test_snippet_of_a_report_gives_the_simulators_weights(tff, overrides, builder, tmp_path):
     overrides = {"rounds": 3, "clients_per_round": 3, **overrides}
@@ -188,9 +210,16 @@ def test_snippet_of_a_report_gives_the_simulators_weights(tff, overrides, builde
     assert_close(kernel(state), result.weights[0][:, 0], 1e-5)
 
 
+class Knowing(fo.Algorithm):
+    def begin(self, client):
+        client.log("who", client.id)
+        return client.weights
+
+
 @pytest.mark.parametrize(
     ("builder", "arguments", "message"),
     [
+        ("build_process", {"algorithm": Knowing()}, "which client a data set is.*`client.id`"),
         ("build_process", {"model_aggregator": fo.aggregators.TopK()}, "build_stateful_process"),
         ("build_stateful_process", {}, "Clients keep nothing"),
         ("build_stateful_process", {"algorithm": fo.algorithms.Scaffold()}, "Pass `client_sizes=`"),
@@ -204,12 +233,3 @@ def test_snippet_of_a_report_gives_the_simulators_weights(tff, overrides, builde
 def test_bad_arguments_are_refused(tff, builder, arguments, message):
     with pytest.raises(fo.InputError, match=message):
         getattr(fo.learning, builder)(functional_model(tff), SGD, **arguments)
-
-
-def test_start_of_adaptive_clipping_can_be_set(tff):
-    aggregator = fo.aggregators.Clip(target_quantile=0.5)
-    process = fo.learning.build_process(variable_model(tff), SGD, model_aggregator=aggregator)
-    hparams = process.get_hparams(state := process.initialize())
-    hparams["aggregator"]["clip_norm"] = 0.01
-    state = train(process, [[3]], process.set_hparams(state, hparams))[0]
-    assert_close(np.linalg.norm(kernel(state) - 1), 0.01)
