@@ -141,14 +141,6 @@ def kernel_of(result):
     return result.weights[0][:, 0]
 
 
-def trainer_of(tables, *given, **named):
-    """Returns the trainer of an experiment, and its engine."""
-    given = Given(*given, **named)
-    experiment = settings.Experiment.parse(given.load_experiment(tables, None, None))
-    trainer = Trainer(experiment, Resources(given))
-    return trainer, trainer.engine(choose.for_one_run, zeros=())
-
-
 def draws(clients, tables):
     """Returns what `run` draws in each round."""
     cohort = dict(tables.get("cohort", {}))

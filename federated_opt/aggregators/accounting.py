@@ -42,14 +42,12 @@ class Sampling:
         return self.kind != "other"
 
 
-def epsilon_of(noise_multiplier: float, delta: float, sampling: Sampling) -> float:
-    """Returns the epsilon of all rounds together."""
-    return epsilon_of_runs(((noise_multiplier, sampling),), delta)
-
-
 @functools.cache
 def epsilon_of_runs(runs: tuple[tuple[float, Sampling], ...], delta: float) -> float:
-    """The same for runs with one kind of sampling, each given by its noise multiplier first."""
+    """Returns the epsilon of all runs together. Each is a noise multiplier and a sampling.
+
+    The samplings must be of one kind.
+    """
     if any(noise == 0 for noise, _ in runs):
         return math.inf
     accountant = _accountant(runs[0][1].kind, sum(sampling.rounds for _, sampling in runs))
@@ -64,7 +62,8 @@ def noise_multiplier_for(epsilon: float, delta: float, sampling: Sampling) -> fl
     import dp_accounting  # It is slow to import.
 
     low, high = _NOISE_RANGE
-    if not epsilon_of(high, delta, sampling) <= epsilon <= epsilon_of(low, delta, sampling):
+    most, least = (epsilon_of_runs(((noise, sampling),), delta) for noise in _NOISE_RANGE)
+    if not least <= epsilon <= most:
         raise InputError(
             f"No noise multiplier from {low:g} to {high:g} gives an epsilon of {epsilon:g} at a "
             f"delta of {delta:g}. Change `epsilon`, or give `noise_multiplier`."

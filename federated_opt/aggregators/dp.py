@@ -67,7 +67,7 @@ class DP(Aggregator):
         noise, delta = float(self.calibrated(sampling).noise_multiplier), float(self.delta)
         spent: dict[str, Any] = {"epsilon": None, "reason": "your own function draws its cohorts"}
         if sampling.is_accounted:
-            spent = {"epsilon": accounting.epsilon_of(noise, delta, sampling)}
+            spent = {"epsilon": accounting.epsilon_of_runs(((noise, sampling),), delta)}
         return {
             **spent,
             "delta": delta,

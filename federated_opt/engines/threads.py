@@ -30,16 +30,13 @@ class ThreadedPhase:
 
     def _run(self, cohort: Cohort) -> ClientOutput:
         parts = cohort.divide(len(self._lanes))
-        jobs = [
-            functools.partial(_run_lane, lane, cohort.part(part))
-            for lane, part in zip(self._lanes, parts, strict=False)
-        ]
-        return joined(self._tasks.run(jobs), parts)
 
+        def run(lane: FlatFunction, own: Cohort) -> ClientOutput:
+            data = ClientData(own.inputs.tensors, *table_of(own.assignments))
+            return lane(own.broadcast, data, own.states)
 
-def _run_lane(lane: FlatFunction, cohort: Cohort) -> ClientOutput:
-    inputs, broadcast, jobs, states = cohort
-    return lane(broadcast, ClientData(inputs.tensors, *table_of(jobs)), states)
+        pairs = zip(self._lanes, map(cohort.part, parts), strict=False)
+        return joined(self._tasks.run([functools.partial(run, *pair) for pair in pairs]), parts)
 
 
 def _trace_lane(

@@ -169,7 +169,8 @@ class ClientOptimizer:
         """Returns the size of what changes in the state that the server holds."""
         if not self.is_held_by_server:
             return 0
-        return count_bytes(self._descent(held_state, 0).first_carried())
+        unused = zeros_of(self.optimizer, held_state)
+        return count_bytes(Descent(self.optimizer, held_state, None, unused).first_carried())
 
     def _descent(self, state: Nest, rounds_done: tf.Tensor, is_frozen: bool = False) -> Descent:
         clock = rounds_done if self.schedule_by_round else None
@@ -181,11 +182,11 @@ def first_hparams(optimizer: Optimizer) -> Nest:
     return optimizer.get_hparams(optimizer.initialize(()))
 
 
-def zeros_of(optimizer: Optimizer) -> tuple[str, ...]:
-    """Returns which of momentum and the like are off in a new state."""
+def zeros_of(optimizer: Optimizer, state: Nest = None) -> tuple[str, ...]:
+    """Returns which of momentum and the like are off in a state, or else in a new one."""
     if type(optimizer) is not RuleOptimizer:  # A subclass may turn them on as it goes.
         return ()
-    values = first_hparams(optimizer)
+    values = first_hparams(optimizer) if state is None else optimizer.get_hparams(state)
     return tuple(name for name in optimizer.skipped_at_zero if values[name] == 0)
 
 

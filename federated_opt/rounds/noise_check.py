@@ -1,53 +1,31 @@
 """Warns of noise in a user's rule, algorithm or aggregator that the run's seed does not decide."""
 
-import dataclasses
-from collections.abc import Sequence
-
 import tensorflow as tf
 
 from federated_opt.aggregators.routes import Route
-from federated_opt.algorithms import ModelWeight
 from federated_opt.core import randomness
 from federated_opt.core.declarations import is_built_in
-from federated_opt.core.round_part import Nest, Weights
+from federated_opt.core.round_part import Nest
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.rounds.batches import ClientData
 from federated_opt.rounds.definition import Round, Start
 from federated_opt.rounds.graphs import specs_of, trace
 from federated_opt.rounds.state import Upload, zeros
-from federated_opt.rounds.task import Batch, BatchResult, Gradient, Rows, Task
+from federated_opt.rounds.task import Batch, Gradient, Rows
+from federated_opt.rounds.variable_task import VariableTask
 
 
-@dataclasses.dataclass
-class _StandInTask(Task):
-    """Takes the place of the model, whose noise is another matter. It is traced, but never run."""
+class _StandInTask(VariableTask):
+    """Has a model's weights without its passes, so that the model's own noise is not found."""
 
-    trainable: Sequence[int]
-    specs: Sequence[tf.TensorSpec]
-    statistics: Sequence[int] = ()
-    described: Sequence[ModelWeight] = ()
-
-    def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> None:
-        pass
-
-    def hold(self, weights: Weights) -> None:
-        pass
-
-    def gradient(self, batch: Batch) -> BatchResult:
-        weights = tuple(zeros(self.specs[i]) for i in self.trainable)
-        return BatchResult(tf.zeros((), tf.float64), weights, weights, ())
-
-    def gradient_at(self, weights: Weights, buffers: Nest, batch: Batch) -> Gradient:
-        return self.gradient(batch).gradient
+    def training_pass(self, batch: Batch) -> tuple[tf.Tensor, Gradient]:
+        return self.loss_sum(batch), tuple(zeros(specs_of(self._trainable_variables)))
 
     def loss_sum(self, batch: Batch) -> tf.Tensor:
-        return self.gradient(batch).loss_sum
-
-    def trained(self) -> dict[int, tf.Tensor]:
-        return {}
+        return tf.zeros((), tf.float64)
 
 
-def warning(definition: Round, task: Task, start: Start) -> str | None:
+def warning(definition: Round, task: VariableTask, start: Start) -> str | None:
     """Returns what to tell a user whose own code in this round has such noise."""
     optimizers = definition.method.client, definition.method.server
     in_optimizers = [part for o in optimizers if isinstance(o, RuleOptimizer) for part in o.parts]
@@ -55,7 +33,7 @@ def warning(definition: Round, task: Task, start: Start) -> str | None:
     names = dict.fromkeys(part.name for part in parts if not is_built_in(type(part)))
     if not names:
         return None
-    stand_in = _StandInTask(task.trainable, specs_of(start.server.weights))
+    stand_in = _StandInTask(task.variables, [task.variables[i] for i in task.trainable], [])
 
     def received(upload: Upload) -> Nest:
         """Returns what the server has of a cohort of one."""

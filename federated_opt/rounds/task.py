@@ -98,14 +98,12 @@ class Task(Protocol):
 
     def constrain(self, weights: Weights) -> Weights:
         """Applies the model's constraints to the trainable weights."""
-        return weights
 
     def trained(self) -> dict[int, tf.Tensor]:
         """Returns the weights that training changes, by position."""
 
     def report(self) -> Nest:
         """Returns what the model itself has measured since `start`, to be summed over clients."""
-        return ()
 
 
 def replaced(all_weights: Sequence[tf.Tensor], new: dict[int, tf.Tensor]) -> tuple[tf.Tensor, ...]:

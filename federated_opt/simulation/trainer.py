@@ -121,7 +121,7 @@ class Trainer:
             "train_loss": _mean(measured.loss[came], measured.examples[came]),
             "round_seconds": seconds,
             "dropped_clients": chosen - int(came.sum()),
-            **self._traffic(chosen, measured),
+            **self._traffic(state, chosen, measured),
         }
         if self.experiment.cohort.varies_in_size:
             row.update(clients=chosen, absent_clients=request.absent)
@@ -190,11 +190,13 @@ class Trainer:
         cohort = self._draws(number - 1).assignments
         return np.concatenate([job.order[job.span[1] : job.span[2]] for job in cohort])
 
-    def _traffic(self, chosen: int, measured: Measured) -> dict[str, int]:
+    def _traffic(self, state: RunState, chosen: int, measured: Measured) -> dict[str, int]:
         """Returns the bytes that were sent each way, as far as they are known."""
         if not self.spec.method.has_server:
             return {"bytes_up": 0, "bytes_down": 0}
-        up, down = measured.bytes_up.sum(), chosen * self._bytes_down + measured.bytes_down.sum()
+        # A momentum that has been turned on may have to travel.
+        each = self.definition.bytes_down(state.server) if state.changes else self._bytes_down
+        up, down = measured.bytes_up.sum(), chosen * each + measured.bytes_down.sum()
         return {**({} if math.isnan(up) else {"bytes_up": int(up)}), "bytes_down": int(down)}
 
     def _check_noise(self) -> None:

@@ -61,7 +61,6 @@ def in_numpy(aggregate, rounds=ROUNDS):
     ("reference", "keywords", "size"),
     [
         (clip, {"clip_norm": 0.3}, 12),
-        (clip, {"clip_norm": 0.3, "target_quantile": 0.8}, 13),
         (median, {}, 12),
         (trimmed_mean, {"fraction": 0.2}, 12),
         (top_k, {"fraction": 0.5}, 9),
@@ -73,6 +72,14 @@ def test_aggregator_equals_numpy(reference, keywords, size):
     result = shared_run(CLIENTS, {**rounds, **table})
     assert_close(kernel_of(result), in_numpy(reference(**keywords), rounds), 1e-5)
     assert result.history[0]["bytes_up"] == size * rounds["clients_per_round"]
+
+
+def test_adaptive_clipping_equals_numpy_across_a_resume(tmp_path):
+    table = {"aggregator": {"name": "clip", "clip_norm": 0.3, "target_quantile": 0.8}}
+    run(CLIENTS, {**ROUNDS, **table, "rounds": 2}, out=tmp_path)
+    result = run(CLIENTS, {**ROUNDS, **table}, out=tmp_path)
+    assert_close(kernel_of(result), in_numpy(clip(0.3, 0.8)), 1e-5)
+    assert result.history[0]["bytes_up"] == 13 * 4
 
 
 @hypothesis.given(strategies.integers(1, 4), strategies.integers(0, 99))

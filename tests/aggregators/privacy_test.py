@@ -92,9 +92,16 @@ def test_poisson_epsilon_equals_the_binomial_sum_and_a_fixed_cohort_costs_more()
     assert poisson == pytest.approx(expected, rel=1e-6) and fixed > 5 * poisson
 
 
-@pytest.mark.parametrize("kind", ["poisson", "fixed"])
-def test_target_epsilon_is_met_and_cannot_be_stretched_over_more_rounds(kind, tmp_path):
-    overrides = {"rounds": 3, "clients_per_round": 2, "cohort.sampling": kind}
+def test_target_epsilon_is_met_by_a_fixed_cohort():
+    # With every client in the cohort, the accountant needs none of its slow sums.
+    spent, orders = DP(epsilon=4.0).privacy(Sampling(6, 6, 3, "fixed")), np.linspace(1.01, 50, 5000)
+    renyi = 3 * orders * 2**2 / (2 * spent["noise_multiplier"] ** 2)
+    assert epsilon_from(renyi, orders, 1e-5) == pytest.approx(4, rel=0.005)
+    assert 3.99 < spent["epsilon"] <= 4 and spent["sampling"] == "fixed"
+
+
+def test_target_epsilon_is_met_and_cannot_be_stretched_over_more_rounds(tmp_path):
+    overrides, kind = {"rounds": 3, "clients_per_round": 2}, "poisson"
     target = {**overrides, "aggregator": {"name": "dp", "epsilon": 4}}
     result = run(CLIENTS, target, out=tmp_path)
     privacy = json.loads((tmp_path / "result.json").read_text())["privacy"]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import federated_opt as fo
 from tests import numpy_rounds, problems
@@ -169,18 +170,29 @@ def test_bytes_for_each_client_of_three_weights(name, up, down):
     assert (row["bytes_up"], row["bytes_down"]) == (2 * up, 2 * down)
 
 
-# The check resumes, and runs on threads and on TFF. The first pair has states on the clients, and
-# the second has a survey, and the optimizer's and the aggregator's states on the server.
-@pytest.mark.parametrize(
-    ("algorithm", "aggregator", "overrides"),
-    [
-        (fo.algorithms.Scaffold(), fo.aggregators.TopK(0.5), {}),
-        (fo.algorithms.Mime(), fo.aggregators.Clip(target_quantile=0.5), {"client.momentum": 0.5}),
-    ],
-    ids=["scaffold", "mime"],
-)
-def test_built_in_parts_meet_the_contract(algorithm, aggregator, overrides):
-    fo.testing.check_algorithm(algorithm, aggregator=aggregator, overrides=overrides)
+def test_momentum_that_is_turned_on_travels_in_mime():
+    with problems.start(CLIENTS, {**MIME, "rounds": 2}) as session:
+        before = session.step()["bytes_down"]
+        session.set_hparams({"client": {"momentum": 0.5}})
+        assert (before, session.step()["bytes_down"]) == (3 * 28, 3 * 40)
+
+
+def test_pair_with_a_survey_and_states_on_both_sides_meets_the_contract():
+    mime, top_k = fo.algorithms.Mime(), fo.aggregators.TopK(0.5)
+    fo.testing.check_algorithm(mime, aggregator=top_k, overrides={"client.momentum": 0.5})
+
+
+def in_float64():
+    dense = problems.layers.Dense(1, use_bias=False, kernel_initializer="ones", dtype="float64")
+    return tf.keras.Sequential([tf.keras.Input((3,), dtype="float64"), dense])
+
+
+@pytest.mark.parametrize("name", ["scaffold", "feddyn", "fednova", "qfedavg", "delta_sgd"])
+def test_float64_model_trains_like_a_float32_one(name):
+    keys = {"algorithm.name": name, "client.batch_size": 5}
+    (wide, _), (narrow, _) = one_round(CLIENTS, keys, in_float64), one_round(CLIENTS, keys)
+    assert wide.weights[0].dtype == tf.float64
+    assert_close((wide.weights, wide.shared), (narrow.weights, narrow.shared), 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,8 @@ def dtypes_of(tensors):
     return {np.dtype(tensor.dtype).name for tensor in tensors}
 
 
-def uploaded_floats(tff, process):
-    return dtypes_of(sent_in_the_clear(tff, form_of(tff, process))) - {"int32", "int64"}
+def uploaded_floats(tff, form):
+    return dtypes_of(sent_in_the_clear(tff, form)) - {"int32", "int64"}
 
 
 class Logging(fo.Algorithm):
@@ -34,10 +34,12 @@ class Logging(fo.Algorithm):
         return client.weights
 
 
-def test_means_are_uploaded_in_the_dtype_of_the_model(tff):
+def test_means_are_uploaded_in_the_dtype_of_the_model_and_the_servers_seed_stays(tff):
     parts = {"algorithm": fo.algorithms.FedExP(), "model_aggregator": fo.aggregators.Quantize(4)}
-    process = fo.learning.build_process(variable_model(tff), SGD, **parts)
-    assert uploaded_floats(tff, process) == {"float32"}
+    form = form_of(tff, fo.learning.build_process(variable_model(tff), SGD, **parts))
+    assert uploaded_floats(tff, form) == {"float32"}
+    received = dtypes_of(tff.structure.flatten(form.prepare.type_signature.result))
+    assert received and "int64" not in received
 
 
 def test_medians_are_too_and_the_start_of_adaptive_clipping_can_be_set(tff):
@@ -47,7 +49,7 @@ def test_medians_are_too_and_the_start_of_adaptive_clipping_can_be_set(tff):
         algorithm=fo.algorithms.MimeLite(),
         model_aggregator=fo.aggregators.Clip(target_quantile=0.5),
     )
-    assert uploaded_floats(tff, process) == {"float32"}
+    assert uploaded_floats(tff, form_of(tff, process)) == {"float32"}
     hparams = process.get_hparams(first := process.initialize())
     hparams["aggregator"]["clip_norm"] = 0.01
     state = train(process, [[3]], process.set_hparams(first, hparams))[0]
@@ -69,7 +71,7 @@ def test_nothing_leaves_outside_the_secure_sum(tff):
     assert sent_in_the_clear(tff, form_of(tff, process)) == []
 
 
-def test_under_dp_the_seed_stays_the_noise_is_new_and_logs_go_with_the_metrics(tff):
+def test_under_dp_the_noise_is_new_and_logs_go_with_the_metrics(tff):
     tf.random.set_seed(0)
     process = fo.learning.build_process(
         variable_model(tff),
@@ -79,10 +81,8 @@ def test_under_dp_the_seed_stays_the_noise_is_new_and_logs_go_with_the_metrics(t
         metrics_aggregator=tff.learning.metrics.secure_sum_then_finalize,
         clients_per_round=2,
     )
-    form = form_of(tff, process)
-    received = dtypes_of(tff.structure.flatten(form.prepare.type_signature.result))
-    assert received and "int64" not in received
-    floats = [t.shape for t in sent_in_the_clear(tff, form) if t.dtype == np.float32]
+    sent = sent_in_the_clear(tff, form_of(tff, process))
+    floats = [tensor.shape for tensor in sent if tensor.dtype == np.float32]
     assert floats == [(3, 1)]  # It is the clipped update.
 
     state = process.initialize()

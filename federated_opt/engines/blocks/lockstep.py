@@ -30,6 +30,10 @@ class _LoopReached(BaseException):
     body: Callable[..., Nest]
     first: Nest
 
+    def checked(self, state: Nest) -> Nest:
+        """Returns whether the loop goes on from a state, and that state."""
+        return self.condition(*state), state
+
 
 def vectorized(function: Callable[[Nest, Loop], Nest], stacked: Nest) -> Nest:
     """Returns the stacked results of a function, for each row of the tensors in `stacked`.
@@ -39,51 +43,17 @@ def vectorized(function: Callable[[Nest, Loop], Nest], stacked: Nest) -> Nest:
     Raises:
         ValueError: If an operation inside a loop has no vectorized form.
     """
-    with _TRACING, pfor_patches.applied():
-        return _Lockstep(function, stacked).run()
+    loop_results: list[Nest] = []
+    has_returned = False
 
-
-class _Lockstep:
-    """Builds the function's loops one after another."""
-
-    def __init__(self, function: Callable[[Nest, Loop], Nest], stacked: Nest) -> None:
-        self._function, self._stacked = function, stacked
-        self._loop_results: list[Nest] = []
-        self._has_returned = False
-
-    def run(self) -> Nest:
-        while True:
-            reached = self._map(lambda loop, _: (loop.condition(*loop.first), loop.first))
-            if self._has_returned:
-                return reached
-            _, last = tf.while_loop(
-                lambda goes_on, _: tf.reduce_any(goes_on),
-                self._iterate,
-                reached,
-                parallel_iterations=1,
-            )
-            self._loop_results.append(last)
-
-    def _iterate(self, goes_on: tf.Tensor, state: Nest) -> Nest:
-        def one_iteration(loop: _LoopReached, own: Nest) -> Nest:
-            new = loop.body(*own)
-            return loop.condition(*new), new
-
-        def unless_ended(new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
-            new.set_shape(old.shape)
-            # This older form chooses whole rows, which is much faster than broadcasting.
-            return tf.raw_ops.Select(condition=goes_on, x=new, y=old)
-
-        after = self._map(one_iteration, state)
-        return tf.nest.map_structure(unless_ended, after, (goes_on, state))
-
-    def _map(self, at_next_loop: Callable[[_LoopReached, Nest], Nest], state: Nest = ()) -> Nest:
+    def mapped(at_next_loop: Callable[[_LoopReached, Nest], Nest], state: Nest = ()) -> Nest:
         """Maps the function as far as its next loop or, if it has no more, to its end."""
 
         @tf.autograph.experimental.do_not_convert
         def for_one(rows: Nest) -> Nest:
-            arguments, loop_results, own_state = rows
-            remaining = list(loop_results)
+            nonlocal has_returned
+            arguments, earlier, own_state = rows
+            remaining = list(earlier)
 
             def loop(*parts: Nest) -> Nest:
                 if not remaining:
@@ -91,13 +61,32 @@ class _Lockstep:
                 return remaining.pop(0)
 
             try:
-                result = self._function(arguments, loop)
+                result = function(arguments, loop)
             except _LoopReached as reached:
                 return at_next_loop(reached, own_state)
-            self._has_returned = True
+            has_returned = True
             return result
 
-        rows = self._stacked, tuple(self._loop_results), state
         # An operation without a vectorized form runs member by member: too slow for every step.
         is_inside_a_loop = bool(tf.nest.flatten(state))
+        rows = stacked, tuple(loop_results), state
         return tf.vectorized_map(for_one, rows, not is_inside_a_loop, warn=False)
+
+    def iterate(goes_on: tf.Tensor, state: Nest) -> Nest:
+        def unless_ended(new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
+            new.set_shape(old.shape)
+            # This older form chooses whole rows, which is much faster than broadcasting.
+            return tf.raw_ops.Select(condition=goes_on, x=new, y=old)
+
+        after = mapped(lambda loop, own: loop.checked(loop.body(*own)), state)
+        return tf.nest.map_structure(unless_ended, after, (goes_on, state))
+
+    with _TRACING, pfor_patches.applied():
+        while True:
+            first = mapped(lambda loop, _: loop.checked(loop.first))
+            if has_returned:
+                return first
+            _, last = tf.while_loop(
+                lambda goes_on, _: tf.reduce_any(goes_on), iterate, first, parallel_iterations=1
+            )
+            loop_results.append(last)
