@@ -18,6 +18,7 @@ from absl.testing import flagsaver
 import federated_opt as fo
 from federated_opt.experiment import experiment_file
 from federated_opt.sweep.planning import plan
+from tests import problems
 from tests.helpers import ROOT, read_csv
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -99,7 +100,8 @@ def test_links_lead_somewhere():
     ids=lambda p: p.stem,
 )
 def test_experiment_file_learns(path):
-    assert fo.simulation.run(path).metrics["test_accuracy"] > 0.88
+    result = problems.shared_run(None, experiment_file.load(path), model=None)
+    assert result.metrics["test_accuracy"] > 0.88
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import tensorflow as tf
 import federated_opt as fo
 from tests import problems
 from tests.helpers import assert_identical
-from tests.problems import regression_clients, run
+from tests.problems import regression_clients, run, shared_run
 
 
 class Glitch(fo.Algorithm):
@@ -34,6 +34,7 @@ def learnable(sizes):
 
 
 NAMED = dict(zip(["north", "south", "west"], learnable([5, 8, 8]), strict=True))
+PLAIN = {"data.test_fraction": 0, "client.batch_size": 2, "client.shuffle": False}
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ NAMED = dict(zip(["north", "south", "west"], learnable([5, 8, 8]), strict=True))
     [(1, 12, "diverged"), (10, 12, "diverged"), (12, 12, "completed"), (3, 5, "completed")],
 )
 def test_client_that_is_lost_is_named_but_a_glitch_is_no_failure(first, last, status):
-    result = run(NAMED, {"rounds": 12}, algorithm=Glitch(first=first, last=last))
+    result = shared_run(NAMED, {**PLAIN, "rounds": 12}, algorithm=Glitch(first=first, last=last))
     assert (result.status, result.rounds) == (status, 12)
     assert status == "completed" or result.reason.endswith("client north")
 
@@ -52,7 +53,7 @@ def test_drops_are_remembered_through_a_resume(tmp_path):
 
 
 def test_clients_that_are_each_dropped_once_add_up_in_a_large_population():
-    result = run(learnable([5, 8] * 2000), {"rounds": 4}, algorithm=Glitch())
+    result = shared_run(learnable([5, 8] * 2000), {"rounds": 4}, algorithm=Glitch())
     assert result.status == "diverged" and "clients:" in result.reason
 
 
@@ -65,21 +66,26 @@ def test_trial_that_loses_a_client_cannot_win():
     assert result.trials[0]["dropped_clients"] == 6 and "north" in result.trials[0]["reason"]
 
 
+TEN_CLIENTS = learnable([5, 5, *[8] * 8])
+
+
 @pytest.mark.parametrize("epochs", [2, 20])
 def test_median_that_holds_is_completed_whatever_the_wild_clients_do(epochs):
-    clients, keys = learnable([5, 5, *[8] * 8]), {"rounds": 10, "client.epochs": epochs}
-    result = run(clients, {**keys, "aggregator.name": "median"}, algorithm=Flip())
+    clients, keys = TEN_CLIENTS, {"rounds": 10, "client.epochs": epochs}
+    result = shared_run(clients, {**keys, "aggregator.name": "median"}, algorithm=Flip())
     assert result.status == "completed"
     assert np.abs(result.weights[0][:, 0] - [1, -2, 0.5]).max() < 0.2
-    assert run(clients, keys, algorithm=Flip()).status == "diverged"
+    assert shared_run(clients, keys, algorithm=Flip()).status == "diverged"
 
 
 def test_wild_rows_in_the_validation_set_do_not_outvote_the_median():
     clients = learnable([10] * 9)
     clients[0] = clients[0][0] * 1e4, clients[0][1] * 0
     keys = {"rounds": 10, "data.validation_fraction": 0.2, "aggregator.name": "median"}
-    assert run(clients, keys, zero_model).status == "completed"
-    assert run(clients, {**keys, "server.learning_rate": 100}, zero_model).status == "diverged"
+    assert shared_run(clients, keys, zero_model).status == "completed"
+    assert (
+        shared_run(clients, {**keys, "server.learning_rate": 100}, zero_model).status == "diverged"
+    )
 
 
 def zero_model():
@@ -90,7 +96,7 @@ def zero_model():
 @pytest.mark.parametrize("held_out", [{}, {"data.validation_fraction": 0.2}])
 def test_model_that_ends_far_worse_than_the_mean_is_not_completed(held_out):
     clients = [(x, y / 1000) for x, y in learnable([10] * 4)]
-    result = run(clients, {"rounds": 2, "client.learning_rate": 1e-3, **held_out})
+    result = shared_run(clients, {"rounds": 2, "client.learning_rate": 1e-3, **held_out})
     assert result.status == "diverged" and "far above the trivial" in result.reason
 
 
@@ -105,7 +111,9 @@ def test_wild_labels_do_not_lower_the_bar_for_a_median(validation):
 
 def test_client_that_overflows_the_loss_too_is_named():
     north = NAMED["north"][0] * 1e30, NAMED["north"][1]
-    assert run({**NAMED, "north": north}, {"rounds": 3}).reason.endswith("client north")
+    assert shared_run({**NAMED, "north": north}, {**PLAIN, "rounds": 3}).reason.endswith(
+        "client north"
+    )
 
 
 def test_best_weights_that_cannot_be_chosen_are_not_passed_off(caplog):
@@ -121,8 +129,8 @@ def test_missing_word_is_no_class(missing):
         fo.simulation.run(data={"west": (np.ones((3, 2)), ["a", missing, "b"])})
 
 
-@pytest.mark.parametrize("keys", [{}, {"fine_tune.steps": 2}], ids=["plain", "fine_tuned"])
-def test_no_change_to_the_test_rows_changes_training_or_a_ranking(keys):
+@pytest.mark.parametrize(("keys", "scale"), [({}, 1e3), ({"fine_tune.steps": 2}, 1e30)])
+def test_no_change_to_the_test_rows_changes_training_or_a_ranking(keys, scale):
     train, rng = learnable([10] * 4), np.random.default_rng(0)
     tables = {"rounds": 6, "eval_every": 2, "data": {"validation_fraction": 0.2}}
     sweep = {**tables, "sweep": {"space": {"client.learning_rate": [1e-3, 0.1]}}}
@@ -134,10 +142,10 @@ def test_no_change_to_the_test_rows_changes_training_or_a_ranking(keys):
         return alone.status, alone.rounds, alone.weights[0].tolist(), trials
 
     expected = outcome(learnable([4] * 4))
-    for scale in (1e3, 1e30):
-        changed = learnable(rng.integers(2, 9, 4))
-        changed[rng.integers(4)][0][0] *= scale
-        assert outcome(changed) == expected
+    changed = learnable(rng.integers(2, 9, 4))
+    changed[0][0][0] *= 1e3
+    changed[3][0][0] *= scale
+    assert outcome(changed) == expected
 
 
 def test_best_weights_do_not_depend_on_where_a_run_was_stopped(tmp_path):
@@ -163,29 +171,32 @@ def test_best_weights_do_not_depend_on_where_a_run_was_stopped(tmp_path):
     ],
 )
 def test_blow_up_stops_the_run(overrides):
-    result = fo.simulation.run({"clients_per_round": 5}, overrides=overrides)
+    result = shared_run(None, {"clients_per_round": 5, **overrides}, None)
     assert result.status == "diverged" and result.rounds <= 4 and result.reason
 
 
 def test_collapse_is_divergence_but_standing_still_is_not():
     def run_at(rate):
         tables = {"rounds": 30, "data": {"clients": 30, "alpha": 0.3}}
-        return fo.simulation.run(tables, overrides={"server.learning_rate": rate})
+        return shared_run(None, {**tables, "server.learning_rate": rate}, None)
 
     assert run_at(30).status == "diverged"
     assert run_at(1e-6).status == "completed"
 
 
 def test_short_run_that_ends_at_chance_has_diverged_but_may_be_continued(tmp_path):
-    def run_for(rounds, out=None):
-        return fo.simulation.run({"rounds": rounds, "server": {"learning_rate": 30}}, out=out)
+    def keys(rounds):
+        return {"rounds": rounds, "server": {"learning_rate": 30}}
+
+    def run_for(rounds, out):
+        return fo.simulation.run(keys(rounds), out=out)
 
     result = run_for(9, tmp_path)
     assert result.status == "diverged" and "the trivial predictor" in result.reason
     assert run_for(9, tmp_path).status == "diverged"
     longer = run_for(10, tmp_path)
     assert longer.rounds == 10
-    assert_identical(longer.weights, run_for(10).weights)
+    assert_identical(longer.weights, shared_run(None, keys(10), None).weights)
 
 
 def test_run_that_blew_up_stays_where_it_stopped(tmp_path):

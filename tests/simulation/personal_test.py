@@ -9,7 +9,7 @@ import tensorflow as tf
 import federated_opt as fo
 from tests import numpy_rounds, problems
 from tests.helpers import assert_close, assert_identical, read_csv
-from tests.problems import both_engines, cohorts_of, layers, regression_clients, run
+from tests.problems import both_engines, cohorts_of, layers, regression_clients, run, shared_run
 
 CLIENTS = regression_clients([6, 11, 14, 21])
 HELD_OUT = {"data.test_fraction": 0.3, "rounds": 3}
@@ -57,7 +57,10 @@ def assert_scores(result, errors, prefix=""):
 @both_engines
 def test_fedper_equals_numpy_and_scores_each_client_with_its_head(engine):
     overrides = {**HELD_OUT, "rounds": 4, "clients_per_round": 3, "algorithm.name": "fedper"}
-    result, (train, tests) = run(CLIENTS, overrides, HeadFirst, engine=engine), split(overrides)
+    result, (train, tests) = (
+        shared_run(CLIENTS, overrides, HeadFirst, engine=engine),
+        split(overrides),
+    )
     base, heads = np.ones(3), np.ones(4)
     for cohort in cohorts_of(CLIENTS, overrides):
         trained = []
@@ -78,15 +81,18 @@ def test_fedper_equals_numpy_and_scores_each_client_with_its_head(engine):
 
 def test_fedper_spans_from_fedavg_to_training_alone():
     def with_layers(count):
-        return run(CLIENTS, {**HELD_OUT, "algorithm": {"name": "fedper", "layers": count}})
+        return shared_run(CLIENTS, {**HELD_OUT, "algorithm": {"name": "fedper", "layers": count}})
 
-    assert with_layers(0).metrics == run(CLIENTS, HELD_OUT).metrics
-    assert with_layers(1).metrics == run(CLIENTS, {**HELD_OUT, "algorithm.name": "alone"}).metrics
+    assert with_layers(0).metrics == shared_run(CLIENTS, HELD_OUT).metrics
+    assert (
+        with_layers(1).metrics
+        == shared_run(CLIENTS, {**HELD_OUT, "algorithm.name": "alone"}).metrics
+    )
 
 
 def test_fedbn_equals_keras_with_a_normalization_for_each_client():
     overrides = {"rounds": 3, "clients_per_round": 3, "client.batch_size": 8}
-    result = run(CLIENTS, overrides, normalizing_model, algorithm=fo.algorithms.FedBN())
+    result = shared_run(CLIENTS, overrides, normalizing_model, algorithm=fo.algorithms.FedBN())
     model = normalizing_model()
     model.compile(tf.keras.optimizers.SGD(0.05), "mse")
     *first, kernel = model.get_weights()
@@ -119,7 +125,7 @@ def with_momentum(client, epochs):
 def test_baseline_is_unbroken_training_on_the_same_split(name, engine, caplog):
     unused = {"server.optimizer": "adam", "clients_per_round": 2, "cohort.drop_rate": 0.5}
     overrides = {**HELD_OUT, **unused, "algorithm.name": name, "client.momentum": 0.5}
-    result, (train, tests) = run(CLIENTS, overrides, engine=engine), split(HELD_OUT)
+    result, (train, tests) = shared_run(CLIENTS, overrides, engine=engine), split(HELD_OUT)
     if name == "pooled":
         train = [tuple(map(np.concatenate, zip(*train, strict=True)))] * 4
     assert_scores(result, squared_errors([with_momentum(own, 3) for own in train], tests))
@@ -158,7 +164,7 @@ def test_compiled_metrics_cover_all_clients_models():
         model.compile("sgd", "mse", metrics=[tf.keras.metrics.MeanAbsoluteError("gap")])
         return model
 
-    result = run(CLIENTS, {**HELD_OUT, "algorithm.name": "alone"}, compiled)
+    result = shared_run(CLIENTS, {**HELD_OUT, "algorithm.name": "alone"}, compiled)
     errors = squared_errors([result.weights_of(i)[0][:, 0] for i in range(4)], split(HELD_OUT)[1])
     assert_close(result.metrics["test_gap"], np.sqrt(np.concatenate(errors)).mean(), 1e-5)
     assert_close(
@@ -172,7 +178,7 @@ def test_best_personal_models_resume_and_predict_their_own_figures(tmp_path):
         **{"algorithm.name": "fedper", "keep_weights": "best", "data.validation_fraction": 0.3},
         **{"eval_every": 1, "clients_per_round": 3, "rounds": 12, "client.learning_rate": 0.1},
     }
-    whole = run(CLIENTS, overrides, HeadFirst)
+    whole = shared_run(CLIENTS, overrides, HeadFirst)
     assert 1 < whole.weights_round <= 11  # So the best weights come from the checkpoint.
     run(CLIENTS, {**overrides, "rounds": 11}, HeadFirst, out=tmp_path)
     resumed = run(CLIENTS, overrides, HeadFirst, out=tmp_path)
@@ -206,7 +212,7 @@ def test_best_personal_models_resume_and_predict_their_own_figures(tmp_path):
 )
 def test_what_cannot_be_scored_or_shared_is_refused(overrides, message):
     with pytest.raises(fo.InputError, match=message):
-        run(CLIENTS, overrides)
+        shared_run(CLIENTS, overrides)
 
 
 @pytest.mark.parametrize(
@@ -219,14 +225,14 @@ def test_what_cannot_be_scored_or_shared_is_refused(overrides, message):
 )
 def test_fine_tuning_has_its_own_constant_rate_under_any_schedule(client):
     tuning = {**HELD_OUT, "fine_tune": {"steps": 7, "learning_rate": 0.02}}
-    result = run(CLIENTS, {**tuning, **{f"client.{key}": v for key, v in client.items()}})
+    result = shared_run(CLIENTS, {**tuning, **{f"client.{key}": v for key, v in client.items()}})
     assert_fine_tuned_at(0.02, result)
 
 
 def test_fine_tuning_takes_the_highest_rate_of_a_schedule_by_round():
     rate = {"schedule": "cosine", "value": 0.02, "warmup_steps": 2, "decay_steps": 2}
     by_round = {"rounds": 4, "client.learning_rate": rate, "client.schedule_by": "round"}
-    assert_fine_tuned_at(0.02, run(CLIENTS, {**HELD_OUT, **by_round, "fine_tune.steps": 7}))
+    assert_fine_tuned_at(0.02, shared_run(CLIENTS, {**HELD_OUT, **by_round, "fine_tune.steps": 7}))
 
 
 @pytest.mark.parametrize(
@@ -244,6 +250,6 @@ def test_fine_tuning_has_its_rate_under_a_rules_own_schedule(rule, keywords):
         client = {f"client.{key}": value for key, value in {"optimizer": name, **own}.items()}
         tuning = {"steps": 1 if rule == "one_cycle_adamw" else 5, "learning_rate": 0.05}
         at_rest = {**HELD_OUT, "rounds": 1, "server.learning_rate": 0, "fine_tune": tuning}
-        return run(CLIENTS, {**at_rest, **client}).metrics["fine_tuned_test_loss"]
+        return shared_run(CLIENTS, {**at_rest, **client}).metrics["fine_tuned_test_loss"]
 
     assert_close(tuned(rule, keywords), tuned(rule.replace("one_cycle_adamw", "adam"), {}), 1e-5)
