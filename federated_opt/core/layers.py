@@ -43,7 +43,7 @@ class Split(Wrapper):
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class Pass:
     """What a layer is asked to do.
 
     Attributes:
@@ -74,13 +74,13 @@ class Step:
         clock = self.steps_taken if self.clock is None else self.clock
         return Time(tf.cast(self.steps_taken + 1, tf.float64), tf.cast(clock, tf.float64))
 
-    def on(self, side: Side) -> "Step":
+    def on(self, side: Side) -> "Pass":
         """Returns the step of the weights on one side."""
         weights = {i: self.weights[i] for i in side.among(self.specs) if i in self.weights}
         gradients = {i: self.gradients[i] for i in weights}
         return dataclasses.replace(self, weights=weights, gradients=gradients)
 
-    def with_factor(self, name: str, by_position: Mapping[int, float]) -> "Step":
+    def with_factor(self, name: str, by_position: Mapping[int, float]) -> "Pass":
         """Returns the step with a hyperparameter multiplied further, for some of the weights."""
         factors = {i: dict(own) for i, own in self.factors.items()}
         for i, factor in by_position.items():
@@ -98,12 +98,12 @@ class Layer(abc.ABC):
 
     members: Sequence[Member[OptimizerPart]]
 
-    def take(self, state: Entries, step: Step) -> tuple[Entries, Tensors]:
+    def take(self, state: Entries, step: Pass) -> tuple[Entries, Tensors]:
         """Returns the new state and the new weights."""
         return self._take(state, step) if step.weights else (state, {})
 
     @abc.abstractmethod
-    def _take(self, state: Entries, step: Step) -> tuple[Entries, Tensors]:
+    def _take(self, state: Entries, step: Pass) -> tuple[Entries, Tensors]:
         """Takes a step that has at least one weight."""
 
 
@@ -143,7 +143,7 @@ class _ClippingLayer(Layer):
     def __init__(self, rules: Sequence[Member[Rule]], inner: Layer) -> None:
         self._rules, self._inner, self.members = rules, inner, inner.members
 
-    def _take(self, state: Entries, step: Step) -> tuple[Entries, Tensors]:
+    def _take(self, state: Entries, step: Pass) -> tuple[Entries, Tensors]:
         for rule in self._rules:
             if rule.curves.keys() & clipping.KEYWORDS:
                 limits = rule.values(state, step.time().clock, step.widest_dtype)
@@ -159,7 +159,7 @@ class _SplitLayer(Layer):
         self._sides = sides
         self.members = [*(member for _, layer in sides for member in layer.members), split]
 
-    def _take(self, state: Entries, step: Step) -> tuple[Entries, Tensors]:
+    def _take(self, state: Entries, step: Pass) -> tuple[Entries, Tensors]:
         weights: Tensors = {}
         for side, layer in self._sides:
             state, own_weights = layer.take(state, step.on(side))
@@ -175,7 +175,7 @@ class _WrapperLayer(Layer):
         rules = [member for member in inner.members if isinstance(member.part, Rule)]
         self._inner_hparams = list(dict.fromkeys(name for rule in rules for name in rule.curves))
 
-    def _take(self, state: Entries, step: Step) -> tuple[Entries, Tensors]:
+    def _take(self, state: Entries, step: Pass) -> tuple[Entries, Tensors]:
         member, time = self._wrapper, step.time()
         values = member.values(state, time.clock, step.widest_dtype)
         coefficients = bind(member.part, values).coefficients(time)
@@ -232,7 +232,7 @@ class _WrapperLayer(Layer):
         return member.written(state, wrapped.model_slots, slots), weights
 
     def _inner_step(
-        self, state: Entries, step: Step, only_if: tf.Tensor | None
+        self, state: Entries, step: Pass, only_if: tf.Tensor | None
     ) -> tuple[Entries, Tensors]:
         """Returns the slots of the layers inside, and the weights, after their step."""
 
@@ -245,7 +245,7 @@ class _WrapperLayer(Layer):
             only_if, lambda: kept(*self._inner.take(state, step)), lambda: kept(state, step.weights)
         )
 
-    def _placed(self, step: Step, what: str, values: Sequence[_T]) -> dict[int, _T]:
+    def _placed(self, step: Pass, what: str, values: Sequence[_T]) -> dict[int, _T]:
         """Returns a list that the wrapper made, by the positions of the weights."""
         if not isinstance(values, list | tuple) or len(values) != len(step.weights):
             raise InputError(
@@ -265,7 +265,7 @@ class _RuleLayer(Layer):
         self._slot_keys = {name: key for m in self.members for name, key in m.slot_keys.items()}
         self._skippable = [name for member in self.members for name in member.skipped_at_zero]
 
-    def _take(self, state: Entries, step: Step) -> tuple[Entries, Tensors]:
+    def _take(self, state: Entries, step: Pass) -> tuple[Entries, Tensors]:
         time, step = step.time(), self._with_decay_mask(step)
         leaves = {
             i: Leaf(weight, step.gradients[i], {n: state[k][i] for n, k in self._slot_keys.items()})
@@ -296,7 +296,7 @@ class _RuleLayer(Layer):
             state = state | {key: state[key] | slots[name] for name, key in self._slot_keys.items()}
         return state, weights
 
-    def _with_decay_mask(self, step: Step) -> Step:
+    def _with_decay_mask(self, step: Pass) -> Pass:
         if (mask := self.rule.part.weight_decay_mask) is None:
             return step
         specs = self.rule.side.among(step.specs)
@@ -305,7 +305,7 @@ class _RuleLayer(Layer):
         return step.with_factor("weight_decay", exempt)
 
     def _model_coefficients(
-        self, state: Entries, step: Step, leaves: Mapping[int, Leaf]
+        self, state: Entries, step: Pass, leaves: Mapping[int, Leaf]
     ) -> tuple[Entries, Mapping[str, tf.Tensor]]:
         """Returns the state with the rule's new scalars, and those that it passes to `update`."""
         time, model_slots = step.time(), self.rule.model_slots_of(state)

@@ -143,7 +143,7 @@ class RuleOptimizer(Optimizer):
 
         skipped = self._skipped(flat)
         active = [i for i in range(len(flat)) if dense[i] is not None and i not in skipped]
-        step = layers.Step(
+        step = layers.Pass(
             specs=[tf.TensorSpec(weight.shape, weight.dtype) for weight in flat],
             structure=weights,
             weights={i: _promote(flat[i]) for i in active},
