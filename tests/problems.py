@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import federated_opt as fo
+from federated_opt.core.cache import Cache
 from federated_opt.engines import choose
 from federated_opt.engines.base import Host
 from federated_opt.experiment import settings
@@ -89,7 +90,7 @@ def start(*arguments, **keywords):
     return fo.simulation.start(**_arguments(*arguments, **keywords))
 
 
-_HOST, _RESOURCES, _BUILT = Host(), {}, set()
+_HOST, _RESOURCES = Host(), Cache(4)
 atexit.register(_HOST.close)
 
 
@@ -99,18 +100,16 @@ def shared_trainer(clients, overrides=None, model=linear_model, engine="local", 
     Any data but a list of clients gets the default experiment's settings.
     """
     given = Given(clients, model, **{k.removesuffix("_optimizer"): v for k, v in objects.items()})
-    if (key := (id(clients), model)) not in _RESOURCES:
-        _RESOURCES[key] = Resources(given)
-    resources = _RESOURCES[key]
+    resources, models = _RESOURCES.get((id(clients), model), lambda: (Resources(given), set()))
     resources.given, resources.host = given, _HOST
     _HOST._warnings.clear()
     tables = _arguments(clients)["experiment"] if isinstance(clients, list) else {}
     written = settings.Experiment.parse(given.load_experiment(tables, overrides, engine))
     # Restoring the seeds makes TensorFlow optimize every graph again, so only a new model does.
-    built = key, written.seed, written.threads, repr(written.model)
-    with contextlib.nullcontext() if built in _BUILT else global_seeds.kept():
+    built = written.seed, written.threads, repr(written.model)
+    with contextlib.nullcontext() if built in models else global_seeds.kept():
         trainer = Trainer(written, resources)
-    _BUILT.add(built)
+    models.add(built)
     return trainer
 
 

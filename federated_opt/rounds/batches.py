@@ -81,7 +81,7 @@ class RowBatches(Batches):
 
     def __init__(self, data: ClientData, broadcast: Broadcast) -> None:
         self._data, self._batch_size = data, broadcast.client_settings.batch_size
-        self.seed, self.client = data.line[2], data.line[3]
+        _, _, self.seed, self.client, *_ = tf.unstack(data.line)
         counts = tf.unstack(tf.cast(data.line, tf.int32))
         self._offset, limit, _, _, self.examples, self._begin, self._end = counts
         self._own_order = data.order[self._offset : limit]
