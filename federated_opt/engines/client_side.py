@@ -10,7 +10,7 @@ import tensorflow as tf
 from federated_opt.engines.base import Cohort, Workload
 from federated_opt.rounds.batches import Batches
 from federated_opt.rounds.graphs import FlatFunction, specs_of
-from federated_opt.rounds.state import Broadcast, ClientResult, ClientState, Notes, Upload
+from federated_opt.rounds.state import Broadcast, ClientState, FromClient, Notes, Upload
 from federated_opt.rounds.task import Task
 
 
@@ -63,7 +63,7 @@ class ClientSide:
         work, start = workload.definition.client, workload.start
         broadcast, state = specs_of((start.broadcast, start.client))
 
-        def summed(method: Callable[..., ClientResult]) -> OneClient:
+        def summed(method: Callable[..., FromClient]) -> OneClient:
             """Weights each upload at once, so that a running sum can replace the uploads."""
 
             def run(*arguments: object) -> ClientOutput:

@@ -22,7 +22,7 @@ def check_batch_order(experiment: settings.Experiment, client_sizes: np.ndarray)
 
 def check_stack(definition: Round, stack: Nest) -> None:
     """Under a robust aggregator, the server holds a row of these specs for every client."""
-    aggregator, cohort = definition.method.aggregator, definition.federation.clients_per_round or 1
+    aggregator, cohort = definition.method.aggregator, definition.federation.usual_cohort or 1
     size = 8 * cohort * sum(spec.shape[1:].num_elements() for spec in tf.nest.flatten(stack))
     if size > limits.MAX_BYTES:
         raise InputError(

@@ -68,7 +68,6 @@ def resolve(
     name = experiment.cohort.sampling or "fixed"
     sampling = Sampling(clients, size, experiment.rounds, name if name in SAMPLERS else "other")
     aggregator, model = method.aggregator.calibrated(sampling), experiment.model
-    aggregator.check_cohort(size)
     return RunSpec(
         experiment,
         dataclasses.replace(method, aggregator=aggregator),

@@ -190,7 +190,9 @@ def _trace(
     if clients_per_round is not None:
         validation.check("clients_per_round", clients_per_round, int, validation.Range(1))
     # The data sets bring their own batches, and each round draws its own seed.
-    federation = Federation(client_sizes=sizes, clients_per_round=clients_per_round)
+    federation = Federation(
+        client_sizes=sizes, clients_per_round=clients_per_round, usual_cohort=clients_per_round
+    )
     return Computations(method, federation, model_fn, metrics_aggregator)
 
 

@@ -13,7 +13,7 @@ from federated_opt.learning.tff_uploads import Received
 from federated_opt.rounds.batches import Batches
 from federated_opt.rounds.definition import Round, Start
 from federated_opt.rounds.graphs import specs_of
-from federated_opt.rounds.state import Broadcast, ClientResult, ClientState, Notes, ServerState
+from federated_opt.rounds.state import Broadcast, ClientState, FromClient, Notes, ServerState
 from federated_opt.rounds.task import Task
 
 
@@ -38,7 +38,7 @@ class Outputs(NamedTuple):
 
     Attributes:
         server: The `ServerResult`, and the number of clients that reported.
-        clients: Each client's `ClientResult`.
+        clients: Each client's `FromClient`.
         measurements: What a TFF aggregator has measured, if there is one.
     """
 
@@ -74,10 +74,10 @@ def run(
             its other arguments.
     """
 
-    def exchange(at_server: Placed, phase: Callable[..., ClientResult]) -> Outputs:
+    def exchange(at_server: Placed, phase: Callable[..., FromClient]) -> Outputs:
         """Leaves at the server what it had, together with what it has `Received`."""
 
-        def on_client(task: Task, broadcast: Broadcast, own: AtClient) -> ClientResult:
+        def on_client(task: Task, broadcast: Broadcast, own: AtClient) -> FromClient:
             return phase(task, broadcast, batches_of(task, own.data, broadcast), own.state)
 
         sent = at_server.part(_sent_down)
@@ -118,6 +118,6 @@ def _sent_down(own: AtServer) -> Broadcast:
     return own.broadcast._replace(settings=own.broadcast.settings._replace(seed=()))
 
 
-def _with_notes(both: tuple[ClientResult, Notes]) -> ClientResult:
+def _with_notes(both: tuple[FromClient, Notes]) -> FromClient:
     result, of_survey = both
     return result._replace(notes=result.notes.after(of_survey))

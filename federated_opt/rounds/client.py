@@ -18,7 +18,7 @@ from federated_opt.rounds.client_loop import ClientLoop, Trained
 from federated_opt.rounds.client_optimizer import ClientOptimizer
 from federated_opt.rounds.logs import Logbook, Page
 from federated_opt.rounds.sharing import Sharing
-from federated_opt.rounds.state import Broadcast, ByPart, ClientResult, ClientState, Notes
+from federated_opt.rounds.state import Broadcast, ByPart, ClientState, FromClient, Notes
 from federated_opt.rounds.task import Task
 from federated_opt.rounds.uploads import EXTRAS, STATISTICS, SURVEY, UPDATE, Uploads, bytes_of
 
@@ -41,7 +41,7 @@ class ClientWork:
 
     def survey(
         self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
-    ) -> ClientResult:
+    ) -> FromClient:
         """Returns one client's part of the survey. An answer that is not finite counts for none."""
         page = self.logbook.page("the survey")
         with randomness.seeded(batches.seed, hooks.Noise.SURVEY):
@@ -55,11 +55,11 @@ class ClientWork:
         reports = hooks.all_finite([answer, client.weight]) & (batches.examples > 0)
         upload = self.uploads.pack(reports, batches.examples, {SURVEY: answer})
         size = bytes_of(upload, message_bytes=0)
-        return ClientResult(upload, ClientState(), Notes.of(page.values, 0, 0, 0, size, size))
+        return FromClient(upload, ClientState(), Notes.of(page.values, 0, 0, 0, size, size))
 
     def run(
         self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
-    ) -> ClientResult:
+    ) -> FromClient:
         """Runs one client's round. If it sends anything that is not finite, it is dropped."""
         received, broadcast = _identities(broadcast.shared), self._completed(broadcast, state)
         page = self.logbook.page("the client")
@@ -94,7 +94,7 @@ class ClientWork:
         if self.optimizer.keep_state:
             second = () if own is trained else own.optimizer
             new_state = new_state._replace(optimizer=trained.optimizer, second_optimizer=second)
-        return ClientResult(
+        return FromClient(
             upload,
             tf.nest.map_structure(lambda new, old: tf.where(reported, new, old), new_state, state),
             Notes.of(logs, reported, batches.examples, trained.loss, bytes_of(upload, size), 0),

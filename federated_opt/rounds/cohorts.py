@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
@@ -12,6 +13,8 @@ from federated_opt.core.errors import InputError
 
 # Takes the round from 1, the number of all clients, `clients_per_round` and a generator.
 Sampler: TypeAlias = Callable[[int, int, int, np.random.Generator], Iterable[int]]
+
+_ROUNDS_LOOKED_AT = 100
 
 
 def fixed(round: int, clients: int, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -99,7 +102,7 @@ class Cohorts:
         def generator(stream: seeds.Stream) -> np.random.Generator:
             return seeds.generator(self.seed, stream, rounds_done)
 
-        clients = self._sample(rounds_done + 1, generator(seeds.Stream.COHORT))
+        clients = self._sample(rounds_done)
         size = len(clients)
         fractions = np.ones(size)
         if self.straggler_rate:
@@ -118,9 +121,23 @@ class Cohorts:
             jobs = [job for job, does_report in zip(jobs, reports, strict=True) if does_report]
         return Draw(jobs, size - len(jobs))
 
-    def _sample(self, number: int, rng: np.random.Generator) -> list[int]:
-        found = self.sampler(number, self.clients, self.size, rng)
-        chosen = np.array(list(found) if isinstance(found, Iterable) else None)
+    def usual_size(self, rounds: int) -> int:
+        """Returns `size` or, for the user's own sampler, the median of its first cohorts."""
+        if self.sampler in SAMPLERS.values():
+            return self.size
+        sizes = [len(self._sample(done)) for done in range(min(rounds, _ROUNDS_LOOKED_AT))]
+        return statistics.median_low([size for size in sizes if size] or [self.size])
+
+    def _sample(self, rounds_done: int) -> list[int]:
+        rng, number = seeds.generator(self.seed, seeds.Stream.COHORT, rounds_done), rounds_done + 1
+        try:
+            found = self.sampler(number, self.clients, self.size, rng)
+            chosen = np.array(list(found) if isinstance(found, Iterable) else None)
+        except Exception as error:
+            raise InputError(
+                "`cohort.sampling` is called with (round, clients, size, rng), and failed in round "
+                f"{number}: {type(error).__name__}: {error}"
+            ) from error
         if chosen.ndim == 1 and (chosen.dtype.kind in "iu" or not chosen.size):
             valid = np.unique(chosen[(chosen >= 0) & (chosen < self.clients)])
             if len(valid) == len(chosen):

@@ -49,12 +49,14 @@ class Federation(NamedTuple):
     Attributes:
         client_sizes: The number of training examples of every client.
         clients_per_round: The cohort's configured size.
+        usual_cohort: The size that its cohorts really tend to have.
     """
 
     seed: int | tf.Tensor = 0
     batch_size: int = 0
     client_sizes: np.ndarray | None = None
     clients_per_round: int | None = None
+    usual_cohort: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Round:
             method.client, method.schedule_by_round, method.keep_state, is_held
         )
         sharing, logbook = Sharing.of(task, *parts), Logbook()
-        uploads = Uploads.of(task, *parts, sharing, weights, federation.clients_per_round)
+        uploads = Uploads.of(task, *parts, sharing, weights, federation.usual_cohort)
         client = ClientWork(optimizer, *parts, sharing, uploads, logbook)
         server = ServerWork(method.server, *parts, optimizer, sharing, uploads, logbook)
         return cls(method, federation, client, server)
@@ -87,9 +89,10 @@ class Round:
             self, client=dataclasses.replace(self.client, optimizer=optimizer)
         )
 
-    def start(self, task: Task, weights: Weights) -> Start:
+    def start(self, task: Task, weights: Weights, hparams: Hparams | None = None) -> Start:
         """Returns the states from which a run with these initial weights begins."""
-        trainable, hparams = tuple(weights[i] for i in task.trainable), self.method.first_hparams()
+        trainable = tuple(weights[i] for i in task.trainable)
+        hparams = hparams or self.method.first_hparams()
         clients, sharing = self.client.optimizer, self.client.sharing
         with randomness.seeded(self.federation.seed, hooks.Noise.FIRST_STATE):
             optimizer = self.server.optimizer.initialize(specs_of(trainable))
@@ -135,7 +138,7 @@ class Round:
     @functools.cached_property
     def _constants(self) -> tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]:
         """The seed, the batch size and `RoundSettings.population`, as tensors."""
-        seed, batch_size, sizes, cohort_size = self.federation
+        seed, batch_size, sizes, cohort_size, _ = self.federation
         known: dict[str, float] = {} if cohort_size is None else {"clients_per_round": cohort_size}
         if sizes is not None:
             weight = len(sizes) if self.client.uploads.is_uniform else sizes.sum()

@@ -167,7 +167,7 @@ class Notes(NamedTuple):
         return Notes(self.measured + survey.measured, {**survey.logs, **self.logs})
 
 
-class ClientResult(NamedTuple):
+class FromClient(NamedTuple):
     """One client's results.
 
     Attributes:

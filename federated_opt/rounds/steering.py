@@ -1,6 +1,7 @@
 """Reads and changes a run's hyperparameters between its rounds."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -14,14 +15,16 @@ from federated_opt.core.protocol import Optimizer
 from federated_opt.core.round_part import Nest, RoundPart
 from federated_opt.core.rule_optimizer import RuleOptimizer
 from federated_opt.rounds.client_optimizer import zeros_of
-from federated_opt.rounds.definition import Round
+from federated_opt.rounds.definition import Round, Start
 from federated_opt.rounds.graphs import trace
 from federated_opt.rounds.method import Method
 from federated_opt.rounds.run_state import Change, RunState
 from federated_opt.rounds.state import Hparams
+from federated_opt.rounds.task import Task
 
 Tables: TypeAlias = dict[str, dict[str, float]]
 _Declared = TypeVar("_Declared", bound=Declared)
+_FRACTIONS_IN_TFF = ("momentum", "beta_1", "beta_2", "decay")
 
 
 def get_hparams(method: Method, state: RunState) -> Tables:
@@ -33,9 +36,12 @@ def get_hparams(method: Method, state: RunState) -> Tables:
 
 
 def set_hparams(definition: Round, state: RunState, asked: Mapping[str, Any]) -> RunState:
-    """Returns the state with these hyperparameters, if all of them are valid."""
+    """Returns the state with these hyperparameters, if each of them is valid by itself."""
     method, server = definition.method, state.server
-    new = _differences(get_hparams(method, state), asked)
+    current = get_hparams(method, state)
+    new = _differences(current, asked)
+    if state.rounds:
+        _refuse_initial_values(definition, new)
     with errors_in("client"):
         client = method.client.initialize(())
         client = _set_in(method.client, client, {**state.hparams.client, **new["client"]})
@@ -50,13 +56,28 @@ def set_hparams(definition: Round, state: RunState, asked: Mapping[str, Any]) ->
         held = clients.with_hparams(server.client_optimizer, levels.client)
         server = server._replace(client_optimizer=held)
 
-    added = [Change(state.rounds, table, n, v) for table in new for n, v in new[table].items()]
-    changes = (*state.changes, *added)
-    changed = _as_if_built_with(method, changes)
-    changed.check()
-    if new["aggregator"]:
-        changed.aggregator.check_cohort(definition.federation.clients_per_round or 1)
-    return state._replace(server=server, hparams=levels, changes=changes)
+    # Of several changes between the same two rounds, only the last ever trains.
+    changes = {change[:3]: change for change in state.changes}
+    for table, values in new.items():
+        for name, value in values.items():
+            changes[state.rounds, table, name] = Change(state.rounds, table, name, value)
+    return state._replace(server=server, hparams=levels, changes=tuple(changes.values()))
+
+
+def checked_round(definition: Round, task: Task, start: Start, state: RunState) -> Round:
+    """Returns the round as if it had been built with a state's changes, unless that is refused."""
+    method, weights = _as_if_built_with(definition.method, state.changes), start.server.weights
+    method.check()
+    changed = Round.of(method, definition.federation, task, weights)
+    other = definition.start(task, weights, state.hparams)
+    before, after = (tf.nest.flatten((s.server.shared, s.client.memory)) for s in (start, other))
+    is_same = len(before) == len(after) and all(map(np.array_equal, before, after))
+    if not is_same or changed.client.sharing != definition.client.sharing:
+        raise InputError(
+            "That hyperparameter decides how the run begins, in `shared`, `memory` or `private`, "
+            "so it cannot be changed. Start another run with it."
+        )
+    return changed
 
 
 def always_zero(method: Method, state: RunState) -> tuple[str, ...]:
@@ -91,19 +112,34 @@ def _differences(current: Tables, asked: Mapping[str, Any]) -> Tables:
         check_names(f"hyperparameter in [{table}]", values, current[table])
         for name, value in values.items():
             old = current[table][name]
+            if isinstance(value, float) and not math.isfinite(value):
+                raise InputError(f"`{table}.{name}` must be a finite number, found {value}.")
             number = validation.check(f"{table}.{name}", value, type(old), validation.FINITE)
             if number != old:
                 new[table][name] = number
     return new
 
 
+def _refuse_initial_values(definition: Round, new: Tables) -> None:
+    """An optimizer reads those in its first step, which only a client without a state repeats."""
+    clients = definition.client.optimizer
+    for table in ("server", "client")[: 1 + (clients.keep_state or clients.is_held_by_server)]:
+        for name in new[table]:
+            if "initial_" in name:
+                raise InputError(
+                    f"`{table}.{name}` acts only in the optimizer's first step, which has been "
+                    "taken. Start another run with it."
+                )
+
+
 def _set_in(optimizer: Optimizer, state: Nest, values: Mapping[str, Any]) -> Nest:
     """Returns an optimizer's state with these values, and with the dtypes that it had."""
     current = optimizer.get_hparams(state)
     for name, value in values.items():
-        # Another library's optimizer declares no ranges, but a change of sign is never meant.
+        # Another library's optimizer declares no ranges, so those of TFF's builders apply.
         if not isinstance(optimizer, RuleOptimizer) and current[name] >= 0:
-            hparams.NONNEGATIVE.check(name, value)
+            is_fraction = name in _FRACTIONS_IN_TFF and current[name] <= 1
+            (hparams.FRACTION if is_fraction else hparams.NONNEGATIVE).check(name, value)
     changed = optimizer.set_hparams(state, type(current)(current, **values))
     return tf.nest.map_structure(
         lambda new, old: tf.convert_to_tensor(new, tf.convert_to_tensor(old).dtype), changed, state

@@ -23,7 +23,7 @@ from federated_opt.rounds.run_state import Row, RunState
 from federated_opt.simulation.remote import client_workers, cluster
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.session import Machinery, Session
-from federated_opt.simulation.storage import checkpoints, code_copies, run_folder
+from federated_opt.simulation.storage import checkpoints, code_copies, files, run_folder
 from federated_opt.simulation.trained.run_result import RunResult
 from federated_opt.simulation.trainer import Trainer
 from federated_opt.tasks import global_seeds
@@ -78,7 +78,8 @@ def run(
         data, model, client_optimizer, server_optimizer, algorithm, aggregator, validation_data
     )
     options = _Options(out, on_round, progress, ray, is_steered=False)
-    return _start(experiment, overrides, engine, given, options).finish()
+    with _start(experiment, overrides, engine, given, options) as session:
+        return session.finish()
 
 
 def start(
@@ -165,7 +166,9 @@ def _start(
         if path is not None:
             folder = own.enter_context(_open_folder(path, trainer, given))
             has_own_loss = trainer.tasks.task.plan.source is not LossSource.DEFAULT
-            state = trainer.judge.resumed(folder.resume(state, has_own_loss), folder.has_result)
+            state = folder.resume(state, has_own_loss)
+            files.refuse_changes(path, "run", trainer.judge.objections_to(state))
+            state = trainer.judge.resumed(state, folder.has_result)
         machinery = Machinery(trainer, engine_for(state), resources)
         if folder is not None:
             folder.begin(state, trainer.judge.is_over(state))

@@ -118,7 +118,7 @@ class Session:
             InputError: If a name or a value is not valid. Then nothing is changed.
         """
         with self._turn():
-            state = steering.set_hparams(self._trainer.definition, self._state, hparams)
+            state = self._trainer.steered(self._state, hparams)
             if state.changes != self._state.changes:
                 if self._folder is not None:
                     self._folder.record_changes(state)
@@ -133,13 +133,19 @@ class Session:
             return Session(self._machinery, self._state, contextlib.ExitStack())
 
     def finish(self) -> RunResult:
-        """Runs the remaining rounds, closes the session, and returns the result."""
+        """Runs the remaining rounds, closes the session, and returns the result.
+
+        If it is interrupted, a session with a folder is saved and closed, and any other stays open.
+        """
         if self._result is None:
-            with self:
+            try:
                 while not self.finished:
                     self.step()
                 with self._turn():
                     self._result = run_result.hand_over(self._trainer, self._state, self._folder)
+            finally:
+                if self._result is not None or self._folder is not None:
+                    self.close()
         return self._result
 
     def close(self) -> None:
@@ -155,6 +161,6 @@ class Session:
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         if not self._release.alive:
-            raise InputError("This session is closed. To go on from its folder, `start` another.")
+            raise InputError("This session is closed. `start` another, which resumes any folder.")
         with self._machinery.lock, user_code.exit_is_failure():
             yield

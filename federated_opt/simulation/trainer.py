@@ -3,8 +3,8 @@
 import functools
 import math
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from federated_opt.core.errors import InputError, log
 from federated_opt.engines import choose, memory_limits
 from federated_opt.engines.base import Cohort, Engine, Request, RoundResult, Workload
 from federated_opt.experiment import resolve, settings
-from federated_opt.rounds import faults, noise_check, role_warnings
+from federated_opt.rounds import faults, noise_check, role_warnings, steering
 from federated_opt.rounds.cohorts import Cohorts, LocalSteps
 from federated_opt.rounds.definition import Federation, Round
 from federated_opt.rounds.run_state import ClientStore, Row, RunState, Snapshot
@@ -132,6 +132,15 @@ class Trainer:
         state = state._replace(server=result.server.state, clients=store).with_row(row)
         return self.judge.after_round(state, clients, measured, bool(result.server.are_finite))
 
+    def steered(self, state: RunState, hparams: Mapping[str, Any]) -> RunState:
+        """Returns the state with these hyperparameters, after the checks that a new run gets."""
+        new = steering.set_hparams(self.definition, state, hparams)
+        if new.changes != state.changes:
+            with faults.explained():
+                changed = steering.checked_round(self.definition, self.tasks.task, self._start, new)
+            self._check_roles(changed)
+        return new
+
     def first_loss(self) -> float:
         """Returns the untrained loss on a few training rows, which tells two set-ups apart."""
         rows = self.data.client_rows
@@ -149,25 +158,29 @@ class Trainer:
         if spec.needs_own_noise:
             seed = spent_privacy.fresh_seed(experiment, self.tasks.fingerprint(seed))
         client, cohort, size = experiment.client, experiment.cohort, experiment.clients_per_round
+        local = LocalSteps(client.batch_size, client.epochs, client.steps, client.shuffle)
+        rates = cohort.drop_rate, cohort.straggler_rate
+        cohorts = Cohorts(seed, len(sizes), size, local, spec.sampler, *rates)
+        self._draws = resources.draws(cohorts, data)
+        self._steps = np.sign(sizes) * local.count(sizes)
+
+        usual = cohorts.usual_size(experiment.rounds)
+        federation = Federation(seed, client.batch_size, sizes, size, usual)
         with faults.explained():
-            federation = Federation(seed, client.batch_size, sizes, size)
             self.definition = Round.of(spec.method, federation, task, untrained)
             self._start = start = self.definition.start(task, untrained)
         self.first = RunState(
             start.server, ClientStore.starting_with(start.client), start.hparams, rows=[]
         )
         self._bytes_down = self.definition.bytes_down(start.server)
-
-        local = LocalSteps(client.batch_size, client.epochs, client.steps, client.shuffle)
-        rates = cohort.drop_rate, cohort.straggler_rate
-        self._draws = resources.draws(
-            Cohorts(seed, len(sizes), size, local, spec.sampler, *rates), data
-        )
-        steps = np.sign(sizes) * local.count(sizes)
-        for warning in role_warnings.of(self.definition, steps, experiment.rounds):
-            self._host.warn_once(warning)
+        self._check_roles(self.definition)
         memory_limits.check_batch_order(experiment, sizes)
         self.bytes_of_states = memory_limits.bytes_of_states(experiment, len(sizes), start)
+
+    def _check_roles(self, definition: Round) -> None:
+        definition.method.aggregator.check_cohort(definition.federation.usual_cohort or 1)
+        for warning in role_warnings.of(definition, self._steps, self.experiment.rounds):
+            self._host.warn_once(warning)
 
     def _set_up_fine_tuning(self) -> personal.FineTuning | None:
         if (steps := self.experiment.fine_tune.steps) is None:

@@ -100,6 +100,20 @@ def test_fedexp_as_a_server_optimizer_continues_as_the_algorithm(tmp_path):
     assert '[algorithm]\nname = "fedexp"' in (project / "run/experiment.toml").read_text()
 
 
+def test_steered_run_and_patient_sweep_continue(tmp_path):
+    project = shutil.copytree(ROOT / "tests/stored/steered-4", tmp_path / "project")
+    expected = np.load(project / "continued.npz")
+    run = fo.simulation.run(
+        project / "experiment.toml", overrides={"rounds": 5}, out=project / "run"
+    )
+    assert_close(run.weights[0], expected["shared"], 1e-5)
+    assert_close(run.weights_of(run.clients[1]["client"])[0], expected["personal"], 1e-5)
+    wider = {"sweep.space.algorithm.mu": [0.1, 1.0, 2.0]}
+    trials = fo.sweep.run(project / "sweep.toml", overrides=wider, out=project / "sweep").trials
+    assert_close(np.array([trial["score"] for trial in trials]), expected["sweep"], 1e-5)
+    assert "the cohorts of all_but_one" in fo.sweep.report(project / "sweep").read_text()
+
+
 def test_personal_model_predicts_what_it_did(methods):
     predicted = fo.simulation.load(methods / "runs/fedper", client="a").predict(
         methods / "table.csv"

@@ -7,7 +7,7 @@ from hypothesis import strategies
 
 import federated_opt as fo
 from federated_opt.rounds import cohorts
-from tests import numpy_rounds
+from tests import numpy_rounds, problems
 from tests.helpers import assert_close
 from tests.problems import (
     both_engines,
@@ -20,6 +20,7 @@ from tests.problems import (
 )
 
 CLIENTS = regression_clients([3, 7, 10, 4])
+SIX = regression_clients([4] * 6)
 
 
 @both_engines
@@ -137,3 +138,30 @@ def test_cohort_that_is_no_set_of_clients_is_refused(found):
     plan = cohorts.Cohorts(0, 4, 2, cohorts.LocalSteps(2), lambda *_: found)
     with pytest.raises(fo.InputError, match="different whole numbers from 0 to 3"):
         plan.draw(np.arange, 0)
+
+
+def pairs(round, clients, size, rng):
+    return [0, 1]
+
+
+def mostly_all(round, clients, size, rng):
+    return range(2 if round == 2 else clients)
+
+
+def test_aggregator_goes_by_the_cohorts_that_a_users_function_gives(caplog):
+    def run_with(sampler, **tables):
+        sampling = {"rounds": 3, "cohort.sampling": f"{__name__}:{sampler}"}
+        return problems.shared_run(SIX, {**sampling, "aggregator.name": "krum", **tables})
+
+    with pytest.raises(fo.InputError, match="these have 2"):
+        run_with("pairs")
+    with pytest.raises(fo.InputError, match="a cohort of 2 is too small"):
+        run_with("pairs", **{"aggregator.name": "clip", "algorithm.name": "mime"})
+    assert run_with("mostly_all", clients_per_round=3).status == "completed"
+    assert "too few clients to be protected" in caplog.text
+
+
+def test_fault_in_a_users_function_names_the_key_and_the_round():
+    plan = cohorts.Cohorts(0, 4, 2, cohorts.LocalSteps(2), lambda round: [0])
+    with pytest.raises(fo.InputError, match=r"`cohort\.sampling` .* in round 1: TypeError"):
+        plan.usual_size(rounds=5)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import federated_opt as fo
 from tests import numpy_rounds
-from tests.helpers import assert_close, assert_identical, read_csv
+from tests.helpers import assert_close, assert_identical, read_csv, snapshot
 from tests.problems import both_engines, gradient, linear_model, regression_clients, run, start
 
 CLIENTS = regression_clients([4, 6, 10])
@@ -102,8 +102,9 @@ def test_optimizers_of_tff_are_steered(tff):
     def steered(build):
         optimizers = {"client_optimizer": build(0.05, 0.5), "server_optimizer": build(1.0, 0.5)}
         session = stepped(start(CLIENTS, {"rounds": 4, "client.keep_state": True}, **optimizers), 2)
-        with pytest.raises(fo.InputError, match="learning_rate"):
-            session.set_hparams({"server": {"learning_rate": -1}})
+        for name, value in (("learning_rate", -1), ("momentum", 3)):
+            with pytest.raises(fo.InputError, match=name):
+                session.set_hparams({"server": {name: value}})
         session.set_hparams({"client": {"learning_rate": 0.01}, "server": {"momentum": 0.1}})
         return session.finish().weights
 
@@ -150,6 +151,49 @@ def test_bad_change_is_refused_and_changes_nothing():
     with pytest.raises(fo.InputError, match="over after round 1"):
         stepped(session, 2)
     assert not session.finish().hparam_changes
+
+
+def test_change_that_could_not_act_is_refused_or_left_out_of_the_result(caplog):
+    class Primed(fo.Algorithm):
+        level: float = fo.hparam(0.0)
+
+        def shared(self, weights):
+            return self.level
+
+    tables = {"rounds": 2, "server.optimizer": "adagrad", "client.accumulate.steps": 1}
+    session = stepped(start(CLIENTS, tables, algorithm=Primed()), 1)
+    with pytest.raises(fo.InputError, match="decides how the run begins"):
+        session.set_hparams({"algorithm": {"level": 1}})
+    with pytest.raises(fo.InputError, match="first step"):
+        session.set_hparams({"server": {"initial_preconditioner_value": 5}})
+    for steps in (50, 2):
+        session.set_hparams({"client": {"steps": steps}})
+    assert "will not train 3 of the 3 clients" in caplog.text
+    stepped(session, 1).set_hparams({"server": {"learning_rate": 0.1}})
+    assert [change["value"] for change in session.finish().hparam_changes] == [2]
+
+
+def test_interrupted_finish_loses_nothing():
+    def interrupt(row):
+        if row["round"] == 2:
+            raise KeyboardInterrupt
+
+    session = start(CLIENTS, {"rounds": 3}, on_round=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        session.finish()
+    assert session.finish().rounds == 3
+
+
+def test_finished_folder_is_whole_until_it_goes_on_and_then_gives_no_weights(tmp_path):
+    run(CLIENTS, out=tmp_path)
+    before = snapshot(tmp_path)
+    with start(CLIENTS, {"rounds": 3}, out=tmp_path) as session:
+        assert session.fork().finish().rounds == 3 and snapshot(tmp_path) == before
+        session.step()
+    assert len(read_csv(tmp_path / "metrics.csv")) == 2
+    for weights in (tmp_path, tmp_path / "weights.npz"):
+        with pytest.raises(fo.InputError, match="has not finished"):
+            run(CLIENTS, {"model.weights": weights})
 
 
 def test_noise_cannot_be_changed_under_an_epsilon():
@@ -261,13 +305,25 @@ def test_patience_stops_after_evaluations_without_a_better_figure(tmp_path):
     losses = {row["round"]: row["validation_loss"] for row in longer.history[1::2]}
     assert (longer.rounds, longer.stopped_early) == (60, False)
     assert min(losses, key=losses.get) == stopped.weights_round == longer.weights_round
+    with pytest.raises(fo.InputError, match=f"would now end it after {stopped.rounds}"):
+        train(keep_weights="best")
     with pytest.raises(fo.InputError, match="`patience` chooses by validation data"):
         run(TO_ZERO, PATIENT)
 
 
-def test_patience_ends_trials_and_is_charged_for_all_rounds():
+def test_bad_ending_by_patience_names_it():
+    small = [(x, y / 1000) for x, y in CLIENTS]
+    result = run(small, {**PATIENT, "client.learning_rate": 0}, validation_data=small[0])
+    assert (result.status, result.stopped_early) == ("diverged", True)
+    assert "`patience` ended the run" in result.reason
+
+
+def test_patience_ends_trials_and_is_charged_for_all_rounds(tmp_path):
     private = {"aggregator": {"name": "dp", "noise_multiplier": 0.001}, "best_by": "lowest mae"}
-    result = run(TO_ZERO, {**PATIENT, **private}, validation_data=HALFWAY)
+    arguments = {"validation_data": HALFWAY, "out": tmp_path}
+    result = run(TO_ZERO, {**PATIENT, **private}, **arguments)
+    with pytest.raises(fo.InputError, match="counts all 60 `rounds`"):
+        run(TO_ZERO, {**PATIENT, **private, "rounds": result.rounds}, **arguments)
     whole = fo.aggregators.DP(noise_multiplier=0.001).privacy(fo.aggregators.Sampling(3, 3, 60))
     assert result.stopped_early and result.privacy == {**whole, "rounds": 60}
 

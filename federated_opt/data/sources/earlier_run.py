@@ -25,6 +25,11 @@ def folder_of(weights: str | None) -> Path | None:
     if weights is None:
         return None
     folder = Path(weights).parent if Path(weights).name == "weights.npz" else Path(weights)
+    if (folder / "checkpoint.npz").is_file() and not (folder / "result.json").is_file():
+        raise InputError(
+            f"The run in {folder} has not finished, so `model.weights` would be missing or out of "
+            "date. Finish it first."
+        )
     return folder if any((folder / n).is_file() for n in ("data.json", "result.json")) else None
 
 

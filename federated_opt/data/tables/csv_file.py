@@ -17,7 +17,7 @@ from federated_opt.experiment import settings
 from federated_opt.migrations import older_tables
 
 
-class Table(NamedTuple):
+class Cells(NamedTuple):
     """The rows of a file, indexed by row number as a spreadsheet shows it.
 
     Attributes:
@@ -29,7 +29,7 @@ class Table(NamedTuple):
     notes: Sequence[str] = ()
 
 
-def read(text: str, data: settings.Data) -> Table:
+def read(text: str, data: settings.Data) -> Cells:
     """Reads a table to train on. Cells stay text unless they can only be numbers."""
     header = csv_header.find(text, column_names.labels_of(data), _has_header(data))
     column_names.check_unrepeated(data, header.names)
@@ -42,7 +42,7 @@ def read(text: str, data: settings.Data) -> Table:
     return _data_rows(frame, text, header)
 
 
-def read_features(text: str, wanted: Sequence[str], data: settings.Data) -> Table:
+def read_features(text: str, wanted: Sequence[str], data: settings.Data) -> Cells:
     """Reads a table to predict from, with every cell as text. It need not have a label."""
     header = csv_header.find(text, wanted, _has_header(data), fewest=min(2, len(wanted)))
     if len(header.names) == 1:  # Any comma in a single column belongs to its cell.
@@ -116,7 +116,7 @@ def _read_rows(
     return frame
 
 
-def _data_rows(frame: pd.DataFrame, text: str, header: Header) -> Table:
+def _data_rows(frame: pd.DataFrame, text: str, header: Header) -> Cells:
     """Drops empty rows, repeats of the header, and columns without a name."""
     notes, unnamed = [], frame.columns == ""
     if header.is_absent:
@@ -136,7 +136,7 @@ def _data_rows(frame: pd.DataFrame, text: str, header: Header) -> Table:
         raise InputError(f"row {frame.index[-1]} looks like a row of totals; delete it.")
     if _is_cut_off(text, header, frame):
         notes.append(f"seems to be cut off in its last row, {frame.index[-1]}. Check that row.")
-    return Table(frame, header.separator, notes)
+    return Cells(frame, header.separator, notes)
 
 
 def _is_cut_off(text: str, header: Header, frame: pd.DataFrame) -> bool:

@@ -12,7 +12,7 @@ import pandas as pd
 from federated_opt.core.errors import InputError, listing, log
 from federated_opt.data import file_sets
 from federated_opt.data.tables import cells, column_names, table_formats
-from federated_opt.data.tables.csv_file import Table
+from federated_opt.data.tables.csv_file import Cells
 from federated_opt.experiment import settings
 
 # Stands for the separator of files that differ in it, whose numbers have been given decimal points.
@@ -39,11 +39,11 @@ def read(data: settings.Data, given: Mapping[str, pd.DataFrame]) -> dict[str, Jo
     """Reads the training set and any held-out sets. A given DataFrame takes the place of files."""
     named = {name: path for name, path in file_sets.paths_of(data).items() if name not in given}
     paths = file_sets.find_sets(named, table_formats.is_table)
-    sets: dict[str, dict[PurePath, Table]] = {}
+    sets: dict[str, dict[PurePath, Cells]] = {}
     room = table_formats.MAX_BYTES
     for name in file_sets.KEYS:
         if name in given:
-            table = Table(table_formats.as_table(given[name], data))
+            table = Cells(table_formats.as_table(given[name], data))
             sets[name] = {PurePath(f"the {name} set"): table}
         elif name in paths:
             sets[name] = {}
@@ -78,7 +78,7 @@ def read(data: settings.Data, given: Mapping[str, pd.DataFrame]) -> dict[str, Jo
     return joined
 
 
-def read_features(path: Path, wanted: Sequence[str], data: settings.Data) -> Table:
+def read_features(path: Path, wanted: Sequence[str], data: settings.Data) -> Cells:
     """Reads one file to predict from."""
     (member, raw), *others = table_formats.unpack(path, table_formats.MAX_BYTES).items()
     if others:
@@ -88,7 +88,7 @@ def read_features(path: Path, wanted: Sequence[str], data: settings.Data) -> Tab
     return table
 
 
-def _log_notes(tables: Mapping[PurePath, Table]) -> None:
+def _log_notes(tables: Mapping[PurePath, Cells]) -> None:
     by_note = collections.defaultdict(list)
     for path, table in tables.items():
         for note in table.notes:
@@ -98,7 +98,7 @@ def _log_notes(tables: Mapping[PurePath, Table]) -> None:
 
 
 def _with_same_columns(
-    tables: Mapping[PurePath, Table], data: settings.Data
+    tables: Mapping[PurePath, Cells], data: settings.Data
 ) -> dict[PurePath, pd.DataFrame]:
     """Spells each file's columns as the first file that has them does."""
     spellings: dict[str, str] = {}

@@ -17,7 +17,7 @@ import pandas as pd
 from federated_opt.core.errors import InputError, listing
 from federated_opt.data import file_sets, limits
 from federated_opt.data.tables import column_names, csv_file
-from federated_opt.data.tables.csv_file import Table
+from federated_opt.data.tables.csv_file import Cells
 from federated_opt.experiment import settings
 
 MAX_BYTES = 2**30  # Of all the files together, once they are unpacked.
@@ -74,7 +74,7 @@ def unpack(path: Path, room: int) -> dict[PurePath, bytes]:
     return {path: data}
 
 
-def read(path: PurePath, raw: bytes, data: settings.Data, wanted: Sequence[str] = ()) -> Table:
+def read(path: PurePath, raw: bytes, data: settings.Data, wanted: Sequence[str] = ()) -> Cells:
     """Returns a table to train on or, if some columns are `wanted`, one to predict from."""
     _refuse_other_formats(path, raw)
     is_workbook, is_parquet = raw.startswith(b"PK\x03\x04"), raw.startswith(b"PAR1")
@@ -83,7 +83,7 @@ def read(path: PurePath, raw: bytes, data: settings.Data, wanted: Sequence[str] 
         if data.sheet is not None and not is_workbook:
             raise InputError("it has no sheets; remove `data.sheet`.")
         if is_parquet:
-            return Table(as_table(_from_parquet(raw), data))
+            return Cells(as_table(_from_parquet(raw), data))
         if is_workbook:  # A sheet is read like the text that it would be saved as.
             text = _from_workbook(raw, data.sheet)
         return csv_file.read_features(text, wanted, data) if wanted else csv_file.read(text, data)

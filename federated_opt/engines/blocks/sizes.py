@@ -34,7 +34,7 @@ class Blocks(NamedTuple):
 def pays(definition: Round, start: Start, cohorts: float) -> bool:
     """Returns whether steps are small, and a call with so many cohorts keeps its blocks busy."""
     weights = sum(weight.shape.num_elements() for weight in start.server.weights)
-    sizes, cohort_size = _sizes(definition), definition.federation.clients_per_round or 1
+    sizes, cohort_size = _sizes(definition), definition.federation.usual_cohort or 1
     typical_largest = np.quantile(sizes, 1 - 1 / (cohort_size + 1))
     is_busy = cohorts * cohort_size * sizes.mean() >= _FEWEST_CLIENTS * typical_largest
     return bool(is_busy) and weights * _rows(definition) <= _LARGEST_STEP
@@ -50,7 +50,7 @@ def blocks_for(definition: Round, start: Start, task: KerasTask, cohorts: float)
     size = count_bytes(start.server.weights) + rows * count_bytes(one_row)
     clients = next((n for n in _BLOCK_SIZES if n * size <= _BLOCK_BYTES), _BLOCK_SIZES[-1])
     if cohorts <= 1:
-        in_all = cohorts * (definition.federation.clients_per_round or 1)
+        in_all = cohorts * (definition.federation.usual_cohort or 1)
         clients = math.ceil(in_all / (2 * math.ceil(in_all / clients / 2)))
     limits.check_bytes("A block of clients under `batched`", _COPIES * clients * size)
     return Blocks(clients, rows)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from federated_opt.aggregators import routes
-from federated_opt.core.errors import check_names
+from federated_opt.core.errors import InputError, check_names
 from federated_opt.data.examples import FederatedData
 from federated_opt.experiment import metric_names
 from federated_opt.experiment.resolve import RunSpec
@@ -47,7 +47,19 @@ class Judge:
     def is_over(self, state: RunState) -> bool:
         """Returns whether no further round is to run."""
         is_last = state.rounds >= self._experiment.rounds
-        return is_last or state.divergence is not None or self._has_stalled(state)
+        return is_last or state.divergence is not None or self.has_stalled(state)
+
+    def has_stalled(self, state: RunState) -> bool:
+        """Returns whether `patience` ends the run here, before its last round."""
+        is_open = self._is_scheduled(state) and state.rounds < self._experiment.rounds
+        return is_open and self._first_stall(state) is not None
+
+    def objections_to(self, stored: RunState) -> list[str]:
+        """Says why a stored state cannot have come from these settings, if it cannot."""
+        stall = self._first_stall(stored)
+        if stall is None or stall == stored.rounds:
+            return []
+        return [f"it has run {stored.rounds} rounds, and `patience` would now end it after {stall}"]
 
     def after_round(
         self, state: RunState, clients: Sequence[int], measured: Measured, are_finite: bool
@@ -119,7 +131,9 @@ class Judge:
         if self._is_scheduled(state) and self._improves(state):
             state = state._replace(best=latest)
         if (is_over := self.is_over(state)) and state.divergence is None:
-            state = state._replace(divergence=self._ending(state))
+            if (reason := self._ending(state)) and self.has_stalled(state):
+                reason += "; `patience` ended the run there, and a higher one continues it"
+            state = state._replace(divergence=reason)
         if is_over or self._test_while_training:
             state.row.update(self.figures_of(latest, "test"))
         return state
@@ -153,9 +167,18 @@ class Judge:
                 f"{metric.name} was never defined, so the last weights are kept, and not the "
                 "best. The validation rows may lack a class; give more of them."
             )
+        self._check_smallest_cohort(state)
         kept = self.kept(state)
         weights = personal.weights_of(kept, self._sharing)
         return self.watch.ending(weights, state.rows[kept.round - 1], state.history, state.peak)
+
+    def _check_smallest_cohort(self, state: RunState) -> None:
+        sizes = (row.get("clients", 0) - row.get("absent_clients", 0) for row in state.history)
+        if smallest := min(filter(None, sizes), default=0):
+            try:
+                self._spec.method.aggregator.check_cohort(smallest)
+            except InputError as error:
+                self._warn(f"Some rounds had too few clients to be protected. {error}")
 
     def _lost(self, state: RunState) -> list[str]:
         lost = drops.lost_clients(state.drops, state.history)
@@ -168,13 +191,17 @@ class Judge:
         earlier = self._cost(state.rows[state.best.round - 1]) if state.best else math.inf
         return self._cost(state.row) < earlier
 
-    def _has_stalled(self, state: RunState) -> bool:
-        """Returns whether `patience` evaluations have passed since the best one."""
-        patience, every = self._experiment.patience, self._experiment.eval_every
-        if patience is None or not state.rounds or not self._is_scheduled(state):
-            return False
-        costs = [self._cost(row) for row in state.history[every - 1 :: every]]
-        return min(costs) < math.inf and len(costs) - 1 - int(np.argmin(costs)) >= patience
+    def _first_stall(self, state: RunState) -> int | None:
+        """Returns the first round by which `patience` evaluations had passed since the best one."""
+        if (patience := self._experiment.patience) is None:
+            return None
+        lowest, waited, every = math.inf, 0, self._experiment.eval_every
+        for row in state.history[every - 1 :: every]:
+            cost = self._cost(row)
+            lowest, waited = min(lowest, cost), 0 if cost < lowest else waited + 1
+            if waited >= patience and lowest < math.inf:
+                return row["round"]
+        return None
 
     def _cost(self, row: Row) -> float:
         """Returns the watched figure such that lower is better, or infinity if there is none."""

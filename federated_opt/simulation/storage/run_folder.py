@@ -69,6 +69,7 @@ class RunFolder(contextlib.ExitStack):
         super().__init__()
         self.path, self._identity = folder, identity
         self._unsaved: RunState | None = None
+        self._is_current = False
         self._stored_identity: dict[str, Any] = {
             "experiment": identity.experiment.to_dict(),
             "data": identity.data.fingerprint(),
@@ -102,12 +103,14 @@ class RunFolder(contextlib.ExitStack):
         return checkpoints.restore(checkpoint, first)
 
     def begin(self, state: RunState, is_over: bool) -> None:
-        """Brings every file up to this state."""
+        """Brings every file up to this state. A finished run stays whole until it goes on."""
+        if is_over or not self.has_result:
+            self._catch_up(state)
+
+    def _catch_up(self, state: RunState) -> None:
         folder, experiment = self.path, self._identity.experiment
         # The checkpoint comes first: it marks the folder as a run, and all else derives from it.
-        self.record_changes(state)
-        if not is_over:
-            (folder / "result.json").unlink(missing_ok=True)
+        self._save_with_changes(state)
         code_copies.write(folder, self._identity.code)
         files.write_text(
             folder / "experiment.toml", experiment_file.dumps(experiment.to_dict(), folder)
@@ -118,9 +121,16 @@ class RunFolder(contextlib.ExitStack):
         self._board = self._open_board() if experiment.tensorboard else None
         for row in state.history:
             self._write_scalars(row)
+        self._is_current = True
+
+    def _reopen(self, state: RunState) -> None:
+        (self.path / "result.json").unlink(missing_ok=True)
+        self._catch_up(state)
 
     def record(self, state: RunState, is_over: bool) -> None:
         """Adds the latest round, and checkpoints if that is due."""
+        if not self._is_current:
+            return self._reopen(state)
         self._unsaved = state
         if state.row.keys() <= set(self._columns):
             with (self.path / "metrics.csv").open("a", newline="") as file:
@@ -135,6 +145,9 @@ class RunFolder(contextlib.ExitStack):
 
     def record_changes(self, state: RunState) -> None:
         """Checkpoints at once, since no resumed run could repeat a change of hyperparameters."""
+        (self._save_with_changes if self._is_current else self._reopen)(state)
+
+    def _save_with_changes(self, state: RunState) -> None:
         self._checkpoint(state)
         if changes := [change.to_dict() for change in state.changes]:
             rows = [changes[0].keys(), *(change.values() for change in changes)]
@@ -195,6 +208,9 @@ class RunFolder(contextlib.ExitStack):
             changes.append(
                 f"its noise was set to spend `aggregator.epsilon` in {before['rounds']} rounds"
             )
+        is_charged = now["noise_multiplier"] is not None and "patience" in before
+        if is_charged and after["rounds"] < before["rounds"]:
+            changes.append(f"under `patience`, its epsilon counts all {before['rounds']} `rounds`")
         if (done := len(record["history"])) > self._identity.experiment.rounds:
             changes.append(f"it has run {done} rounds, and `rounds` is now lower")
         return changes

@@ -39,7 +39,7 @@ class RunResult:
             `accountant` and `noise_multiplier`. After `model.weights`, also the `earlier` runs
             that epsilon includes. If it is `None`, also the `reason`.
         stopped_early: Whether `patience` ended it before its last round.
-        hparam_changes: What `set_hparams` changed: `after_round`, `hparam` and `value`.
+        hparam_changes: The changes that it trained with: `after_round`, `hparam` and `value`.
     """
 
     status: str
@@ -85,7 +85,9 @@ def ending_of(trainer: Trainer, state: RunState) -> Ending:
     judge, held_out = trainer.judge, trainer.data.held_out
     kept, reason = judge.kept(state), state.divergence
     row = state.rows[kept.round - 1]
-    if not all(f"{name}_loss" in row for name in held_out):
+    # A change after the last round may alter the weights that an optimizer has evaluated.
+    is_stale = any(change.after_round == state.rounds for change in state.changes)
+    if is_stale or not all(f"{name}_loss" in row for name in held_out):
         row = judge.figures_of(kept, *held_out)
     figures = metric_names.held_out(row)
     if trainer.fine_tuning is None or reason:
@@ -123,8 +125,12 @@ def hand_over(trainer: Trainer, state: RunState, folder: RunFolder | None) -> Ru
     }
     optional = {
         "privacy": trainer.ledger.after(state.rounds),
-        "stopped_early": not reason and state.rounds < trainer.experiment.rounds,
-        "hparam_changes": [change.to_dict() for change in state.changes],
+        "stopped_early": trainer.judge.has_stalled(state),
+        "hparam_changes": [
+            change.to_dict()
+            for change in state.changes
+            if change.after_round < state.rounds or (tuned and change.table == "client")
+        ],
     }
     result.update({name: value for name, value in optional.items() if value})
     task = trainer.tasks.task

@@ -51,9 +51,12 @@ def _notes(outcome: Outcome) -> list[str]:
     client, server = experiment["client"], experiment["server"]
     steps = client.get("steps")
     length = f"{steps} local steps" if steps else f"{client['epochs']} local epoch(s)"
+    cohorts = f"{experiment['clients_per_round']} clients a round"
+    if ":" in (sampling := experiment.get("cohort", {}).get("sampling", "")):
+        cohorts = f"the cohorts of {names.short(sampling)}"
     notes = [
-        f"Tuned with {experiment['clients_per_round']} clients a round, {experiment['rounds']} "
-        f"rounds, batches of {client['batch_size']} and {length}."
+        f"Tuned with {cohorts}, {experiment['rounds']} rounds, batches of {client['batch_size']} "
+        f"and {length}."
     ]
     if changes := labels.changes(outcome):
         notes += ["These are its FIRST settings. To repeat the run, also set:", *changes]
