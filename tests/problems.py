@@ -13,7 +13,7 @@ from federated_opt.engines import choose
 from federated_opt.engines.base import Host
 from federated_opt.experiment import settings
 from federated_opt.experiment.given import Given
-from federated_opt.rounds import client_optimizer, cohorts
+from federated_opt.rounds import cohorts, steering
 from federated_opt.rounds.state import Measured
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.session import Machinery, Session
@@ -119,7 +119,7 @@ def shared_engine(clients, overrides=None, model=linear_model, engine="local", *
         trainer = shared_trainer(clients, overrides, model, **objects)
         return trainer, eager_engine.Engine(trainer)
     trainer = shared_trainer(clients, overrides, model, engine, **objects)
-    zeros = client_optimizer.zeros_of(trainer.spec.method.client)
+    zeros = steering.always_zero(trainer.spec.method, trainer.first)
     return trainer, trainer.engine(choose.for_one_run, zeros)
 
 

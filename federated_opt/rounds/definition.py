@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ from federated_opt.rounds.state import (
     Hparams,
     RoundSettings,
     ServerState,
+    Zeros,
 )
 from federated_opt.rounds.task import Task
 from federated_opt.rounds.uploads import Uploads
@@ -82,11 +83,13 @@ class Round:
         server = ServerWork(method.server, *parts, optimizer, sharing, uploads, logbook)
         return cls(method, federation, client, server)
 
-    def without_terms(self, zeros: Sequence[str]) -> "Round":
-        """Returns a faster round, for as long as these hyperparameters of the clients are zero."""
-        optimizer = dataclasses.replace(self.client.optimizer, zeros=tuple(zeros))
+    def without_terms(self, zeros: Zeros) -> "Round":
+        """Returns a faster round, for as long as these hyperparameters are zero."""
+        optimizer = dataclasses.replace(self.client.optimizer, zeros=zeros.client)
         return dataclasses.replace(
-            self, client=dataclasses.replace(self.client, optimizer=optimizer)
+            self,
+            client=dataclasses.replace(self.client, optimizer=optimizer),
+            server=dataclasses.replace(self.server, zeros=zeros.server),
         )
 
     def start(self, task: Task, weights: Weights, hparams: Hparams | None = None) -> Start:
@@ -130,7 +133,7 @@ class Round:
         """Returns a key that is equal for rounds whose "client" or "server" can share a graph."""
         work, states = self.client, specs_of((start.server.shared, start.client.memory))
         is_float64 = hooks.client_dtype(start.server.weights) == tf.float64
-        zeros = work.optimizer.zeros if role == "client" else ()
+        zeros = work.optimizer.zeros if role == "client" else self.server.zeros
         # A hyperparameter may decide which weights are personal, and the shapes of states.
         layout = repr((work.sharing, work.uploads, states, zeros))
         return self.method.graph_key(role, is_float64), layout

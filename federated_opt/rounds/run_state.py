@@ -17,17 +17,17 @@ Row: TypeAlias = dict[str, Any]  # A line of metrics.csv.
 
 @dataclasses.dataclass(frozen=True)
 class ClientStore:
-    """Every client's state, as a flat list of arrays.
+    """Every client's state. Each is one row of bytes, since an array for each tensor is slow.
 
     Attributes:
-        first: The state of a client that has not trained.
+        first: The state of a client that has not trained, as a flat list of arrays.
         pack: Makes a `ClientState` of such a list.
-        by_client: The states of the clients that have trained.
+        by_client: The rows of the clients that have trained.
     """
 
     first: Sequence[np.ndarray]
     pack: Callable[[Iterable[np.ndarray]], ClientState]
-    by_client: Mapping[int, Sequence[np.ndarray]]
+    by_client: Mapping[int, np.ndarray]
 
     @classmethod
     def starting_with(cls, first: ClientState) -> "ClientStore":
@@ -36,23 +36,19 @@ class ClientStore:
 
     def state_of(self, client: int) -> ClientState:
         """Returns one client's state."""
-        return self.pack(self.by_client.get(client, self.first))
+        return self.pack(stacked[0] for stacked in self._arrays_of([client]))
 
     def states_of(self, clients: Sequence[int]) -> ClientState:
         """Returns the states of these clients, stacked along a first axis."""
-        own = [self.by_client.get(client, self.first) for client in clients]
-        return self.pack(
-            np.array([arrays[i] for arrays in own], like.dtype).reshape(len(own), *like.shape)
-            for i, like in enumerate(self.first)
-        )
+        return self.pack(self._arrays_of(clients))
 
     def with_states(self, clients: Sequence[int], states: ClientState) -> "ClientStore":
         """Returns a store in which these clients have these stacked states."""
-        if not self.first:
+        if not self.first or not clients:
             return self
-        stacked = list(map(np.asarray, tf.nest.flatten(states)))
+        parts = [_as_bytes(stacked, len(clients)) for stacked in tf.nest.flatten(states)]
         # A view would keep the states of its whole cohort in memory.
-        new = {client: [np.array(a[row]) for a in stacked] for row, client in enumerate(clients)}
+        new = {client: row.copy() for client, row in zip(clients, np.hstack(parts), strict=True)}
         return dataclasses.replace(self, by_client={**self.by_client, **new})
 
     def stacked(self) -> tuple[list[int], ClientState]:
@@ -63,9 +59,28 @@ class ClientStore:
     def personal(self) -> "ClientStore":
         """Returns a store of nothing but the personal weights."""
         first = ClientState(personal=self.pack(self.first).personal)
-        trained = self.by_client if first.personal else ()
-        by_client = {client: self.state_of(client).personal for client in trained}
+        size = sum(weight.nbytes for weight in first.personal)  # They come last in a row.
+        by_client = {client: row[-size:] for client, row in self.by_client.items()} if size else {}
         return dataclasses.replace(ClientStore.starting_with(first), by_client=by_client)
+
+    def _arrays_of(self, clients: Sequence[int]) -> list[np.ndarray]:
+        if not self.first:
+            return []
+        rows = [self.by_client.get(client) for client in clients]
+        if any(row is None for row in rows):
+            untrained = np.concatenate([_as_bytes(array, 1)[0] for array in self.first])
+            rows = [untrained if row is None else row for row in rows]
+        ends = np.cumsum([array.nbytes for array in self.first])
+        columns = np.split(np.array(rows, np.uint8).reshape(len(rows), ends[-1]), ends[:-1], 1)
+        return [
+            column.flatten().view(like.dtype).reshape(len(rows), *like.shape)
+            for column, like in zip(columns, self.first, strict=True)
+        ]
+
+
+def _as_bytes(stacked: np.ndarray, rows: int) -> np.ndarray:
+    flat = np.ravel(stacked).view(np.uint8)
+    return flat.reshape(rows, len(flat) // rows)
 
 
 class Snapshot(NamedTuple):

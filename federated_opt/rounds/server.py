@@ -35,6 +35,7 @@ class ServerWork:
 
     Attributes:
         client_optimizer: The clients' optimizer, whose state the server may hold.
+        zeros: The server optimizer's `Zeros`.
     """
 
     optimizer: Optimizer
@@ -44,6 +45,7 @@ class ServerWork:
     sharing: Sharing
     uploads: Uploads
     logbook: Logbook
+    zeros: tuple[str, ...] = ()
 
     def survey(
         self, totals: Upload, stack: Upload | tuple[()], processed: Mapping[str, Nest] | None = None
@@ -136,7 +138,10 @@ class ServerWork:
             held = self.client_optimizer.advance(held, trainable, for_clients, settings.rounds_done)
 
         gradient = sharing.spread(sharing.shared_part(gradient), [None] * len(gradient))
-        optimizer_state, stepped = self.optimizer.next(state.optimizer, trainable, gradient)
+        optimizer_state = state.optimizer
+        if zeros := dict.fromkeys(self.zeros, 0):
+            optimizer_state = self.optimizer.set_hparams(optimizer_state, zeros)
+        optimizer_state, stepped = self.optimizer.next(optimizer_state, trainable, gradient)
         is_one_client = not self.uploads.routes.adds_noise and server.clients == 1
         stepped = _constrained(task, stepped, trainable, update, is_one_client)
         stepped = sharing.spread(sharing.shared_part(stepped), trainable)

@@ -22,6 +22,13 @@ class Hparams(NamedTuple):
     aggregator: Mapping[str, Value]
 
 
+class Zeros(NamedTuple):
+    """Those hyperparameters of each optimizer that will stay zero, so their maths is not traced."""
+
+    client: tuple[str, ...] = ()
+    server: tuple[str, ...] = ()
+
+
 class ByPart(NamedTuple):
     """A value for the algorithm, and one for the aggregator."""
 

@@ -19,7 +19,7 @@ from federated_opt.rounds.definition import Round, Start
 from federated_opt.rounds.graphs import trace
 from federated_opt.rounds.method import Method
 from federated_opt.rounds.run_state import Change, RunState
-from federated_opt.rounds.state import Hparams
+from federated_opt.rounds.state import Hparams, Zeros
 from federated_opt.rounds.task import Task
 
 Tables: TypeAlias = dict[str, dict[str, float]]
@@ -80,10 +80,14 @@ def checked_round(definition: Round, task: Task, start: Start, state: RunState) 
     return changed
 
 
-def always_zero(method: Method, state: RunState) -> tuple[str, ...]:
-    """Returns which of momentum and the like the clients have never had on."""
-    touched = {change.name for change in state.changes if change.table == "client"}
-    return tuple(name for name in zeros_of(method.client) if name not in touched)
+def always_zero(method: Method, state: RunState) -> Zeros:
+    """Returns which of momentum and the like have never been on."""
+    touched = {(change.table, change.name) for change in state.changes}
+
+    def of(role: str) -> tuple[str, ...]:
+        return tuple(n for n in zeros_of(getattr(method, role)) if (role, n) not in touched)
+
+    return Zeros(of("client"), of("server"))
 
 
 def following_variables(method: Method) -> list[str]:

@@ -20,6 +20,7 @@ from federated_opt.experiment.given import Given
 from federated_opt.migrations import older_methods, older_settings
 from federated_opt.rounds import steering
 from federated_opt.rounds.run_state import Row, RunState
+from federated_opt.rounds.state import Zeros
 from federated_opt.simulation.remote import client_workers, cluster
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.session import Machinery, Session
@@ -151,13 +152,14 @@ def _start(
         _ = trainer.evaluator.trivial_figures  # This runs every metric, so a fault shows early.
 
         @functools.cache
-        def build(zeros: tuple[str, ...]) -> Engine:
+        def build(zeros: Zeros) -> Engine:
             if options.ray is None:
                 return trainer.engine(choose.for_one_run, zeros)
             return client_workers.engine(options.ray, written, trainer, resources, zeros)
 
         def engine_for(state: RunState) -> Engine | None:
-            zeros = () if options.is_steered else steering.always_zero(trainer.spec.method, state)
+            method = trainer.spec.method
+            zeros = Zeros() if options.is_steered else steering.always_zero(method, state)
             return None if trainer.judge.is_over(state) else build(zeros)
 
         state, folder = trainer.first, None

@@ -16,7 +16,7 @@ from federated_opt.rounds import faults, noise_check, role_warnings, steering
 from federated_opt.rounds.cohorts import Cohorts, LocalSteps
 from federated_opt.rounds.definition import Federation, Round
 from federated_opt.rounds.run_state import ClientStore, Row, RunState, Snapshot
-from federated_opt.rounds.state import Measured
+from federated_opt.rounds.state import Measured, Zeros
 from federated_opt.simulation.judging import spent_privacy
 from federated_opt.simulation.judging.divergence import Yardsticks
 from federated_opt.simulation.judging.judge import Judge
@@ -79,12 +79,12 @@ class Trainer:
             spec, self.data, sharing, yardsticks, test_while_training, self._host.warn_once
         )
 
-    def engine(self, build: Callable[[Workload], _Engine], zeros: tuple[str, ...]) -> _Engine:
+    def engine(self, build: Callable[[Workload], _Engine], zeros: Zeros) -> _Engine:
         """Traces the round, so a fault in its maths shows here.
 
         Args:
             build: One of the functions of `engines.choose`.
-            zeros: Hyperparameters of the clients that will stay zero. The engine skips their maths.
+            zeros: What the engine may leave out.
         """
         definition, keys = self.definition.without_terms(zeros), self.experiment
         workload = Workload(

@@ -4,8 +4,8 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.engines.base import RoundResult
+from federated_opt.rounds import steering
 from federated_opt.rounds.batches import ClientData
-from federated_opt.rounds.client_optimizer import zeros_of
 from federated_opt.rounds.state import add_totals
 
 
@@ -23,7 +23,8 @@ class Engine:
     is_batched = False
 
     def __init__(self, trainer):
-        definition = trainer.definition.without_terms(zeros_of(trainer.spec.method.client))
+        zeros = steering.always_zero(trainer.spec.method, trainer.first)
+        definition = trainer.definition.without_terms(zeros)
         self.client, self.server = definition.client, definition.server
         self.task = trainer.tasks.task
 

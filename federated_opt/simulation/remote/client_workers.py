@@ -12,6 +12,7 @@ from federated_opt.simulation.remote import cluster, pool
 
 if TYPE_CHECKING:
     from federated_opt.engines.base import Engine
+    from federated_opt.rounds.state import Zeros
     from federated_opt.simulation.resources import Resources
     from federated_opt.simulation.trainer import Trainer
 
@@ -30,7 +31,7 @@ class ClientWorker(pool.Worker):
         shipment: cluster.Shipment,
         experiment: settings.Experiment,
         workers: int,
-        zeros: tuple[str, ...],
+        zeros: "Zeros",
     ) -> float:
         """Builds the run as the driver did, and returns `Trainer.first_loss`."""
         from federated_opt.engines import choose
@@ -91,7 +92,7 @@ def engine(
     written: settings.Experiment,
     trainer: "Trainer",
     resources: "Resources",
-    zeros: tuple[str, ...],
+    zeros: "Zeros",
 ) -> "Engine":
     """Starts the workers for a trainer that was built from this experiment."""
     from federated_opt.engines import ray
