@@ -69,6 +69,7 @@ def _looped(one: FlatFunction, specs: _Arguments) -> ServerSide:
     def run(runs: Sequence[_Arguments]) -> list[ServerResult]:
         by_leaf = zip(*map(tf.nest.flatten, runs), strict=True)
         results = [tensor.numpy() for tensor in many.on_leaves(list(map(np.array, by_leaf)))]
-        return [one.pack(map(tf.constant, leaves)) for leaves in zip(*results, strict=True)]
+        # The states stay NumPy arrays, since the next round stacks them again.
+        return [one.pack(leaves) for leaves in zip(*results, strict=True)]
 
     return run

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
+import tensorflow as tf
 
 from federated_opt.core.errors import InputError, log
 from federated_opt.engines import choose, memory_limits
@@ -16,7 +17,7 @@ from federated_opt.rounds import faults, noise_check, role_warnings, steering
 from federated_opt.rounds.cohorts import Cohorts, LocalSteps
 from federated_opt.rounds.definition import Federation, Round
 from federated_opt.rounds.run_state import ClientStore, Row, RunState, Snapshot
-from federated_opt.rounds.state import Measured, Zeros
+from federated_opt.rounds.state import Measured, ServerState, Zeros
 from federated_opt.simulation.judging import spent_privacy
 from federated_opt.simulation.judging.divergence import Yardsticks
 from federated_opt.simulation.judging.judge import Judge
@@ -194,9 +195,10 @@ class Trainer:
         return personal.FineTuning(self.experiment, optimizer, self.tasks.task, self._host)
 
     def _snapshot(self, state: RunState) -> Snapshot:
-        latest = self.definition.broadcast(state.server, state.rounds, state.hparams)
-        server = self.definition.server
-        weights = server.evaluation_weights(self.tasks.task, state.server.optimizer, latest)
+        server = _as_tensors(state.server)
+        latest = self.definition.broadcast(server, state.rounds, state.hparams)
+        work = self.definition.server
+        weights = work.evaluation_weights(self.tasks.task, server.optimizer, latest)
         return Snapshot(state.rounds, weights, state.clients.personal())
 
     def _rows_in_round(self, number: int) -> np.ndarray:
@@ -207,8 +209,9 @@ class Trainer:
         """Returns the bytes that were sent each way, as far as they are known."""
         if not self.spec.method.has_server:
             return {"bytes_up": 0, "bytes_down": 0}
-        # A momentum that has been turned on may have to travel.
-        each = self.definition.bytes_down(state.server) if state.changes else self._bytes_down
+        each = self._bytes_down
+        if state.changes:  # A momentum that has been turned on may have to travel.
+            each = self.definition.bytes_down(_as_tensors(state.server))
         up, down = measured.bytes_up.sum(), chosen * each + measured.bytes_down.sum()
         return {**({} if math.isnan(up) else {"bytes_up": int(up)}), "bytes_down": int(down)}
 
@@ -221,6 +224,11 @@ def check_installed(experiment: settings.Experiment) -> None:
     """Refuses an engine or a model that is not there."""
     choose.check(experiment)
     models.check(experiment.model)
+
+
+def _as_tensors(server: ServerState) -> ServerState:
+    """An engine that trains in blocks returns NumPy arrays."""
+    return tf.nest.map_structure(tf.convert_to_tensor, server)
 
 
 def _mean(values: np.ndarray, weights: np.ndarray) -> float:
