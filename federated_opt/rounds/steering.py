@@ -38,8 +38,7 @@ def get_hparams(method: Method, state: RunState) -> Tables:
 def set_hparams(definition: Round, state: RunState, asked: Mapping[str, Any]) -> RunState:
     """Returns the state with these hyperparameters, if each of them is valid by itself."""
     method, server = definition.method, state.server
-    current = get_hparams(method, state)
-    new = _differences(current, asked)
+    new = _differences(get_hparams(method, state), asked)
     if state.rounds:
         _refuse_initial_values(definition, new)
     with errors_in("client"):
@@ -127,7 +126,8 @@ def _differences(current: Tables, asked: Mapping[str, Any]) -> Tables:
 def _refuse_initial_values(definition: Round, new: Tables) -> None:
     """An optimizer reads those in its first step, which only a client without a state repeats."""
     clients = definition.client.optimizer
-    for table in ("server", "client")[: 1 + (clients.keep_state or clients.is_held_by_server)]:
+    have_state = clients.keep_state or clients.is_held_by_server
+    for table in ("server", "client") if have_state else ("server",):
         for name in new[table]:
             if "initial_" in name:
                 raise InputError(

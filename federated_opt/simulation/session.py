@@ -94,9 +94,10 @@ class Session:
                     f"This run is over after round {self._state.rounds}.{why} Step only while "
                     "`finished` is false, and then call `finish()`."
                 )
-            self._state = state = self._trainer.step(self._machinery.engine, self._state)
+            state = self._trainer.step(self._machinery.engine, self._state)
             if self._folder is not None:
-                self._folder.record(state, self.finished)
+                self._folder.record(state, self._trainer.judge.is_over(state))
+            self._state = state  # An interrupted round is run again, and never missed.
         if self._on_round is not None:
             self._on_round(dict(state.row))
         return dict(state.row)

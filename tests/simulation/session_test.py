@@ -184,6 +184,18 @@ def test_interrupted_finish_loses_nothing():
     assert session.finish().rounds == 3
 
 
+def test_round_that_is_interrupted_as_it_is_recorded_gets_one_row(tmp_path, monkeypatch):
+    def interrupt(descriptor):
+        raise KeyboardInterrupt
+
+    session = stepped(start(CLIENTS, {"rounds": 3, "checkpoint_every": 1}, out=tmp_path), 1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("os.fsync", interrupt)
+        session.step()
+    assert [row["round"] for row in session.finish().history] == [1, 2, 3]
+    assert [row["round"] for row in read_csv(tmp_path / "metrics.csv")] == list("123")
+
+
 def test_finished_folder_is_whole_until_it_goes_on_and_then_gives_no_weights(tmp_path):
     run(CLIENTS, out=tmp_path)
     before = snapshot(tmp_path)

@@ -69,7 +69,8 @@ class RunFolder(contextlib.ExitStack):
         super().__init__()
         self.path, self._identity = folder, identity
         self._unsaved: RunState | None = None
-        self._is_current = False
+        # It is `None` until `metrics.csv` is current, and while a round is being recorded.
+        self._rounds_written: int | None = None
         self._stored_identity: dict[str, Any] = {
             "experiment": identity.experiment.to_dict(),
             "data": identity.data.fingerprint(),
@@ -121,7 +122,7 @@ class RunFolder(contextlib.ExitStack):
         self._board = self._open_board() if experiment.tensorboard else None
         for row in state.history:
             self._write_scalars(row)
-        self._is_current = True
+        self._rounds_written = state.rounds
 
     def _reopen(self, state: RunState) -> None:
         (self.path / "result.json").unlink(missing_ok=True)
@@ -129,9 +130,9 @@ class RunFolder(contextlib.ExitStack):
 
     def record(self, state: RunState, is_over: bool) -> None:
         """Adds the latest round, and checkpoints if that is due."""
-        if not self._is_current:
+        if self._rounds_written != state.rounds - 1:
             return self._reopen(state)
-        self._unsaved = state
+        self._unsaved, self._rounds_written = state, None
         if state.row.keys() <= set(self._columns):
             with (self.path / "metrics.csv").open("a", newline="") as file:
                 file.write(files.csv_lines([self._cells(state.row)]))
@@ -142,10 +143,12 @@ class RunFolder(contextlib.ExitStack):
         due = state.rounds % every == 0 if every else time.perf_counter() >= self._next_checkpoint
         if due or is_over:
             self._checkpoint(state)
+        self._rounds_written = state.rounds
 
     def record_changes(self, state: RunState) -> None:
         """Checkpoints at once, since no resumed run could repeat a change of hyperparameters."""
-        (self._save_with_changes if self._is_current else self._reopen)(state)
+        is_current = self._rounds_written == state.rounds
+        (self._save_with_changes if is_current else self._reopen)(state)
 
     def _save_with_changes(self, state: RunState) -> None:
         self._checkpoint(state)
