@@ -10,6 +10,7 @@ import tensorflow as tf
 from federated_opt.aggregators.base import Aggregator
 from federated_opt.core.errors import InputError
 from federated_opt.core.round_part import Weights
+from federated_opt.core.rule import overrides_method
 
 FEWEST_FOR_A_MEDIAN = 3
 
@@ -58,7 +59,7 @@ def protects(aggregator: Aggregator) -> bool:
 def only_averages(aggregator: Aggregator) -> bool:
     """Returns whether it overrides nothing that a message passes through."""
     methods = ("encode", "bytes_sent", "decode")
-    return all(getattr(type(aggregator), name) is getattr(Aggregator, name) for name in methods)
+    return not any(overrides_method(aggregator, Aggregator, name) for name in methods)
 
 
 def check_kept_state(aggregator: Aggregator, keeper: str) -> None:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from federated_opt.algorithms.setup import Setup
 from federated_opt.core.names import Registry
 from federated_opt.core.round_part import Client, Nest, RoundPart, Server, Weights
+from federated_opt.core.rule import overrides_method
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,4 +142,4 @@ class Algorithm(RoundPart):
 
 def defines(algorithm: Algorithm, method: str) -> bool:
     """Returns whether an algorithm overrides a method, which then brings in a part of the round."""
-    return getattr(type(algorithm), method) is not getattr(Algorithm, method)
+    return overrides_method(algorithm, Algorithm, method)

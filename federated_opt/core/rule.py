@@ -137,6 +137,6 @@ class Rule(OptimizerPart):
 RULES = Registry[Rule]("optimizer")
 
 
-def overrides_method(part: OptimizerPart, base: type[OptimizerPart], method: str) -> bool:
-    """Returns whether a rule or wrapper has its own form of one of `base`'s methods."""
+def overrides_method(part: object, base: type, method: str) -> bool:
+    """Returns whether an object has its own form of one of `base`'s methods."""
     return getattr(type(part), method) is not getattr(base, method)

@@ -46,18 +46,18 @@ class Definition:
         self._visit("given", given)
 
     def _visit(self, name: str, value: Any) -> None:
-        home = Path(next(iter(self.files), "/")).absolute().parent
         if isinstance(value, _PLAIN):
             self.sources.append(f"# {name} = {value!r}\n")
         elif hasattr(value, "__array__") and not hasattr(value, "assign"):  # Variables change.
             array = value.__array__()
             content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
             self._visit(name, f"array {hashlib.sha256(content).hexdigest()}")
-            self._note_data(name, value, home)  # A Series has an index too.
-        elif not self._note_data(name, value, home) and self._is_new(value):
+            self._note_data(name, value)  # A Series has an index too.
+        elif not self._note_data(name, value) and self._is_new(value):
             self._visit_object(name, value)
 
-    def _note_data(self, name: str, value: Any, home: Path) -> bool:
+    def _note_data(self, name: str, value: Any) -> bool:
+        home = Path(next(iter(self.files), "/")).absolute().parent
         if (text := data_values.describe(value, home)) is not None:
             self.data.append(f"# {name} = {text}\n")
         return text is not None

@@ -161,9 +161,10 @@ def _round_part(
     declared = lookup.find(name, table.name, given)
     keywords = {key: value for key, value in table.config.items() if key != table.name_key}
     keywords = schedule_lengths.filled_in(keywords, experiment.rounds, name)
-    algorithm = lookup.find("algorithm", experiment.algorithm.name, given)
-    if name == "aggregator" and algorithm.weighting is not None:
-        keywords.setdefault("weighting", algorithm.weighting)
+    if name == "aggregator":
+        algorithm = lookup.find("algorithm", experiment.algorithm.name, given)
+        if algorithm.weighting is not None:
+            keywords.setdefault("weighting", algorithm.weighting)
     if keywords and not dataclasses.fields(declared):
         raise InputError(f"{declared.name} has no keywords; remove `{name}.{min(keywords)}`.")
     check_names(f"{name} keyword for {declared.name}", keywords, lookup.keywords(name, declared))

@@ -38,8 +38,6 @@ def digests(
             )
         return {name: file.digest for name, file in code.items()}
     older = [name for name in stored if name.endswith(".txt") and " " not in stored[name]]
-    if not older:
-        return stored
     upgraded = dict(stored)
     for name in code.keys() & older:
         if (copies / name).is_file() and is_copy_of(copies / name, code[name]):

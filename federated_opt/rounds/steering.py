@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from federated_opt.core import curves, hparams, validation
+from federated_opt.core import config, curves, hparams, validation
 from federated_opt.core.declarations import Declared
 from federated_opt.core.errors import InputError, check_names, errors_in
 from federated_opt.core.protocol import Optimizer
@@ -32,7 +32,10 @@ def get_hparams(method: Method, state: RunState) -> Tables:
     server = method.server.get_hparams(state.server.optimizer) if method.has_server else {}
     own = state.hparams
     tables = {"client": own.client, "server": server, **own._asdict()}
-    return {table: {n: _plain(v) for n, v in values.items()} for table, values in tables.items()}
+    return {
+        table: {name: config.plain(name, value) for name, value in values.items()}
+        for table, values in tables.items()
+    }
 
 
 def set_hparams(definition: Round, state: RunState, asked: Mapping[str, Any]) -> RunState:
@@ -180,9 +183,3 @@ def _as_if_built_with(method: Method, changes: Sequence[Change]) -> Method:
         algorithm=rebuilt("algorithm", method.algorithm),
         aggregator=rebuilt("aggregator", method.aggregator),
     )
-
-
-def _plain(value: Any) -> float:
-    array = np.asarray(value)
-    # Through `str`, a float32 0.1 stays 0.1.
-    return float(str(array)) if array.dtype.kind == "f" else array.item()

@@ -196,7 +196,7 @@ class Judge:
         if (patience := self._experiment.patience) is None:
             return None
         lowest, waited, every = math.inf, 0, self._experiment.eval_every
-        for row in state.history[every - 1 :: every]:
+        for row in state.rows[every - 1 : state.rounds : every]:
             cost = self._cost(row)
             lowest, waited = min(lowest, cost), 0 if cost < lowest else waited + 1
             if waited >= patience and lowest < math.inf:
