@@ -73,7 +73,7 @@ def sweep(arguments: argparse.Namespace) -> int:
         )
     print(result.leaderboard)
     print(f"Saved in {result.folder}. For plots: fedopt report {result.folder}")
-    return 0 if result.best else 1
+    return 0 if all(result.best_by_condition.values() or [result.best]) else 1
 
 
 def report(arguments: argparse.Namespace) -> int:

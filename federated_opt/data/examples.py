@@ -201,6 +201,11 @@ class FederatedData:
             hashes[name] = digest([rows, labels], ())[:16]
         return hashes
 
+    @functools.cached_property
+    def partition_hash(self) -> str:
+        """A hash that is equal where the same clients hold the same training rows."""
+        return digest([self.client_rows, self.offsets], ())[:16]
+
     def fingerprint(self) -> str:
         """Returns a hash of everything that training and evaluation read."""
         encoded = self.encoded

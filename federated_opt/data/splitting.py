@@ -28,6 +28,7 @@ KEYS = (
     "test_seed",
     "validation_fraction",
     "holdout",
+    "stratify",
 )
 # How fit a row is to be held out, by what the run in `model.weights` did with it.
 _TRAINED, _IN_THE_OTHER_SET, _FIT = range(3)
@@ -36,7 +37,7 @@ _IF_ALIKE = 'If those weights saw other examples, with equal features, set model
 
 def resolve(data: settings.Data, source: Examples) -> settings.Data:
     """Fills in the keys of the split that apply to this source, and clears the others."""
-    defaults: dict[str, Any] = {"validation_fraction": 0.0, "holdout": "rows"}
+    defaults: dict[str, Any] = {"validation_fraction": 0.0, "holdout": "rows", "stratify": None}
     if source.clients is None:
         is_dirichlet = data.alpha or data.capped
         implied = "dirichlet" if is_dirichlet else "shards" if data.shards_per_client else "iid"
@@ -117,7 +118,11 @@ def split(
             held_out[name] = part, _owners_alike(source, part, rows, owners, rng)
     if data.validation_fraction:
         rng = seeds.generator(seed, seeds.Stream.VALIDATION)
-        held = _hold_out("validation", owners, ranks["validation"][rows], data, rng)
+        fitness = ranks["validation"][rows]
+        held = _hold_out("validation", owners, fitness, data, rng)
+        has_one_class_a_row = source.classes and source.labels[0].size == 1
+        if has_one_class_a_row and data.holdout == "rows" and data.stratify is not False:
+            held = _with_every_class(held, _strata(source, rows), owners, fitness, rng)
         held_out = {"validation": (rows[held], owners[held]), **held_out}
         rows, owners = rows[~held], owners[~held]
 
@@ -187,6 +192,31 @@ def _hold_out(
     if len(chosen) < count:
         log.warning(shortage)
     return np.isin(units, chosen)
+
+
+def _with_every_class(
+    held: np.ndarray,
+    labels: np.ndarray,
+    owners: np.ndarray,
+    ranks: np.ndarray,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Swaps in a row of each class that the draw missed, for one of the commonest class.
+
+    A class keeps a training row, and so does each client. With fewer than two held-out rows for
+    each class, the swaps would distort the classes' shares, so none is made.
+    """
+    classes, counts = np.unique(labels, return_counts=True)
+    if 2 * len(classes) > np.count_nonzero(held):
+        return held
+    held = held.copy()
+    for missing in np.setdiff1d(classes[counts > 1], labels[held]):
+        can_spare = np.bincount(owners[~held], minlength=owners.max() + 1)[owners] > 1
+        if len(rows := np.flatnonzero((labels == missing) & can_spare & (ranks == _FIT))):
+            present, sizes = np.unique(labels[held], return_counts=True)
+            held[rng.choice(np.flatnonzero(held & (labels == present[sizes.argmax()])))] = False
+            held[rng.choice(rows)] = True
+    return held
 
 
 def _partition(

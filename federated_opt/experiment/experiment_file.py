@@ -35,7 +35,7 @@ _TEXT_KEYS = {
 _KEYS_WITH_PATHS = (*settings.PATH_KEYS, *settings.NAME_KEYS)
 _WRITTEN_IN = "# Should the project move, paths are found from where this file was written: "
 # Below these tables, the keys are an experiment's own dotted keys.
-_DEPTH_OF_DOTTED_KEYS = {"sweep.space": 2, "sweep.candidates": 3}
+_DEPTH_OF_DOTTED_KEYS = {"sweep.space": 2, "sweep.across": 2, "sweep.candidates": 3}
 
 
 def load(source: ExperimentSource, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:

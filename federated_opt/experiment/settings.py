@@ -90,6 +90,7 @@ class Data(Table):
     test_fraction: float | None = option(None, between(0, 0.99))
     validation_fraction: float | None = option(None, between(0, 0.99))
     holdout: str | None = option(None, choices=("rows", "clients"))
+    stratify: bool | None = None
     test_seed: int | None = option(None, _SEEDS)
     label: str | None = _column()
     client: str | None = _column()

@@ -26,6 +26,10 @@ def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
         experiment["best_by"] = f"{'highest' if guessed_to_rise(name) else 'lowest'} {name}"
     if version < 4:
         experiment = older_wrappers.upgraded(experiment)
+    if version < 5 and data.get("validation_fraction"):
+        experiment["data"] = {**experiment["data"], "stratify": False}
+    if version < 5 and "confirm_seeds" in experiment.get("sweep", {}):
+        experiment["sweep"] = {**experiment["sweep"], "finalists": 1}
     return {**record, "experiment": experiment}
 
 
@@ -38,6 +42,11 @@ def carry_over(tables: dict[str, Any], recorded: Mapping[str, Any]) -> None:
         model.setdefault("origin", "unchecked")
     if tables.get("keep_weights") == "best" and "best_by" in recorded:
         tables.setdefault("best_by", recorded["best_by"])
+    if recorded.get("data", {}).get("stratify") is False:
+        tables.setdefault("data", {}).setdefault("stratify", False)
+    sweep = tables.get("sweep", {})
+    if "confirm_seeds" in sweep and recorded.get("sweep", {}).get("finalists") == 1:
+        sweep.setdefault("finalists", 1)
     older_wrappers.carry_over(tables, recorded)
 
 

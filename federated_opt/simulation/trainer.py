@@ -74,7 +74,7 @@ class Trainer:
             resources.untrained_loss, self.evaluator, experiment.seed, untrained
         )
         yardsticks = Yardsticks(
-            self.evaluator, self._untrained_loss, self._rows_in_round, self._snapshot
+            self.evaluator, self._untrained_loss, self._rows_in_round, self.snapshot
         )
         self.judge = Judge(
             spec, self.data, sharing, yardsticks, test_while_training, self._host.warn_once
@@ -142,6 +142,14 @@ class Trainer:
             self._check_roles(changed)
         return new
 
+    def snapshot(self, state: RunState) -> Snapshot:
+        """Returns the weights that would be scored after the latest round."""
+        server = _as_tensors(state.server)
+        latest = self.definition.broadcast(server, state.rounds, state.hparams)
+        work = self.definition.server
+        weights = work.evaluation_weights(self.tasks.task, server.optimizer, latest)
+        return Snapshot(state.rounds, weights, state.clients.personal())
+
     def first_loss(self) -> float:
         """Returns the untrained loss on a few training rows, which tells two set-ups apart."""
         rows = self.data.client_rows
@@ -193,13 +201,6 @@ class Trainer:
         for warning in role_warnings.for_fine_tuning(optimizer, steps):
             self._host.warn_once(warning)
         return personal.FineTuning(self.experiment, optimizer, self.tasks.task, self._host)
-
-    def _snapshot(self, state: RunState) -> Snapshot:
-        server = _as_tensors(state.server)
-        latest = self.definition.broadcast(server, state.rounds, state.hparams)
-        work = self.definition.server
-        weights = work.evaluation_weights(self.tasks.task, server.optimizer, latest)
-        return Snapshot(state.rounds, weights, state.clients.personal())
 
     def _rows_in_round(self, number: int) -> np.ndarray:
         cohort = self._draws(number - 1).assignments

@@ -13,6 +13,7 @@ import pandas as pd
 
 from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm
+from federated_opt.core.errors import log
 from federated_opt.experiment import experiment_file, user_code
 from federated_opt.experiment.given import Given
 from federated_opt.experiment.metric_names import Metric
@@ -23,12 +24,13 @@ from federated_opt.sweep.execution.pipeline import PipelineRun, Trial
 from federated_opt.sweep.execution.search import Search
 from federated_opt.sweep.execution.simulated import SimulatedRun
 from federated_opt.sweep.execution.stages import Stages
-from federated_opt.sweep.planning import pipelines, subjects
+from federated_opt.sweep.execution.watching import Watcher
+from federated_opt.sweep.planning import conditions, pipelines, subjects
 from federated_opt.sweep.planning import plan as plans
 from federated_opt.sweep.planning.plan import Plan
-from federated_opt.sweep.reporting import notes, text_tables
+from federated_opt.sweep.reporting import summary
 from federated_opt.sweep.reporting.report_input import ReportInput
-from federated_opt.sweep.storage import resuming, sweep_folder
+from federated_opt.sweep.storage import journal, result_rows, resuming, sweep_folder
 from federated_opt.tasks import global_seeds
 
 
@@ -39,13 +41,17 @@ class SweepResult:
     Attributes:
         metric: What `score` measures, such as "validation_accuracy".
         trials: The rows of `trials.csv`.
-        winners: The rows of `leaderboard.csv`: each optimizer's best trial, with test figures.
-        best: The winning experiment, which `simulation.run` accepts; `None` if no trial completed.
+        winners: The rows of `leaderboard.csv`: each candidate's winner under each condition, best
+            first, with test figures.
+        best: The recommended experiment, which `simulation.run` accepts. It is `None` if nothing
+            completed or held on fresh seeds, and under several conditions.
         warnings: Best values on the edge of their range, and winners that did not hold or that do
             not beat the trivial predictor.
         leaderboard: The ranking as text.
         folder: The sweep folder, if there is one.
         baseline: The trivial predictor's validation and test figures, on the winner's data.
+        best_by_condition: With `[sweep.across]`, what `best` is under each condition, by a name
+            such as "data.alpha = 0.1".
     """
 
     metric: str
@@ -56,6 +62,9 @@ class SweepResult:
     leaderboard: str = dataclasses.field(repr=False)
     folder: Path | None
     baseline: dict[str, float] = dataclasses.field(default_factory=dict)
+    best_by_condition: dict[str, dict[str, Any] | None] = dataclasses.field(
+        default_factory=dict, repr=False
+    )
     _found: ReportInput | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def trials_frame(self) -> pd.DataFrame:
@@ -68,13 +77,17 @@ class SweepResult:
 
     def history_frame(self) -> pd.DataFrame:
         """Returns the learning curves in long form, as in `curves.csv`."""
-        return pd.DataFrame(sweep_folder.curve_rows(self._found.ranking) if self._found else [])
+        return pd.DataFrame(result_rows.of_curves(self._found.standings) if self._found else [])
 
     def figures(self) -> dict[str, Any]:
         """Returns the report's plots as Matplotlib figures, by name."""
         from federated_opt.sweep.reporting import figures  # Matplotlib is slow to import.
 
         return figures.draw(self._found) if self._found else {}
+
+    def _repr_html_(self) -> str | None:
+        """Shows the leaderboard as tables in a notebook."""
+        return self._found and summary.as_html(self._found)
 
 
 @global_seeds.kept()
@@ -93,6 +106,7 @@ def run(
     progress: bool = False,
     pipeline: Callable[[Trial], Any] | None = None,
     on_trial: Callable[[dict[str, Any]], object] | None = None,
+    on_round: Callable[[dict[str, Any]], object] | None = None,
 ) -> SweepResult:
     """Searches for the best optimizers and settings.
 
@@ -111,6 +125,8 @@ def run(
         pipeline: In place of the simulator, and of `sweep.pipeline`: a generator function that
             takes a `Trial`, trains, and yields a dictionary of figures once a round.
         on_trial: Called with the row of each trial that ends.
+        on_round: Called with the figures of each round that is trained, beside its `trial`, its
+            `seed` and the swept values. For the default settings, `trial` is `None`.
 
     Raises:
         InputError: If a setting, the space, the data or the folder cannot be used.
@@ -121,9 +137,12 @@ def run(
     with user_code.frozen(), user_code.exit_is_failure(), Resources(given) as resources:
         tables = given.load_experiment(experiment, overrides, engine)
         pipelines.record(tables, pipeline)
+        recorded = []
         if out is not None and Path(out, sweep_folder.RECORD).exists():
-            older_settings.carry_over(tables, sweep_folder.read_record(Path(out))["experiment"])
-        plan = plans.make(tables, given)
+            record = sweep_folder.read_record(Path(out))
+            older_settings.carry_over(tables, record["experiment"])
+            recorded = record["spaces"] if Path(out, journal.FILE).exists() else []
+        plan = plans.make(tables, given, recorded)
         if ray is not None:
             cluster.check_address(ray)
         resources.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
@@ -132,7 +151,7 @@ def run(
             resources.enter_context(tempfile.TemporaryDirectory()) if out is None else out
         )
         if plan.settings.pipeline is None:
-            subject = subjects.of_simulator(plan, resources)
+            subject = subjects.of_simulator(plan, resources, is_new=not recorded)
         else:
             subject = subjects.of_pipeline(plan, pipeline)
         if subject.metric and not (folder / sweep_folder.RECORD).exists():
@@ -142,21 +161,37 @@ def run(
         search, training = Search(plan, folder, metric), _training(plan, metric, pipeline)
         if progress:
             _describe(plan, subject.data, search)
-        ranking = Stages(plan, folder, search, resources, training, ray, progress, on_trial).run()
+        watcher = _watcher(plan, on_round, None if out is None else folder)
+        if watcher is not None:
+            resources.callback(watcher.close)
+        stages = Stages(plan, folder, search, resources, training, ray, progress, on_trial, watcher)
+        found = ReportInput.of_standings(folder.name, stages.run(), subject.data)
+    return _result(found, plan.keys, None if out is None else folder)
 
-    found = ReportInput(folder.name, ranking, notes.of_sweep(ranking, plan.spaces()), subject.data)
-    warnings = [note.text for note in found.notes]
+
+def _result(found: ReportInput, keys: list[str], folder: Path | None) -> SweepResult:
+    standings, (first, *others) = found.standings, found.standings.rankings
+    experiments = {r.title: r.winner.experiment if r.winner else None for r in standings.rankings}
     return SweepResult(
-        ranking.metric.name,
-        trials=sweep_folder.trial_rows(ranking.trials, plan.keys),
-        winners=sweep_folder.winner_rows(ranking, plan.keys),
-        best=ranking.winners[ranking.best.name].experiment if ranking.best else None,
-        warnings=warnings,
-        leaderboard=text_tables.text(ranking, warnings),
-        folder=None if out is None else folder,
-        baseline=ranking.best.trivial if ranking.best else {},
+        standings.metric.name,
+        trials=result_rows.of_trials(standings.trials, keys),
+        winners=result_rows.of_winners(standings, keys),
+        best=None if others else experiments[first.title],
+        warnings=[note.text for note in found.all_notes if note.is_a_warning],
+        leaderboard=summary.as_text(found),
+        folder=folder,
+        baseline=first.best.trivial if first.best and not others else {},
+        best_by_condition=experiments if standings.has_conditions else {},
         _found=found,
     )
+
+
+def _watcher(plan: Plan, on_round: Any, folder: Path | None) -> Watcher | None:
+    wants_boards = plan.base.get("tensorboard")
+    if wants_boards and folder is None:
+        log.warning("`tensorboard` needs a folder to write to; give `out=`.")
+    boards = folder / "tensorboard" if wants_boards and folder else None
+    return Watcher(on_round, boards) if on_round or boards else None
 
 
 def _training(plan: Plan, metric: Metric | None, pipeline: Any) -> Callable[..., Any]:
@@ -169,11 +204,13 @@ def _training(plan: Plan, metric: Metric | None, pipeline: Any) -> Callable[...,
 
 
 def _describe(plan: Plan, data: Mapping[str, Any], search: Search) -> None:
+    if len(plan.conditions) > 1:
+        print(f"Conditions: {'; '.join(conditions.titles(plan.conditions))}")
     if data:
-        print(f"Data: {data['description']}")
+        print(f"Data{', under the first' * (len(plan.conditions) > 1)}: {data['description']}")
     amount = f"{search.progress[1]:,} {'rounds' if plan.settings.budget else 'trials'}"
     print(f"Search: {plan.settings.sampler}, {amount}, {plan.settings.seeds} seed(s) in each trial")
-    for candidate in plan.candidates:
+    for candidate in plan.rivals(plan.candidates[0]):
         title = " + ".join(candidate.names) + (": " if candidate.names else "")
         print(f"  {title}" + "; ".join(f"{k} {d}" for k, d in candidate.space.items()), flush=True)
     if search.finished:

@@ -15,7 +15,6 @@ from federated_opt.sweep.reporting import notes
 from federated_opt.sweep.results import gaps
 from federated_opt.sweep.results.outcomes import Metric, Outcome, SeedResult
 from federated_opt.sweep.results.ranking import Ranking
-from federated_opt.sweep.storage import sweep_folder
 from tests.helpers import read_csv
 from tests.sweep import pipelines
 from tests.sweep.grids import GRID, page_of

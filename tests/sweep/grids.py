@@ -21,7 +21,7 @@ GRID = {
 
 def page_of(*folders):
     """The report's HTML without its plots, which take seconds to draw."""
-    return html_report.page(html_report.read(folders), {"clients": ""})
+    return html_report.page(html_report.read(folders), {"clients": ""}, {})
 
 
 def sweep(space=None, overrides=None, **arguments):

@@ -52,6 +52,7 @@ def rows_of(
             raise InputError(_DAMAGED.format(path)) from error
     recorded, summary = _experiment(folder), _summary(folder)
     keys = {key: getattr(recorded.data, key) for key in (*splitting.KEYS, "task")}
+    keys["stratify"] = False  # Folders without a record of their rows are older than that.
     candidates = [(dataclasses.replace(data, **keys, validation_path=None), given)]
     if ":" not in recorded.data.source:  # That would run the folder's code, or download.
         candidates.append((recorded.data, None))

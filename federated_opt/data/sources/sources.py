@@ -126,6 +126,8 @@ def _read_sets(
             "Several DataFrames are not read as one table. Join them with `pd.concat` and name "
             "the clients' column in `data.client`, or give `(x, y)` for each."
         )
+    if isinstance(value, tuple) and len(value) == 3 and all(map(_by_client, value)):
+        raise InputError("`data=` takes `(train, test)`. Give the third set as `validation_data=`.")
     by_client = [_by_client(side) for side in (value if is_pair else [value])]
     if all(by_client):
         return dict(zip(("train", "test"), map(reader.read_clients, by_client), strict=False))

@@ -1,20 +1,22 @@
 """Scores weights on held-out rows. It runs in this process, whatever the engine."""
 
+import contextlib
 import functools
 import math
 import operator
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from federated_opt.core.cache import Cache
-from federated_opt.core.errors import log
+from federated_opt.core.errors import InputError, log
 from federated_opt.core.round_part import Nest
-from federated_opt.data import examples, limits, nests
+from federated_opt.data import examples, limits, nests, row_groups
 from federated_opt.data.examples import NO_OWNER, FederatedData
+from federated_opt.data.row_groups import Shifts
 from federated_opt.experiment import metric_names, settings
 from federated_opt.rounds.graphs import FlatFunction
 from federated_opt.rounds.task import Inputs
@@ -31,6 +33,13 @@ ScoredWeights = Sequence[tf.Tensor] | Callable[[int], Sequence[tf.Tensor]]
 _BATCH_SIZE = 256
 _ROW_SETS_KEPT = 64
 _MOST_ROWS_FOR_MASKS = 10_000
+
+
+class Part(NamedTuple):
+    """Weights, and the positions of the rows that they score among all that are scored."""
+
+    weights: ScoredWeights
+    positions: np.ndarray
 
 
 class Evaluator:
@@ -70,11 +79,50 @@ class Evaluator:
     ) -> Figures:
         """Returns the figures of these weights on these rows: a whole set, or one client's."""
         if callable(weights):
-            scores, logs = self._scores_by_owner(weights, rows)
+            scores, logs = self._scores_in_parts([Part(weights, np.arange(len(rows)))], rows)
         else:
             scores, logs = self._scores(self._lanes_with(weights, rows), rows)
         self._latest = tf.nest.flatten([rows, weights]), scores
         return self._figures(rows, scores, logs, is_client)
+
+    def evaluate_parts(self, parts: Sequence[Part], rows: np.ndarray) -> Figures:
+        """Returns the figures of a set of rows, each of which one of the parts scores."""
+        return self._figures(rows, *self._scores_in_parts(parts, rows))
+
+    def shifts(
+        self, parts: Sequence[Part], rows: np.ndarray, groups: np.ndarray, names: Sequence[str]
+    ) -> dict[str, Shifts]:
+        """Returns how far each of these figures moves when one group of the rows is left out.
+
+        A figure is missing if it is undefined without some group.
+        """
+        subsets = {group: groups != group for group in np.unique(groups).tolist()}
+        if len(subsets) < 2:
+            return {}
+        metrics, everything = self._graphs.metrics, np.ones(len(rows), bool)
+        if "loss" in names and not self._task.plan.has_loss_by_row:
+            # Such a loss is known for whole batches only, so no batch may mix the groups.
+            parts = [Part(w, own[~kept[own]]) for w, own in parts for kept in subsets.values()]
+        scores, _ = self._scores_in_parts(parts, rows)
+        found = self._predictions(rows, scores) if metrics.names else None
+
+        def figure(name: str, kept: np.ndarray) -> float:
+            if name == "loss":
+                return scores.loss_sums[kept].sum() / max(scores.loss_counts[kept].sum(), 1)
+            if found is not None and name in metrics.names:
+                return metrics.by_group(found.take(kept), np.zeros(1, int), False, [name])[name][0]
+            places = np.cumsum(kept) - 1  # A compiled metric has to see the rows again.
+            rest = [Part(weights, places[own[kept[own]]]) for weights, own in parts]
+            return self.evaluate_parts(rest, rows[kept])[name]
+
+        shifts = {}
+        for name in names:
+            with contextlib.suppress(InputError), np.errstate(all="ignore"):
+                whole = figure(name, everything)
+                moved = {group: figure(name, kept) - whole for group, kept in subsets.items()}
+                if all(map(math.isfinite, moved.values())):
+                    shifts[name] = row_groups.as_shifts(moved)
+        return shifts
 
     def by_client(self, weights: ScoredWeights) -> list[dict[str, Any]]:
         """Returns the rows of `clients.csv`."""
@@ -158,18 +206,21 @@ class Evaluator:
             owners[rows] = self._data.owners[name]
         return owners
 
-    def _scores_by_owner(
-        self, weights_of: Callable[[int], Sequence[tf.Tensor]], rows: np.ndarray
-    ) -> tuple[BatchScores, Nest]:
-        """Scores each row with the weights of its owner."""
-        by_owner = examples.positions_by_owner(self._owner_by_row[rows])
-        parts: list[BatchScores] = []
-        for client, own in by_owner.items():
-            lanes = self._lanes_with(weights_of(client), rows[own])
-            scores, logs = self._scores(lanes, rows[own], continues=bool(parts))
-            parts.append(scores)
-        joined = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
-        return nests.take(joined, np.argsort(np.concatenate(list(by_owner.values())))), logs
+    def _scores_in_parts(self, parts: Sequence[Part], rows: np.ndarray) -> tuple[BatchScores, Nest]:
+        """Where each client has its own weights, those of its owner score a row."""
+        scored: list[BatchScores] = []
+        order = []
+        for weights, positions in (part for part in parts if len(part.positions)):
+            owners = self._owner_by_row[rows[positions]] if callable(weights) else 0 * positions
+            for client, own in examples.positions_by_owner(owners).items():
+                its_rows = rows[positions[own]]
+                its_weights = weights(client) if callable(weights) else weights
+                lanes = self._lanes_with(its_weights, its_rows)
+                scores, logs = self._scores(lanes, its_rows, continues=bool(scored))
+                scored.append(scores)
+                order.append(positions[own])
+        joined = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *scored)
+        return nests.take(joined, np.argsort(np.concatenate(order))), logs
 
     def _lanes_with(self, weights: Sequence[tf.Tensor], rows: np.ndarray) -> Sequence[FlatFunction]:
         return self._graphs.load(weights, threads=max(1, math.ceil(len(rows) / self._batch_size)))
@@ -223,7 +274,8 @@ class Evaluator:
         with np.errstate(all="ignore"):
             own = {"loss": sums / np.maximum(counts, 1)}
             if metrics.names:
-                own.update(metrics.by_group(self._predictions(rows, scores), starts, are_clients))
+                found = self._predictions(rows, scores)
+                own.update(metrics.by_group(found, starts, are_clients, metrics.names))
         if are_clients:
             own["loss"][(counts == 0) | self._are_weightless(rows, starts)] = np.nan
         return own

@@ -1,7 +1,7 @@
 """Metrics over all of a set's predictions. Those that are not a plain mean are scikit-learn's."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,9 +78,9 @@ class Metrics:
             self._positive = int(readout.own_labels(np.array(shape.pair))[1])
 
     def by_group(
-        self, found: Predictions, starts: np.ndarray, are_clients: bool
+        self, found: Predictions, starts: np.ndarray, are_clients: bool, names: Sequence[str]
     ) -> dict[str, np.ndarray]:
-        """Returns every metric for each group of rows, which reaches from one start to the next."""
+        """Returns metrics for each group of rows, which reaches from one start to the next."""
 
         def sums(terms: np.ndarray) -> np.ndarray:
             by_row = terms.reshape(len(terms), -1).sum(1, np.float64)
@@ -90,7 +90,7 @@ class Metrics:
         floats = [array for array in (found.predicted, found.probabilities) if array is not None]
         is_defined = (counts > 0) & (sum(sums(~np.isfinite(array)) for array in floats) == 0)
         ends, result = [*starts[1:], len(found.labels)], {}
-        for name in self.names:
+        for name in names:
             if name in _TERMS and name not in self._own:
                 terms = _TERMS[name](found.labels, found.predicted)
                 means = sums(np.where(found.is_counted, terms, 0)) / counts

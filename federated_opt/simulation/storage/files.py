@@ -16,6 +16,7 @@ import numpy as np
 
 from federated_opt.core.errors import InputError
 
+SHIFTS = "row_luck.json"  # In a run folder, from format 5 on.
 # What these files have held in every format.
 RESULT_KEYS = ("status", "rounds", "metrics")
 DATA_KEYS = ("description", "classes", "preprocessing")

@@ -19,6 +19,7 @@ from federated_opt.experiment.code_record import CodeRecord
 from federated_opt.migrations import formats, older_checkpoints
 from federated_opt.rounds.run_state import Row, RunState
 from federated_opt.simulation.storage import checkpoints, code_copies, files
+from federated_opt.simulation.storage.board import Board
 from federated_opt.tasks import personal_weights
 
 CHECKPOINT = "checkpoint.npz"
@@ -33,6 +34,7 @@ _OUTPUTS = (
     "clients.csv",
     CHANGES,
     MODEL,
+    files.SHIFTS,
     row_keys.IN_RUN_FOLDER,
     personal_weights.IN_RUN_FOLDER,
     code_copies.FOLDER,
@@ -119,7 +121,9 @@ class RunFolder(contextlib.ExitStack):
         files.write_json(folder / "data.json", self._identity.data.summary())
         files.write_npz(folder / row_keys.IN_RUN_FOLDER, self._identity.data.row_keys()._asdict())
         self._write_metrics(state.history)
-        self._board = self._open_board() if experiment.tensorboard else None
+        self._board = None
+        if experiment.tensorboard:
+            self._board = self.enter_context(contextlib.closing(Board(folder / "tensorboard")))
         for row in state.history:
             self._write_scalars(row)
         self._rounds_written = state.rounds
@@ -162,10 +166,12 @@ class RunFolder(contextlib.ExitStack):
         personal: personal_weights.PersonalWeights,
         model: dict[str, Any],
         clients: list[dict[str, Any]],
+        shifts: dict[str, Any],
         result: dict[str, Any],
     ) -> None:
         """Writes the results, and last `result.json`, whose presence says the run is over."""
         files.write_json(self.path / MODEL, model)
+        files.write_json(self.path / files.SHIFTS, shifts)
         # NaN, the figure of a client with no test rows, is the one value that differs from itself.
         rows = [[cell if cell == cell else "" for cell in row.values()] for row in clients]
         files.write_text(self.path / "clients.csv", files.csv_lines([clients[0], *rows]))
@@ -221,24 +227,9 @@ class RunFolder(contextlib.ExitStack):
     def _cells(self, row: Row) -> list[Any]:
         return [row.get(column, "") for column in self._columns]
 
-    def _open_board(self) -> Any:
-        folder = self.path / "tensorboard"
-        for stale in folder.glob("events.out.tfevents.*.fedopt"):
-            stale.unlink()  # They may run past the checkpoint; the history replaces them.
-        writer = tf.summary.create_file_writer(
-            str(folder), flush_millis=2000, filename_suffix=".fedopt"
-        )
-        self.callback(writer.close)
-        return writer
-
     def _write_scalars(self, row: Row) -> None:
         if self._board is not None:
-            # `tf.summary.scalar` needs the TensorBoard package, which TensorFlow no longer brings.
-            values = [{"tag": k, "simple_value": v} for k, v in row.items() if k != "round"]
-            with self._board.as_default():
-                tf.summary.experimental.write_raw_pb(
-                    tf.compat.v1.Summary(value=values).SerializeToString(), row["round"]
-                )
+            self._board.write(row)
 
 
 def _comparable(key: str, value: Any) -> Any:

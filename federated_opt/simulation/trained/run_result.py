@@ -1,6 +1,7 @@
 """Scores the weights that a run keeps, and hands them over."""
 
 import dataclasses
+import html
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,10 +10,11 @@ import numpy as np
 import pandas as pd
 
 from federated_opt.core.errors import log
-from federated_opt.experiment import metric_names
+from federated_opt.data import row_groups
+from federated_opt.experiment import metric_names, verdicts
 from federated_opt.rounds.run_state import RunState, Snapshot
 from federated_opt.simulation.personal import personal
-from federated_opt.simulation.scoring.evaluator import Figures, ScoredWeights
+from federated_opt.simulation.scoring.evaluator import Figures, Part, ScoredWeights, prefixed
 from federated_opt.simulation.storage.run_folder import RunFolder
 from federated_opt.simulation.trained import model_record
 from federated_opt.simulation.trainer import Trainer
@@ -61,6 +63,15 @@ class RunResult:
         """Returns `history` as a DataFrame."""
         return pd.DataFrame(self.history)
 
+    def _repr_html_(self) -> str:
+        """Shows the figures as a table in a notebook."""
+        table = pd.DataFrame({"model": self.metrics, "trivial predictor": self.baseline})
+        status = f"Run {self.status} after {self.rounds:,} rounds"
+        lines = [status + (f": {self.reason}." if self.reason else ".")]
+        lines += [verdicts.about_privacy(self.privacy)] if self.privacy else []
+        text = "".join(f"<p>{html.escape(line)}</p>" for line in lines)
+        return text + table.to_html(na_rep="", float_format="{:.4g}".format)
+
     def weights_of(self, client: str | int) -> list[np.ndarray]:
         """Returns the weights of a client, by its name, if the algorithm left each with its own."""
         return self._personal.of(client, self.weights)
@@ -102,6 +113,17 @@ def ending_of(trainer: Trainer, state: RunState) -> Ending:
     return Ending(kept, figures, tuned, reason and f"after [fine_tune], {reason}")
 
 
+def _shifts(trainer: Trainer, weights: ScoredWeights) -> dict[str, row_groups.Shifts]:
+    """Measures the luck of the held-out rows, in the figures by which a report may rank runs."""
+    evaluator, found = trainer.evaluator, {}
+    names = {evaluator.headline, *metric_names.ALWAYS_COMPUTED}.intersection(evaluator.names)
+    for name, rows in trainer.data.held_out.items():
+        groups = row_groups.of_set(trainer.data, name, trainer.experiment.data.holdout)
+        parts = [Part(weights, np.arange(len(rows)))]
+        found.update(prefixed(name, evaluator.shifts(parts, rows, groups, sorted(names))))
+    return found
+
+
 def hand_over(trainer: Trainer, state: RunState, folder: RunFolder | None) -> RunResult:
     """Returns the result of a run that is over, and writes it to any folder."""
     kept, metrics, tuned, reason = ending_of(trainer, state)
@@ -138,7 +160,8 @@ def hand_over(trainer: Trainer, state: RunState, folder: RunFolder | None) -> Ru
     own = personal.handed_over(kept, sharing, task, trainer.data)
     if folder is not None:
         described = model_record.describe(task, trainer.experiment, trainer.data)
-        folder.finish(weights, own, described, clients, result)
+        shifts = {} if reason else _shifts(trainer, tuned or personal.weights_of(kept, sharing))
+        folder.finish(weights, own, described, clients, shifts, result)
     return RunResult(
         **result,
         history=list(map(dict, state.history)),

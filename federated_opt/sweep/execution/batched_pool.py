@@ -1,21 +1,20 @@
 """Runs many trials round by round together, so that their clients share blocks."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from federated_opt.engines.base import Engine
-from federated_opt.experiment import settings
 from federated_opt.sweep.execution.simulated import SimulatedRun
-from federated_opt.sweep.execution.trials import TrialQueue, TrialRun
+from federated_opt.sweep.execution.trials import StartSeed, TrialQueue, TrialRun
 
 # More would hardly be faster, and an interruption loses the trials that are under way.
 _CLIENTS_FOR_ONE_ENGINE = 256
 _MOST_CLIENTS = 1024
 _MOST_BYTES = 2**28  # Of clients' states. One trial may take a group past it.
 
-_StartSeed = Callable[[settings.Experiment], SimulatedRun]
+_StartSeed = StartSeed[SimulatedRun]
 
 
 def run(queue: TrialQueue, start_seed: _StartSeed) -> None:
@@ -32,18 +31,25 @@ def run(queue: TrialQueue, start_seed: _StartSeed) -> None:
             for engine, trials in by_engine.items():
                 _run_round(engine, trials)
             for trial in group:
-                if not trial.is_live:
-                    queue.finish(trial.outcome())
+                _tell(queue, trial)
+
+
+def _tell(queue: TrialQueue, trial: TrialRun[SimulatedRun]) -> None:
+    if pause := trial.pause():
+        queue.answer(trial.spec, pause)
+    if not trial.is_live:
+        queue.finish(trial.outcome())
 
 
 def _start_group(queue: TrialQueue, start_seed: _StartSeed) -> list[TrialRun[SimulatedRun]]:
     group, clients, size = [], collections.Counter[Engine](), 0
     while (spec := queue.ask()) is not None:
         trial = TrialRun(spec, start_seed)
+        _tell(queue, trial)
         while trial.is_live and not trial.run.engine.is_batched:
             trial.step()
+            _tell(queue, trial)
         if not trial.is_live:
-            queue.finish(trial.outcome())
             continue
         group.append(trial)
         clients[trial.run.engine] += trial.run.trainer.experiment.clients_per_round

@@ -36,7 +36,7 @@ def run(queue: TrialQueue, runners: Sequence[TrialRunner]) -> None:
             answer = runner.start(spec)
             while not isinstance(answer, Outcome):
                 with changed:
-                    reason = queue.reason_to_prune(spec.name, answer)
+                    reason = queue.answer(spec, answer)
                 answer = runner.advance(reason)
             with changed:
                 queue.finish(answer)

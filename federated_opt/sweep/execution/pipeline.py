@@ -1,13 +1,17 @@
 """One seed of a trial in the user's own loop."""
 
+import contextlib
 import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from federated_opt.core.errors import InputError, listing
 from federated_opt.core.protocol import Optimizer
+from federated_opt.data import row_groups
 from federated_opt.experiment import resolve, settings, user_code
 from federated_opt.experiment.given import Given
 from federated_opt.experiment.metric_names import Metric
@@ -48,10 +52,13 @@ class PipelineRun(SeedRun):
         function: Callable[[Trial], Any] | None,
         resources: object,
         experiment: settings.Experiment,
+        is_judged: bool = False,
     ) -> None:
         """Calls the function, or else the one that `sweep.pipeline` names."""
         experiment, method = resolve.without_data(experiment, Given())
-        self._sweep, self._experiment, self._rounds = sweep, experiment, 0
+        self._sweep, self._experiment = sweep, experiment
+        self._latest: Mapping[str, Any] = {}
+        self._by_row = np.zeros(0)  # What the latest value of the metric is the mean of.
         self._metric = sweep.metric and pipelines.column_of(sweep.metric)
         self._curve, self._test = list[list[float]](), dict[str, float]()
         self._score: float | None = None
@@ -62,15 +69,15 @@ class PipelineRun(SeedRun):
             raise SweepError(f"The pipeline returned {self._figures!r:.60}. {_ONCE_A_ROUND}")
 
     def step(self) -> None:
-        figures = self._next_figures()
-        self._rounds += 1
+        self._latest = figures = self._next_figures()
+        self.rounds += 1
         self._test.update({n: _number(n, v) for n, v in figures.items() if n.startswith("test_")})
         if (value := self._value_in(figures)) is not None:
             if not math.isfinite(value):
                 self.is_over, self.divergence = True, f"the metric is {value}"
                 return
-            self._curve.append([self._rounds, value])
-        if self._rounds < self._experiment.rounds:
+            self._curve.append([self.rounds, value])
+        if self.rounds < self._experiment.rounds:
             return
         if next(self._figures, _END) is not _END:
             raise SweepError(f"The pipeline went on after its last round. {_ONCE_A_ROUND}")
@@ -82,19 +89,29 @@ class PipelineRun(SeedRun):
             )
         self.is_over, self._score = True, value
 
+    def row(self) -> dict[str, Any]:
+        row = {}
+        for name, value in self._latest.items():
+            with contextlib.suppress(SweepError):  # What ranks nothing need not be a number.
+                row[name] = _number(name, value)
+        return {**row, "round": self.rounds}
+
     def has_evaluated(self) -> bool:
-        return bool(self._curve) and self._curve[-1][0] == self._rounds
+        return bool(self._curve) and self._curve[-1][0] == self.rounds
 
     def outcome(self) -> Outcome:
         seed = SeedResult(self._experiment.seed, self._curve[:], (), self._score, self._test)
+        if self._score is not None and (count := len(self._by_row)) > 1:
+            shifts = row_groups.shifts_of_mean(self._by_row)
+            seed = seed._replace(rows=f"{count} rows", shifts=shifts)
         tables = pipelines.settings_of(self._experiment, str(self._sweep.pipeline))
-        return Outcome(tables, [seed], rounds=self._rounds, metric=self._metric)
+        return Outcome(tables, [seed], rounds=self.rounds, metric=self._metric)
 
     def close(self) -> None:
         getattr(self._figures, "close", lambda: None)()  # A stopped generator cleans up by itself.
 
     def _next_figures(self) -> Mapping[str, Any]:
-        figures, done = next(self._figures, _END), f"{self._rounds} of {self._experiment.rounds}"
+        figures, done = next(self._figures, _END), f"{self.rounds} of {self._experiment.rounds}"
         if figures is _END:
             raise SweepError(f"The pipeline ended after {done} rounds. {_ONCE_A_ROUND}")
         if not isinstance(figures, Mapping) or not all(isinstance(name, str) for name in figures):
@@ -117,13 +134,22 @@ class PipelineRun(SeedRun):
                 self._metric = Metric.named([*usual, *found][0], self._sweep.direction).name
             except InputError as error:
                 raise SweepError(str(error)) from error
-        return _number(self._metric, found[self._metric]) if self._metric in found else None
+        if self._metric not in found:
+            return None
+        self._by_row = _numbers(self._metric, found[self._metric])
+        return float(self._by_row.mean())
 
 
 def _number(name: str, value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError) as error:
-        raise SweepError(
-            f"The pipeline's {name} must be one number, found {value!r:.60}."
-        ) from error
+    return float(_numbers(name, value).mean())
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    """Takes one number, or one for each row that it was scored on."""
+    with contextlib.suppress(TypeError, ValueError):
+        numbers = np.atleast_1d(np.array(value, float))
+        if value is not None and numbers.size and numbers.size == len(numbers):
+            return numbers.ravel()
+    raise SweepError(
+        f"The pipeline's {name} must be one number, or one for each row, found {value!r:.60}."
+    )

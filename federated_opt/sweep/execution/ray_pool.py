@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from federated_opt.simulation import process
 from federated_opt.simulation.remote import cluster, pool
-from federated_opt.sweep.execution.trials import SeedRun, TrialQueue, TrialRunner
-from federated_opt.sweep.results.outcomes import Curve, Outcome
+from federated_opt.sweep.execution.trials import Pause, SeedRun, TrialQueue, TrialRunner
+from federated_opt.sweep.results.outcomes import Outcome
 
 # What the driver's program defined, and what starts a seed from resources and an experiment.
 Cargo = tuple[cluster.Shipment, Callable[..., SeedRun]]
@@ -29,11 +29,11 @@ def run(address: str, queue: TrialQueue, cargo: Cargo, cores: int) -> None:
         if (spec := queue.ask()) is None:
             return None
 
-        def reply(answer: Curve | Outcome) -> pool.Call | None:
+        def reply(answer: Pause | Outcome) -> pool.Call | None:
             if isinstance(answer, Outcome):
                 queue.finish(answer)
                 return None
-            return "advance", queue.reason_to_prune(spec.name, answer)
+            return "advance", queue.answer(spec, answer)
 
         def give_up(error: Exception) -> None:
             reason = f"its worker died {pool.ATTEMPTS} times"

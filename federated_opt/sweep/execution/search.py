@@ -27,7 +27,7 @@ class Search(TrialQueue):
         self._finished = {n: o.averaged(window) for n, o in stored.items() if o.status != "failed"}
         self._rounds = sum(outcome.rounds for outcome in self._finished.values())
         self._running: dict[str, tuple[Turn, TrialSpec]] = {}
-        scheduler = schedulers.in_turns if plan.takes_turns else schedulers.in_order
+        scheduler = schedulers.in_grid if plan.settings.sampler == "grid" else schedulers.in_shares
         points = {number: outcome.point for number, outcome in stored.items()}
         self._upcoming = scheduler(plan, points, self._finished, self._choose)
 
@@ -46,21 +46,30 @@ class Search(TrialQueue):
     @property
     def progress(self) -> tuple[int, int]:
         if budget := self._plan.settings.budget:
-            return self._rounds, budget
+            return self._rounds, budget * len(self._plan.conditions)
         return len(self._finished), self._plan.size
 
     @property
     def most_at_once(self) -> int:
-        if self._plan.takes_turns:
-            return sum(schedulers.Allowance(self._plan, c).at_once for c in self._plan.candidates)
-        return max(0, self._plan.size - len(self._finished))
+        plan = self._plan
+        if plan.settings.takes_turns:
+            return sum(schedulers.Allowance(plan, c, {}).at_once for c in plan.candidates)
+        return max(0, plan.size - len(self._finished))
 
     def ask(self) -> TrialSpec | None:
         if (upcoming := next(self._upcoming, None)) is None:
             return None
         (turn, point), sweep = upcoming, self._plan.settings
-        tables, point = turn.candidate.tables(point), {**turn.candidate.fixed, **point}
-        spec = TrialSpec(str(turn.number), point, tables, sweep.seeds, stopping.applies(sweep))
+        tables, point = turn.candidate.tables(point), {**turn.candidate.constants, **point}
+        spec = TrialSpec(
+            str(turn.number),
+            point,
+            tables,
+            sweep.seeds,
+            may_be_pruned=stopping.applies(sweep),
+            is_judged=sweep.seeds > 1,
+            is_watched=self.on_round is not None,
+        )
         self._running[spec.name] = turn, spec
         return spec
 

@@ -2,15 +2,22 @@
 
 import math
 import threading
+from typing import Any
+
+import numpy as np
 
 from federated_opt.core.errors import InputError
+from federated_opt.data import row_groups
 from federated_opt.engines import choose
 from federated_opt.experiment import metric_names, settings
 from federated_opt.rounds import steering
 from federated_opt.rounds.run_state import RunState
+from federated_opt.simulation.personal import personal
 from federated_opt.simulation.resources import Resources
+from federated_opt.simulation.scoring.evaluator import Part, ScoredWeights
 from federated_opt.simulation.trained import run_result
 from federated_opt.simulation.trainer import Trainer
+from federated_opt.sweep.execution.cross_fitting import CrossFit
 from federated_opt.sweep.execution.trials import SeedRun
 from federated_opt.sweep.results import outcomes
 from federated_opt.sweep.results.outcomes import Outcome, SeedResult
@@ -23,7 +30,12 @@ class SimulatedRun(SeedRun):
     """Its `trainer` takes its `state` from round to round on its `engine`."""
 
     def __init__(
-        self, metric: str, among_many: bool, resources: Resources, experiment: settings.Experiment
+        self,
+        metric: str,
+        among_many: bool,
+        resources: Resources,
+        experiment: settings.Experiment,
+        is_judged: bool = False,
     ) -> None:
         """Takes the column that ranks trials, and whether they are enough to train together."""
         with _SETTING_UP:
@@ -35,6 +47,16 @@ class SimulatedRun(SeedRun):
             self._trivial = trainer.evaluator.trivial_figures
         self._metric, self._among_many, self._sound_rounds = metric, among_many, 0
         self._scored: SeedResult | None = None
+        self._groups: np.ndarray | None = None
+        self._cross_fit: CrossFit | None = None
+        if is_judged:
+            holdout, watched = trainer.experiment.data.holdout, trainer.spec.watched
+            self._groups = row_groups.of_set(trainer.data, "validation", holdout)
+            if watched and experiment.keep_weights == "best":
+                self._cross_fit = CrossFit(trainer, watched, self._groups)
+
+    def row(self) -> dict[str, Any]:
+        return dict(self.state.row)
 
     def step(self) -> None:
         self.record(self.trainer.step(self.engine, self.state))
@@ -42,12 +64,14 @@ class SimulatedRun(SeedRun):
     def record(self, state: RunState) -> None:
         """Takes the state after one more round."""
         self.state, self.is_over = state, self.trainer.judge.is_over(state)
-        self.divergence = state.divergence
+        self.divergence, self.rounds = state.divergence, state.rounds
         if self.divergence:
             return
         if "validation_loss" in state.row:
             self._check_metric()
         self._sound_rounds = state.rounds
+        if self._cross_fit:
+            self._cross_fit.observe(state)
         if self.is_over:
             self._conclude()
 
@@ -72,7 +96,7 @@ class SimulatedRun(SeedRun):
         return SeedResult.of_history(self.trainer.experiment.seed, history, self._metric)
 
     def _conclude(self) -> None:
-        kept, figures, _, self.divergence = run_result.ending_of(self.trainer, self.state)
+        kept, figures, tuned, self.divergence = run_result.ending_of(self.trainer, self.state)
         if self.divergence:
             return
         figures, seed = metric_names.after_fine_tuning(figures), self._unscored()
@@ -84,7 +108,28 @@ class SimulatedRun(SeedRun):
             trivial=self._trivial,
             kept_round=kept.round if self.trainer.experiment.keep_weights == "best" else None,
             rows=self.trainer.data.held_out_hashes["validation"],
+            loss=figures["validation_loss"],
+            partition=self.trainer.data.partition_hash,
         )
+        if self._groups is not None:
+            sharing = self.trainer.definition.client.sharing
+            weights = tuned or personal.weights_of(kept, sharing)
+            self._scored = self._for_a_verdict(self._scored, weights, self._groups)
+
+    def _for_a_verdict(
+        self, seed: SeedResult, weights: ScoredWeights, groups: np.ndarray
+    ) -> SeedResult:
+        """Adds the luck of the rows and, with the best weights, a score that is not flattered."""
+        evaluator, rows = self.trainer.evaluator, self.trainer.data.held_out["validation"]
+        name, parts = (
+            self._metric.removeprefix("validation_"),
+            [Part(weights, np.arange(len(rows)))],
+        )
+        if self._cross_fit:
+            parts = self._cross_fit.parts(self.state)
+            if math.isfinite(score := evaluator.evaluate_parts(parts, rows)[name]):
+                seed = seed._replace(fair_score=score)
+        return seed._replace(shifts=evaluator.shifts(parts, rows, groups, [name]).get(name, ()))
 
     def _check_metric(self) -> None:
         row = self.state.row

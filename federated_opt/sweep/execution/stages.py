@@ -15,10 +15,12 @@ from federated_opt.sweep.execution import batched_pool, local_pool, ray_pool
 from federated_opt.sweep.execution.confirmation import Confirmation
 from federated_opt.sweep.execution.search import Search
 from federated_opt.sweep.execution.trials import TrialQueue, TrialRunner
+from federated_opt.sweep.execution.watching import Watcher
 from federated_opt.sweep.planning.plan import Plan
+from federated_opt.sweep.results import standings
 from federated_opt.sweep.results.outcomes import Outcome
-from federated_opt.sweep.results.ranking import Ranking
-from federated_opt.sweep.storage import journal, sweep_folder
+from federated_opt.sweep.results.standings import Standings
+from federated_opt.sweep.storage import journal, result_rows, sweep_folder
 
 # The tables take longer to write as they grow, so trials run this many times as long in between.
 _TRAINING_PER_PUBLICATION = 20
@@ -29,7 +31,8 @@ class Stages:
     """The work of one call of `run`.
 
     Attributes:
-        training: Returns a `SeedRun`, given resources and an experiment.
+        training: Returns a `SeedRun`, given resources and the arguments of a `StartSeed`.
+        watcher: Is shown every round, if anybody wants to see them.
     """
 
     plan: Plan
@@ -40,45 +43,54 @@ class Stages:
     ray: str | None
     progress: bool
     on_trial: Callable[[dict[str, Any]], object] | None
+    watcher: Watcher | None
     _next_publication: float = 0.0
 
-    def run(self) -> Ranking:
+    def run(self) -> Standings:
         """Runs all that the folder still lacks."""
+        plan, search = self.plan, self.search
         try:
-            self._work_through(self.search, "round" if self.plan.settings.budget else "trial")
-            if seeds := self.plan.settings.confirm_seeds:
-                winners = self._publish().winners.values()
-                self._work_through(Confirmation(self.folder, winners, seeds), "winner")
+            self._work_through(search, "round" if plan.settings.budget else "trial")
+            if plan.settings.confirm_seeds:
+                self._publish()
+                found = plan.settings, plan.spaces(), search.metric, search.finished
+                entries = standings.entries_of(*found, repeats={})
+                self._work_through(Confirmation(plan, self.folder, entries), "finalist")
         except BaseException:
             with contextlib.suppress(OSError):  # The journal still stands.
                 self._publish()
             raise
         return self._publish()
 
-    def _publish(self) -> Ranking:
-        start, sweep = time.perf_counter(), self.plan.settings
-        repeats = journal.read_repeats(self.folder, sweep.confirm_seeds)
-        ranking = Ranking.of_sweep(sweep, self.search.metric, self.search.finished, repeats)
-        sweep_folder.write_results(self.folder, ranking, self.plan.keys)
+    def _publish(self) -> Standings:
+        start, plan, search = time.perf_counter(), self.plan, self.search
+        repeats = journal.read_repeats(self.folder) if plan.settings.confirm_seeds else {}
+        found = Standings.of_sweep(
+            plan.settings, plan.spaces(), search.metric, search.finished, repeats
+        )
+        sweep_folder.write_results(self.folder, found, plan.keys)
         now = time.perf_counter()
         self._next_publication = now + _TRAINING_PER_PUBLICATION * (now - start)
-        return ranking
+        return found
 
     def _work_through(self, queue: TrialQueue, unit: str) -> None:
         done, total = queue.progress
         with progress_bars.make(total, done, unit, self.progress) as bar:
 
             def show(outcome: Outcome) -> None:
-                if time.perf_counter() >= self._next_publication:
-                    ranking = self._publish()
-                    if best := ranking.best:
+                if self.watcher is not None:
+                    self.watcher.end(outcome.name)
+                if queue is self.search and time.perf_counter() >= self._next_publication:
+                    ranking, *others = self._publish().rankings
+                    if (best := ranking.leader) and not others:
                         note = f"best {best.score:.4g}: trial {best.name}, {ranking.label(best)}"
                         bar.set_postfix_str(note, refresh=False)
-                bar.update(queue.progress[0] - bar.n)
+                done, bar.total = queue.progress
+                bar.update(done - bar.n)
                 if self.on_trial is not None and queue is self.search:
-                    self.on_trial(sweep_folder.trial_rows([outcome], self.plan.keys)[0])
+                    self.on_trial(result_rows.of_trials([outcome], self.plan.keys)[0])
 
-            queue.on_finish = show
+            queue.on_finish, queue.on_round = show, self.watcher.show if self.watcher else None
             if queue.most_at_once:
                 self._train(queue)
             bar.set_postfix_str("", refresh=False)  # Later trials may have overtaken that best.

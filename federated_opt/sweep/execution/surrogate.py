@@ -19,7 +19,7 @@ from federated_opt.core import seeds
 from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.execution import stopping
 from federated_opt.sweep.execution.schedulers import Turn
-from federated_opt.sweep.planning.dimensions import Choice, Interval, Point, identity
+from federated_opt.sweep.planning.dimensions import Choice, Interval, Point, identity, is_a_rate
 from federated_opt.sweep.planning.plan import Plan
 from federated_opt.sweep.results.outcomes import Outcome
 
@@ -37,8 +37,8 @@ class Surrogate:
     def __init__(self, plan: Plan, turn: Turn, metric: Metric) -> None:
         candidate = turn.candidate
         self._plan, self._turn, self._metric, self._space = plan, turn, metric, candidate.space
-        self._widens, self._defaults = plan.widens(candidate), candidate.defaults
-        rates = [key for key in self._space if _is_a_rate(key)]
+        self._widens, self._defaults = plan.widens(candidate), candidate.defaults or {}
+        rates = [key for key in self._space if is_a_rate(key)]
         self._searched = list(self._space)  # Other keys keep their defaults.
         if candidate.is_declared and turn.spent < _TRIALS_FOR_THE_RATES and rates:
             self._searched = [k for k in self._space if k in rates or k not in self._defaults]
@@ -63,8 +63,7 @@ class Surrogate:
         return next((point for point in in_order if self._can_run(point)), None)
 
     def _untried(self, proposals: Sequence[Point]) -> list[Point]:
-        seen = {identity({key: point[key] for key in self._space}) for point in self._turn.tried}
-        return [point for point in proposals if identity(point) not in seen]
+        return [point for point in proposals if identity(point) not in self._turn.seen]
 
     def _apart_from_trials(self, proposals: Sequence[Point]) -> list[Point]:
         """Leaves out what would nearly repeat a trial. The more trials, the nearer they may lie."""
@@ -163,8 +162,3 @@ class Surrogate:
     def _can_run(self, point: Point) -> bool:
         is_inside = all(self._space[key].holds(point[key]) for key in self._searched)
         return is_inside or self._plan.is_valid(self._turn.candidate.tables(point))
-
-
-def _is_a_rate(key: str) -> bool:
-    """Returns whether a swept key is an optimizer's rate, or the level of its schedule."""
-    return key.removesuffix(".value") in ("client.learning_rate", "server.learning_rate")

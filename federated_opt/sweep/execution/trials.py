@@ -22,6 +22,8 @@ class TrialSpec(NamedTuple):
     Attributes:
         seeds: How many seeds to train, counting up from the experiment's.
         may_be_pruned: Whether the queue is asked about it at each evaluation of its first seed.
+        is_judged: Whether a verdict may rest on it, which takes some further scoring.
+        is_watched: Whether the queue is told of each round.
     """
 
     name: str
@@ -29,6 +31,20 @@ class TrialSpec(NamedTuple):
     experiment: dict[str, Any]
     seeds: int
     may_be_pruned: bool = False
+    is_judged: bool = False
+    is_watched: bool = False
+
+
+class Pause(NamedTuple):
+    """What a trial tells the queue between two rounds.
+
+    Attributes:
+        rounds: If it is watched, the seed and the figures of each round since its last pause.
+        curve: If it may be pruned now, its curve.
+    """
+
+    rounds: list[tuple[int, dict[str, Any]]]
+    curve: Curve | None
 
 
 class TrialQueue(Protocol):
@@ -36,9 +52,11 @@ class TrialQueue(Protocol):
 
     Attributes:
         on_finish: Called with each outcome, once that is recorded.
+        on_round: If set, called with a trial, its seed and the figures of each round.
     """
 
     on_finish: Callable[[Outcome], object] = lambda *_: None
+    on_round: Callable[[TrialSpec, int, dict[str, Any]], object] | None = None
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -50,6 +68,13 @@ class TrialQueue(Protocol):
 
     def ask(self) -> TrialSpec | None:
         """Returns the next trial. After `None`, only the end of a running one can bring another."""
+
+    def answer(self, spec: TrialSpec, pause: Pause) -> str | None:
+        """Takes what a trial tells, and returns why it should stop, if it should."""
+        for seed, row in pause.rounds:
+            if self.on_round is not None:
+                self.on_round(spec, seed, row)
+        return self.reason_to_prune(spec.name, pause.curve) if pause.curve else None
 
     def reason_to_prune(self, name: str, curve: Curve) -> str | None:
         """Returns why a trial with this curve should stop, if it should."""
@@ -65,10 +90,15 @@ class SeedRun(Protocol):
     Attributes:
         is_over: Whether it has no further round.
         divergence: Why it counts as diverged, if it does.
+        rounds: How many it has trained.
     """
 
     is_over: bool = False
     divergence: str | None = None
+    rounds: int = 0
+
+    def row(self) -> dict[str, Any]:
+        """Returns the number and the figures of the latest round."""
 
     def step(self) -> None:
         """Trains one round."""
@@ -85,20 +115,25 @@ class SeedRun(Protocol):
 
 
 _Run = TypeVar("_Run", bound=SeedRun)
+# Takes an experiment, and `TrialSpec.is_judged`.
+StartSeed = Callable[[settings.Experiment, bool], _Run]
 
 
 class TrialRun(Generic[_Run]):
     """A trial in training, which collects the outcomes of its seeds.
 
     Attributes:
+        spec: What it trains.
         run: The seed that is in training.
         is_live: Whether it has a further round.
     """
 
     run: _Run
 
-    def __init__(self, spec: TrialSpec, start_seed: Callable[[settings.Experiment], _Run]) -> None:
-        self._spec, self._runs, self.is_live = spec, self._through_seeds(start_seed), False
+    def __init__(self, spec: TrialSpec, start_seed: StartSeed[_Run]) -> None:
+        self.spec, self._runs, self.is_live = spec, self._through_seeds(start_seed), False
+        self._untold: list[tuple[int, dict[str, Any]]] = []
+        self._seed = self._rounds_told = 0
         self._parts: list[Outcome] = []
         self._ending: dict[str, Any] = {}
         with self.working():
@@ -110,6 +145,9 @@ class TrialRun(Generic[_Run]):
         try:
             with user_code.exit_is_failure():
                 yield
+                if self.spec.is_watched and self.run.rounds > self._rounds_told:
+                    self._untold.append((self._seed, self.run.row()))
+                    self._rounds_told = self.run.rounds
                 if self.run.is_over:
                     self.is_live = next(self._runs, False)
         except (ConnectionError, MemoryError, SweepError):
@@ -128,26 +166,27 @@ class TrialRun(Generic[_Run]):
         self.is_live, self._ending = False, {"status": status, "reason": reason}
         self._runs.close()
 
-    def curve_to_judge(self) -> Curve | None:
-        """Returns the first seed's curve if it has just grown, and the trial may be pruned."""
-        is_open = self.is_live and self._spec.may_be_pruned and not self._parts
-        return self.run.outcome().seeds[0].curve if is_open and self.run.has_evaluated() else None
+    def pause(self) -> Pause | None:
+        """Returns what it has to tell after a round, if anything."""
+        may_stop = self.is_live and self.spec.may_be_pruned and not self._parts
+        curve = self.run.outcome().seeds[0].curve if may_stop and self.run.has_evaluated() else None
+        rounds, self._untold = self._untold, []
+        return Pause(rounds, curve) if rounds or curve else None
 
     def outcome(self) -> Outcome:
         """Returns the result, once the trial has ended."""
-        whole = outcomes.joined(self._parts or [Outcome(self._spec.experiment)])
-        ending = {"name": self._spec.name, "point": self._spec.point, **self._ending}
+        whole = outcomes.joined(self._parts or [Outcome(self.spec.experiment)])
+        ending = {"name": self.spec.name, "point": self.spec.point, **self._ending}
         return dataclasses.replace(whole, **ending)
 
-    def _through_seeds(
-        self, start_seed: Callable[[settings.Experiment], _Run]
-    ) -> Generator[bool, None, None]:
+    def _through_seeds(self, start_seed: StartSeed[_Run]) -> Generator[bool, None, None]:
         """Starts each seed and pauses until it is over, or until one has diverged."""
-        tables = {name: table for name, table in self._spec.experiment.items() if name != "sweep"}
+        tables = {name: table for name, table in self.spec.experiment.items() if name != "sweep"}
         first = settings.Experiment.parse(tables)
-        for repeat in range(self._spec.seeds):
+        for repeat in range(self.spec.seeds):
             seed = (first.seed + repeat) % 2**31
-            self.run = start_seed(dataclasses.replace(first, seed=seed))
+            self._seed, self._rounds_told = seed, 0
+            self.run = start_seed(dataclasses.replace(first, seed=seed), self.spec.is_judged)
             try:
                 yield True
             finally:
@@ -160,21 +199,21 @@ class TrialRun(Generic[_Run]):
 
 
 class TrialRunner:
-    """Runs trials one after another, and pauses wherever one may be pruned.
+    """Runs trials one after another, and pauses wherever one has something to tell.
 
     Attributes:
         interrupted: Set from another thread to raise `KeyboardInterrupt` before the next round.
     """
 
-    def __init__(self, start_seed: Callable[[settings.Experiment], SeedRun]) -> None:
+    def __init__(self, start_seed: StartSeed[SeedRun]) -> None:
         self._start_seed, self.interrupted = start_seed, False
 
-    def start(self, spec: TrialSpec) -> Curve | Outcome:
+    def start(self, spec: TrialSpec) -> Pause | Outcome:
         """Runs a trial up to its first pause, or to its end."""
         self._trial = TrialRun(spec, self._start_seed)
         return self.advance(reason_to_prune=None)
 
-    def advance(self, reason_to_prune: str | None) -> Curve | Outcome:
+    def advance(self, reason_to_prune: str | None) -> Pause | Outcome:
         """Runs on to the next pause or to the end, unless told to stop."""
         if reason_to_prune is not None:
             with self._trial.working():
@@ -183,6 +222,6 @@ class TrialRunner:
             if self.interrupted:
                 raise KeyboardInterrupt
             self._trial.step()
-            if curve := self._trial.curve_to_judge():
-                return curve
+            if pause := self._trial.pause():
+                return pause
         return self._trial.outcome()

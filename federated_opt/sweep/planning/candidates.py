@@ -27,7 +27,7 @@ _Classes = dict[str, type[Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """One of the methods that a sweep compares, with the keys that apply to it.
+    """One of the methods that a sweep compares, under one condition, with the keys that apply.
 
     Attributes:
         base: The experiment's tables, without the keywords that this method lacks.
@@ -36,13 +36,21 @@ class Candidate:
         space: The other swept keys.
         is_declared: Whether the space holds declared ranges, as opposed to the user's.
         defaults: The values that the swept keys would have if they were not swept, where known.
+            It is `None` if the method cannot run without them.
+        condition: Its values of the keys in `sweep.across`, which `base` has too.
     """
 
     base: dict[str, Any]
     fixed: Point
     space: dict[str, Dimension]
     is_declared: bool = False
-    defaults: Point = dataclasses.field(default_factory=dict)
+    defaults: Point | None = None
+    condition: Point = dataclasses.field(default_factory=dict)
+
+    @property
+    def constants(self) -> Point:
+        """What the points of all its trials have, and no other trial's."""
+        return {**self.condition, **self.fixed}
 
     @property
     def names(self) -> list[str]:
@@ -61,7 +69,7 @@ class Candidate:
 
     def has(self, point: Point) -> bool:
         """Returns whether a trial's point is this candidate's."""
-        return all(point.get(key) == value for key, value in self.fixed.items())
+        return dimensions.agrees(point, self.constants)
 
     def tables(self, point: Point) -> dict[str, Any]:
         """Returns the experiment at a point."""
@@ -74,7 +82,8 @@ class Candidate:
 
     def covers(self, other: "Candidate") -> bool:
         """Returns whether this grid has every trial of the other."""
-        return (self.fixed, self.space.keys()) == (other.fixed, other.space.keys()) and all(
+        is_alike = (self.constants, self.space.keys()) == (other.constants, other.space.keys())
+        return is_alike and all(
             set(map(as_param, dimension.grid())) <= set(map(as_param, self.space[name].grid()))
             for name, dimension in other.space.items()
         )
@@ -89,9 +98,15 @@ class Candidate:
 
 
 def make_candidates(
-    base: dict[str, Any], drafts: list[Draft], shared: Entries, is_grid: bool, given: Given
+    base: dict[str, Any],
+    condition: Point,
+    drafts: list[Draft],
+    shared: Entries,
+    is_grid: bool,
+    given: Given,
 ) -> list[Candidate]:
     """Returns a candidate per draft. A shared keyword applies to the classes that have it."""
+    base = _with_values(base, condition)
     classes = [_classes(base, draft, given) for draft in drafts]
     for table in settings.NAMING_TABLES:
         valid = [key for by_table in classes for key in lookup.keywords(table, by_table[table])]
@@ -105,6 +120,7 @@ def make_candidates(
         for table, key in zip(settings.NAMING_TABLES, settings.METHOD_KEYS, strict=True)
         if any(key in draft.values for draft in drafts)
     ]
+    set_by = {key.removesuffix(".value") for key in condition}
     candidates: dict[str, Candidate] = {}
     for draft, by_table in zip(drafts, classes, strict=True):
         if draft.name is None:
@@ -112,6 +128,9 @@ def make_candidates(
             draft = draft._replace(values=_usable(draft.values, by_table, compared))
             by_table = _classes(base, draft, given)
         candidate = _candidate(base, draft, by_table, shared, compared, is_grid)
+        # A declared range must not search what the condition sets.
+        space = {k: d for k, d in candidate.space.items() if k.removesuffix(".value") not in set_by}
+        candidate = dataclasses.replace(candidate, space=space, condition=condition)
         candidates.setdefault(repr(candidate.fixed), candidate)
     return list(candidates.values())
 

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
@@ -17,6 +17,8 @@ Point: TypeAlias = dict[str, Any]  # A value for each swept key.
 
 CANDIDATE = "candidate"  # The entry of a point that names its candidate.
 MAX_TRIALS = 10_000
+FEW_TRIALS = 10  # A budget that gives a candidate fewer makes a poor search.
+_FAILURES_IN_A_ROW = 3
 _EDGE = 0.05  # The share of an interval, at either end, that counts as its edge.
 
 
@@ -30,6 +32,7 @@ class Sweep(Table):
     trials: int | None = option(None, between(1, MAX_TRIALS))
     seeds: int = option(1, between(1, 100))
     confirm_seeds: int | None = option(None, between(1, 100))
+    finalists: int | None = option(None, between(1, 20))
     prune: bool = False
     metric: str | None = None
     direction: str | None = option(None, choices=("maximize", "minimize"))
@@ -40,6 +43,21 @@ class Sweep(Table):
     budget: int | None = option(None, between(1, 10**12))
     widen: bool | None = None
     pipeline: str | None = None
+    across: dict | None = None
+
+    def __post_init__(self) -> None:
+        if self.finalists is not None and self.confirm_seeds is None:
+            raise InputError("`sweep.finalists` needs `sweep.confirm_seeds`; set it, such as to 5.")
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether a trial waits for the evidence that it is chosen on, whatever runs beside it."""
+        return self.budget is not None or self.sampler == "gp"
+
+
+def has_given_up(statuses: Sequence[str]) -> bool:
+    """Returns whether so many trials failed in a row that the swept values are not at fault."""
+    return list(statuses[-_FAILURES_IN_A_ROW:]) == ["failed"] * _FAILURES_IN_A_ROW
 
 
 # Keys that may change when a sweep is resumed: no finished trial depends on them.
@@ -47,6 +65,7 @@ FREE_KEYS = (
     "sweep.trials",
     "sweep.budget",
     "sweep.confirm_seeds",
+    "sweep.finalists",
     "sweep.score_window",
     "sweep.target",
 )
@@ -112,6 +131,8 @@ class Interval:
     integer: bool = False
     points: int | None = None
 
+    is_numeric = True
+
     def grid(self) -> list[Any]:
         space: Any = np.geomspace if self.log else np.linspace
         values = space(self.low, self.high, self.points or 0)
@@ -160,6 +181,29 @@ Dimension = Choice | Interval
 def is_free_range(dimension: Dimension) -> TypeGuard[Interval]:
     """Returns whether a search may try any number in it, and not only a list or `points`."""
     return isinstance(dimension, Interval) and dimension.points is None
+
+
+def listed_values(dimension: Dimension) -> Sequence[Any] | None:
+    """Returns every value that a search can draw from it, unless there is no end to them."""
+    if not is_free_range(dimension):
+        return dimension.grid()
+    return range(int(dimension.low), int(dimension.high) + 1) if dimension.integer else None
+
+
+def count_points(space: Mapping[str, Dimension]) -> float:
+    """Returns how many different settings a space holds, which may be infinity."""
+    each = map(listed_values, space.values())
+    return math.prod(math.inf if values is None else len(values) for values in each)
+
+
+def is_a_rate(key: str) -> bool:
+    """Returns whether a swept key is an optimizer's rate, or the level of its schedule."""
+    return key.removesuffix(".value") in ("client.learning_rate", "server.learning_rate")
+
+
+def agrees(point: Point, values: Point) -> bool:
+    """Returns whether a point has all of these values."""
+    return all(point.get(key) == value for key, value in values.items())
 
 
 def entries(space: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

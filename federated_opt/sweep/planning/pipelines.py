@@ -8,6 +8,8 @@ from federated_opt.experiment import experiment_file, names, settings, user_code
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.planning.dimensions import Sweep
 
+_OTHER_KEYS = ("seed", "rounds", "params", "tensorboard")
+
 
 def record(tables: dict[str, Any], pipeline: Any) -> None:
     """Checks `sweep.pipeline`, and notes there a pipeline that is given in Python."""
@@ -32,14 +34,14 @@ def column_of(name: str) -> str:
 def check_keys(tables: Mapping[str, Any], sweep: Sweep) -> None:
     """Refuses keys that would reach neither the simulator nor the pipeline."""
     written = [key for key, _ in experiment_file.flatten(tables) if not key.startswith("sweep")]
-    for space in (sweep.space, *(sweep.candidates or {}).values()):
+    for space in (sweep.space, sweep.across or {}, *(sweep.candidates or {}).values()):
         written += [key for key, _ in dimensions.entries(space)]
     for key in written:
         table, _, name = key.partition(".")
         if sweep.pipeline is None and table == "params":
             raise InputError(f"Only a pipeline reads `{key}`; set `sweep.pipeline`, or remove it.")
         is_an_optimizers = table in settings.ROLES and name not in settings.Client.own_keys()
-        if sweep.pipeline and not is_an_optimizers and table not in ("seed", "rounds", "params"):
+        if sweep.pipeline and not is_an_optimizers and table not in _OTHER_KEYS:
             raise InputError(
                 f"The pipeline does its own training, so `{key}` would have no effect. Remove it, "
                 f"or call it `params.{name or table}` and read it from `trial.params`."

@@ -13,12 +13,11 @@ from federated_opt.experiment import experiment_file, metric_names, resolve, use
 from federated_opt.experiment.given import Given
 from federated_opt.experiment.settings import VALIDATION_FRACTION_IN_SWEEPS, Experiment
 from federated_opt.simulation import trainer
-from federated_opt.sweep.planning import dimensions, drafts, pipelines
+from federated_opt.sweep.planning import conditions, dimensions, drafts, pipelines
 from federated_opt.sweep.planning.candidates import Candidate, make_candidates
-from federated_opt.sweep.planning.dimensions import Interval, Sweep
+from federated_opt.sweep.planning.dimensions import Interval, Point, Sweep
 
 _TRIALS = 20
-_FEW_TRIALS = 10
 _LOOKS_UNDER_A_BUDGET = 10  # Evaluations in a trial, at each of which it may be stopped.
 _FEWEST_IN_A_BATCH = 16  # Fewer trials would not repay the longer tracing.
 _GIVEN_FOR = {
@@ -37,7 +36,7 @@ class Plan:
     Attributes:
         base: The experiment without its `[sweep]` table.
         settings: That table, with its sampler and its number of trials filled in.
-        candidates: The methods that are compared.
+        candidates: The methods that are compared, once for each condition.
         given: What takes the place of the experiment's names.
     """
 
@@ -49,7 +48,24 @@ class Plan:
     @property
     def keys(self) -> list[str]:
         """The swept keys, in the order of the table's columns."""
-        return list(dict.fromkeys(key for c in self.candidates for key in (*c.fixed, *c.space)))
+        each = (key for c in self.candidates for key in (*c.constants, *c.space))
+        return list(dict.fromkeys(each))
+
+    @functools.cached_property
+    def conditions(self) -> list[Point]:
+        """The combinations in `sweep.across`."""
+        return conditions.read(self.settings)
+
+    def rivals(self, candidate: Candidate) -> list[Candidate]:
+        """Returns the candidates that share a budget with this one, which is among them."""
+        return [other for other in self.candidates if other.condition == candidate.condition]
+
+    def most_trials(self, candidate: Candidate) -> int:
+        """Returns a candidate's number of trials, for a sweep without a budget."""
+        if self.settings.trials is None:
+            return candidate.grid_size
+        share = self.settings.trials // len(self.rivals(candidate))
+        return int(min(share, dimensions.count_points(candidate.space)))
 
     @property
     def seed(self) -> int:
@@ -59,24 +75,20 @@ class Plan:
     @functools.cached_property
     def size(self) -> int:
         """The number of trials, for a sweep without a budget."""
-        return self.settings.trials or sum(candidate.grid_size for candidate in self.candidates)
-
-    @property
-    def takes_turns(self) -> bool:
-        """Whether a trial waits for the evidence that it is chosen on, whatever runs beside it."""
-        return self.settings.budget is not None or self.settings.sampler == "gp"
+        return sum(map(self.most_trials, self.candidates))
 
     @property
     def is_adaptive(self) -> bool:
         """Whether trials learn from earlier ones."""
-        return self.takes_turns or self.settings.sampler == "tpe" or self.settings.prune
+        return self.settings.takes_turns or self.settings.sampler == "tpe" or self.settings.prune
 
     @property
     def can_run_side_by_side(self) -> bool:
         """Whether that changes no result, and no trial has TFF's worker or its `threads` set."""
         is_plain = self.base.get("engine", "local") == "local" and not self.settings.pipeline
         has_own_threads = "threads" in self.base or {"engine", "threads"} & set(self.keys)
-        return is_plain and not has_own_threads and (self.takes_turns or not self.is_adaptive)
+        is_in_order = self.settings.takes_turns or not self.is_adaptive
+        return is_plain and not has_own_threads and is_in_order
 
     @property
     def has_many_independent_trials(self) -> bool:
@@ -111,6 +123,8 @@ class Plan:
                 "fixed": candidate.fixed,
                 "space": {key: dimension.to_plain() for key, dimension in candidate.space.items()},
                 **({"widens": True} if self.widens(candidate) else {}),
+                **({"condition": candidate.condition} if candidate.condition else {}),
+                **({} if candidate.defaults is None else {"defaults": candidate.defaults}),
             }
             for candidate in self.candidates
         ]
@@ -121,20 +135,27 @@ class Plan:
             dataclasses.replace(candidate, space=dimensions.parse_all(record["space"]))
             for record in recorded
             for candidate in self.candidates
-            if candidate.fixed == record["fixed"]
+            if (candidate.fixed, candidate.condition)
+            == (record["fixed"], record.get("condition", {}))
         ]
         return dataclasses.replace(self, candidates=candidates)
 
     def covers(self, recorded: _Spaces) -> bool:
-        """Returns whether this is a grid that has every trial of a folder's."""
+        """Returns whether this has every candidate of a folder's and, as a grid, every trial."""
         earlier = self.with_spaces(recorded).candidates
         if self.settings.sampler != "grid" or len(earlier) < len(recorded):
-            return False
+            return len(earlier) == len(recorded)
         return all(any(new.covers(old) for new in self.candidates) for old in earlier)
 
 
-def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
-    """Plans a sweep, and refuses one in which any setting is invalid."""
+def make(tables: Mapping[str, Any], given: Given | None = None, recorded: _Spaces = ()) -> Plan:
+    """Plans a sweep, and refuses one in which any setting is invalid.
+
+    Args:
+        tables: The experiment.
+        given: What takes the place of its names.
+        recorded: The spaces of the folder that it is to continue.
+    """
     base = copy.deepcopy({name: value for name, value in tables.items() if name != "sweep"})
     if not isinstance(tables.get("sweep", {}), Mapping):
         raise InputError("`sweep` is a table: write [sweep] and its keys below it.")
@@ -146,13 +167,11 @@ def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
         ) from error
     sweep = Sweep.parse(tables.get("sweep", {}))
     experiment = Experiment.parse(base)
-    if experiment.tensorboard or experiment.checkpoint_every:
-        log.warning(
-            "Trials write no run folders, so `tensorboard` and `checkpoint_every` only reach "
-            "best.toml."
-        )
-    asked, shared = drafts.read(sweep)
+    if experiment.checkpoint_every:
+        log.warning("Trials write no run folders, so `checkpoint_every` only reaches best.toml.")
+    (asked, shared), across = drafts.read(sweep), conditions.read(sweep)
     pipelines.check_keys(tables, sweep)
+    conditions.check_keys(across[0], asked, shared, [k for r in recorded for k in r["space"]])
     given = given or Given()
     if sweep.pipeline is None:
         paths = experiment_file.values_of(tables, ["data.validation_path"])
@@ -162,19 +181,20 @@ def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
         if _needs_asking_for(sweep.metric, metrics := experiment.model.metrics or []):
             base.setdefault("model", {})["metrics"] = [*metrics, sweep.metric]
         if sweep.budget is not None:
-            base.setdefault("eval_every", math.ceil(experiment.rounds / _LOOKS_UNDER_A_BUDGET))
+            rounds = min(_rounds_under(condition, experiment) for condition in across)
+            base.setdefault("eval_every", math.ceil(rounds / _LOOKS_UNDER_A_BUDGET))
 
     sampler = _sampler(sweep, drafts.is_a_grid(asked, shared))
-    candidates = make_candidates(base, asked, shared, sampler == "grid", given)
+    groups = [make_candidates(base, c, asked, shared, sampler == "grid", given) for c in across]
+    candidates = [candidate for rivals in groups for candidate in rivals]
     _check_points(candidates, sampler)
-    trials = _count_trials(candidates, sweep, sampler)
+    trials = _count_trials(groups, sweep, sampler)
     for candidate in candidates:
         for probe in candidate.probes():
             _check(probe, sweep, given)
         if not candidate.space and sampler != "grid":
             log.warning("There is nothing to search for %s: it has no range.", candidate.title)
-    if sampler == "gp":
-        candidates = [_with_defaults(candidate, given) for candidate in candidates]
+    candidates = [_with_defaults(candidate, given) for candidate in candidates]
     plan = Plan(base, dataclasses.replace(sweep, sampler=sampler, trials=trials), candidates, given)
     for key, argument in _GIVEN_FOR.items():
         if key in plan.keys and getattr(given, argument) is not None:
@@ -182,8 +202,13 @@ def make(tables: Mapping[str, Any], given: Given | None = None) -> Plan:
                 f"`{key}` cannot be swept while it is given in Python; remove one of them."
             )
     if sweep.budget is not None:
-        _check_budget(plan, sweep.budget)
+        for rivals in groups:
+            _check_budget(dataclasses.replace(plan, candidates=rivals), sweep.budget)
     return plan
+
+
+def _rounds_under(condition: Point, experiment: Experiment) -> int:
+    return Experiment.parse({"rounds": condition.get("rounds", experiment.rounds)}).rounds
 
 
 def _resolved(tables: Mapping[str, Any], given: Given) -> Experiment:
@@ -229,6 +254,8 @@ def _with_defaults(candidate: Candidate, given: Given) -> Candidate:
         return candidate
     values = dict(experiment_file.flatten(resolved.to_dict()))
     defaults = {key: values[key] for key in candidate.space if key in values}
+    if any(key.startswith("params.") for key in candidate.space.keys() - defaults.keys()):
+        return candidate
     return dataclasses.replace(candidate, defaults=defaults)
 
 
@@ -241,9 +268,10 @@ def _check_budget(plan: Plan, budget: int) -> None:
             f"`sweep.budget` counts training rounds, and one whole trial of each candidate takes "
             f"{least:,}. Raise it, to about {_TRIALS * least:,} for a good search."
         )
-    if budget > dimensions.MAX_TRIALS * min(map(plan.cost_of_a_trial, plan.candidates)):
+    cheapest = min(map(plan.cost_of_a_trial, plan.candidates))
+    if budget * len(plan.conditions) > dimensions.MAX_TRIALS * cheapest:
         raise InputError(f"`sweep.budget` is over the limit of {dimensions.MAX_TRIALS:,} trials.")
-    if budget < _FEW_TRIALS * least:
+    if budget < dimensions.FEW_TRIALS * least:
         log.warning(
             "`sweep.budget` gives each candidate only %d whole trial(s). About %s rounds make a "
             "good search.",
@@ -280,10 +308,16 @@ def _check_points(candidates: list[Candidate], sampler: str) -> None:
             raise InputError(f"With the {sampler} sampler, the range of `{key}` {fix}.")
 
 
-def _count_trials(candidates: list[Candidate], sweep: Sweep, sampler: str) -> int | None:
-    """Returns `sweep.trials` rounded up, or `None` where a grid or a budget takes its place."""
+def _count_trials(groups: list[list[Candidate]], sweep: Sweep, sampler: str) -> int | None:
+    """Returns `sweep.trials` rounded up, or `None` where a grid or a budget takes its place.
+
+    Args:
+        groups: The candidates under each condition.
+        sweep: The table.
+        sampler: The one in use.
+    """
     if sampler == "grid":
-        sizes = [candidate.grid_size for candidate in candidates]
+        sizes = [candidate.grid_size for rivals in groups for candidate in rivals]
         if (size := sum(sizes)) > dimensions.MAX_TRIALS:
             raise InputError(
                 f"The grid has {size:,} trials, and the limit is {dimensions.MAX_TRIALS:,}. List "
@@ -295,8 +329,17 @@ def _count_trials(candidates: list[Candidate], sweep: Sweep, sampler: str) -> in
             log.warning(f"The budgets are not equal: candidates get {fewest} to {most} trials.")
     if sampler == "grid" or sweep.budget is not None:
         return None
-    count = len(candidates)
+    count = max(map(len, groups))
     trials = math.ceil((sweep.trials or _TRIALS) / count) * count
+    if len(groups) > 1 and trials * len(groups) > dimensions.MAX_TRIALS:
+        raise InputError(
+            f"With `sweep.trials` under each of {len(groups)} conditions, the sweep is over the "
+            f"limit of {dimensions.MAX_TRIALS:,} trials."
+        )
     if sweep.trials not in (None, trials):
         log.warning("Running %d trials, so that each of %d candidates gets as many.", trials, count)
+    for candidate in groups[0]:
+        points = dimensions.count_points(candidate.space)
+        if candidate.space and points < trials / count:
+            log.warning("There are only %d setting(s) to try for %s.", points, candidate.title)
     return trials

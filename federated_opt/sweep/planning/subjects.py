@@ -1,5 +1,7 @@
 """Loads what a sweep trains, to learn what ranks its trials and what its folder must remember."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ from federated_opt.experiment.given import Given
 from federated_opt.experiment.metric_names import Metric
 from federated_opt.simulation.resources import Resources
 from federated_opt.simulation.scoring.evaluator import Evaluator
-from federated_opt.sweep.planning import pipelines
+from federated_opt.sweep.planning import pipelines, ranking_checks
 from federated_opt.sweep.planning.plan import Plan
 
 
@@ -20,13 +22,14 @@ class Subject(NamedTuple):
 
     Attributes:
         metric: What ranks trials, unless a pipeline has yet to show it. It may lack a direction.
-        hashes: A hash of each source's data, and of a model that was given in Python.
+        hashes: Returns, for the plan or for the part of it that a folder has, a hash of each
+            source's data and of a model that was given in Python.
         code: The user's code.
         data: The content of `data.json`.
     """
 
     metric: Metric | None
-    hashes: list[str]
+    hashes: Callable[[Plan], list[str]]
     code: CodeRecord
     data: dict[str, Any]
 
@@ -40,24 +43,48 @@ def of_pipeline(plan: Plan, function: Callable[..., Any] | None) -> Subject:
         column = pipelines.column_of(sweep.metric)
         metric = Metric(column, metric_names.higher_is_better(column))
     code = own_code.record(plan.probes(), Given(), function or sweep.pipeline)
-    return Subject(metric, [], code, {})
+    return Subject(metric, lambda _: [], code, {})
 
 
-def of_simulator(plan: Plan, resources: Resources) -> Subject:
-    """Loads every source of data. The description is that of the first trial's split."""
+def of_simulator(plan: Plan, resources: Resources, is_new: bool) -> Subject:
+    """Loads every source of data. A description is that of a condition's first trial.
+
+    Args:
+        plan: The sweep.
+        resources: What loads its data and builds its models.
+        is_new: Whether it has yet to begin. A folder continues, with what verdicts it can have.
+    """
+    by_condition = [
+        dataclasses.replace(plan, candidates=[c for c in plan.candidates if c.condition == one])
+        for one in plan.conditions
+    ]
+    metric, summaries, notes = _metric(plan, resources), [], []
+    for part in by_condition:
+        first = part.probes()[0]
+        resolved, split = resources.split(first)
+        notes.append(splitting.unused_keys(first.data, resolved))
+        summaries.append(split.summary())
+        if is_new:
+            ranking_checks.check(part.probes(), metric, resources)
+    for note in (note for note in notes[0] if all(note in others for others in notes)):
+        if note.startswith(tuple(f"`{key}`" for key in plan.conditions[0])):
+            raise InputError(f"{note} All conditions would be alike; change `sweep.across`.")
+        log.warning(note)
+    data = {**summaries[0], **({"conditions": summaries} if plan.settings.across else {})}
+    code = own_code.record(plan.probes(), resources.given)
+    return Subject(metric, functools.partial(_hashes, resources), code, data)
+
+
+def _hashes(resources: Resources, plan: Plan) -> list[str]:
     probes, store = plan.probes(), resources.data
     first = probes[0]
-    resolved, split = resources.split(first)
-    for note in splitting.unused_keys(first.data, resolved):
-        log.warning(note)
     by_source = {id(store.examples(resources.split(p)[0])): p for p in reversed(probes)}
     hashes = [resources.split(probe)[1].fingerprint() for probe in by_source.values()]
     if resources.given.model is not None:
-        hashes.append(resources.tasks(first, split).fingerprint(first.seed))
+        hashes.append(resources.tasks(first, resources.split(first)[1]).fingerprint(first.seed))
     for probe in {p.model.weights: p for p in probes if p.model.weights}.values():
         hashes.append(resources.tasks(probe, resources.split(probe)[1]).fingerprint(probe.seed))
-    code = own_code.record(probes, resources.given)
-    return Subject(_metric(plan, resources), hashes, code, split.summary())
+    return hashes
 
 
 def _metric(plan: Plan, resources: Resources) -> Metric:

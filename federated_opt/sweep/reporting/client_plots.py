@@ -8,14 +8,15 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from federated_opt.experiment.metric_names import Metric
-from federated_opt.sweep.reporting.plot_style import MARKERS, WIDTH, add_legend, short
+from federated_opt.sweep.reporting.plot_style import MARKERS, WIDTH, Names, add_legend, look
+from federated_opt.sweep.reporting.report_input import ClientScores
+from federated_opt.sweep.results.ranking import Ranking
 
 _MOST_LABELS = 20
 _MOST_NAMES = 25  # Of clients along an axis.
 
 
-def label_distribution(distribution: Mapping[str, Any]) -> Figure:
+def label_distribution(distribution: Mapping[str, Any], names: Names) -> Figure:
     """A bar per client, largest first, divided by label."""
     counts, labels = np.array(distribution["counts"]), distribution["labels"]
     if len(labels) > _MOST_LABELS:
@@ -33,32 +34,35 @@ def label_distribution(distribution: Mapping[str, Any]) -> Figure:
         for i, label in enumerate(labels)
     }
     axes.set(xlabel="clients, largest first", ylabel="training labels", xlim=(-0.7, len(x) - 0.3))
-    _name_clients(axes, [distribution["clients"][index] for index in order])
-    add_legend(figure, legend, most=24, ncols=1 + (len(labels) > 12), title="label")
+    _name_clients(axes, [distribution["clients"][index] for index in order], names)
+    add_legend(figure, legend, names, most=24, ncols=1 + (len(labels) > 12), title="label")
     return figure
 
 
-def client_scores(metric: Metric, by_run: Mapping[str, Mapping[str, float]]) -> Figure:
+def client_scores(ranking: Ranking, found: ClientScores, names: Names) -> Figure:
     """Each run's figures by client, worst first."""
-    figure = Figure((WIDTH, 3.6))
+    figure, (metric, by_run, _) = Figure((WIDTH, 3.6)), found
     axes, legend = figure.subplots(), {}
-    for marker, (run, scores) in zip(MARKERS, by_run.items(), strict=False):
+    for run in [run for run in ranking.results if run.name in by_run][: len(MARKERS)]:
+        scores, style = by_run[run.name], look(ranking.entry(run).number)
         order = sorted(scores, key=scores.__getitem__, reverse=not metric.higher_is_better)
-        line = "-" if len(by_run) > 1 else ""
-        style = marker + line if len(order) <= 2 * _MOST_NAMES else "-"
-        legend[axes.plot([scores[client] for client in order], style, fillstyle="none")[0]] = run
-    axes.set(xlabel="clients, worst first", ylabel=metric.label)
+        if len(order) > 2 * _MOST_NAMES:
+            style["marker"] = ""
+        elif len(by_run) == 1:
+            style["linestyle"] = ""
+        legend[axes.plot([scores[client] for client in order], **style)[0]] = ranking.label(run)
+    axes.set(xlabel="clients, worst first", ylabel=names.fit(metric.label, 50))
     axes.grid(alpha=0.25)
-    _name_clients(axes, order if len(by_run) == 1 else [])
+    _name_clients(axes, order if len(by_run) == 1 else [], names)
     if len(by_run) == 1:
         mean = statistics.fmean(scores.values())
         legend[axes.axhline(mean, color="black", linewidth=1)] = "mean over clients"
-    add_legend(figure, legend)
+    add_legend(figure, legend, names)
     return figure
 
 
-def _name_clients(axes: Any, clients: Sequence[str]) -> None:
-    names = [short(client, 16) for client in clients] if len(clients) <= _MOST_NAMES else []
-    is_crowded = sum(map(len, names)) > 70
+def _name_clients(axes: Any, clients: Sequence[str], names: Names) -> None:
+    ticks = [names.fit(client, 22) for client in clients] if len(clients) <= _MOST_NAMES else []
+    is_crowded = len(ticks) * max(map(len, ticks), default=0) > 80
     side = "right" if is_crowded else "center"
-    axes.set_xticks(range(len(names)), names, rotation=45 * is_crowded, ha=side)
+    axes.set_xticks(range(len(ticks)), ticks, rotation=45 * is_crowded, ha=side)

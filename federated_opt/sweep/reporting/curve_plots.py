@@ -2,28 +2,35 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from federated_opt.sweep.reporting.plot_style import annotate, styled, use_logarithms
+from federated_opt.sweep.reporting.plot_style import Names, annotate, look, use_logarithms
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
 
 _WIDE_RANGE = 30  # Figures that span more than this factor get a logarithmic axis.
 
 
-def curves(
-    ranking: Ranking, shown: Sequence[Outcome], labels: Sequence[str], by_bytes: bool
-) -> Figure:
+class Line(NamedTuple):
+    """What to draw, its name in the legend, and the number that gives it its look."""
+
+    outcome: Outcome
+    label: str
+    number: int
+
+
+def curves(ranking: Ranking, lines: Sequence[Line], names: Names, by_bytes: bool) -> Figure:
     """The mean over seeds in a band of one standard deviation, by round or by the bytes sent."""
     figure = Figure()
     axes, legend = figure.subplots(), {}
-    for (outcome, style), label in zip(styled(shown, ranking), labels, strict=False):
+    for outcome, label, number in lines:
         if by_bytes and not outcome.sends:
             continue
-        rounds = _shared_rounds(outcome)
+        rounds, style = _shared_rounds(outcome), look(number)
         values = _by_seed(outcome, rounds, [[v for _, v in s.curve] for s in outcome.seeds])
         x, mean = rounds, values.mean(axis=0)
         if by_bytes:
@@ -48,10 +55,10 @@ def curves(
         axes.locator_params("x", integer=True)
     axes.set_xlabel("bytes sent, up and down" if by_bytes else "round")
     # Far below the curves, the trivial predictor's line would only flatten them.
-    limits, trivial = axes.get_ylim(), shown[0].trivial.get(ranking.metric.name, math.nan)
+    limits, trivial = axes.get_ylim(), lines[0].outcome.trivial.get(ranking.metric.name, math.nan)
     if min(limits) <= trivial <= max(limits):
         legend[axes.axhline(trivial, color="grey", linestyle="--", lw=1)] = "trivial predictor"
-    annotate(figure, ranking, legend)
+    annotate(figure, ranking, legend, names)
     return figure
 
 

@@ -2,52 +2,97 @@
 
 import dataclasses
 import io
-import warnings
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
-from federated_opt.sweep.reporting import client_plots, curve_plots, plot_style, rate_plots
+from federated_opt.sweep.planning import conditions
+from federated_opt.sweep.reporting import (
+    client_plots,
+    condition_plots,
+    curve_plots,
+    plot_style,
+    rate_plots,
+)
+from federated_opt.sweep.reporting.curve_plots import Line
+from federated_opt.sweep.reporting.plot_style import Names
 from federated_opt.sweep.reporting.report_input import ReportInput
 from federated_opt.sweep.results import outcomes
+from federated_opt.sweep.results.entries import Entry
+from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.ranking import Ranking
 
 MAKER = "federated-opt"  # Every file of a report says so, which lets a later report replace it.
 _METADATA: Any = {"png": {"Software": MAKER}, "pdf": {"Creator": MAKER, "CreationDate": None}}
 _TRIALS_SHOWN = 6
+_CONDITIONS_SHOWN = 12  # With plots of their own, each of which takes a second to draw.
 
 
-def draw(found: ReportInput) -> dict[str, Figure]:
-    """Returns the figures by name."""
-    ranking, figures = found.ranking, {}
-    shown = outcomes.ranked(ranking.finalists, ranking.metric)
-    labels = [ranking.label(outcome) for outcome in shown]
-    if ranking.is_sweep and len(ranking.winners) == 1:
-        shown = outcomes.ranked(ranking.trials, ranking.metric)[:_TRIALS_SHOWN]
-        labels = [f"trial {outcome.name}" for outcome in shown]
-    # By rate, runs that differ in nothing else are one candidate. A changed run has no one rate.
-    unchanged = [trial for trial in ranking.trials if not trial.hparam_changes]
-    by_rate = dataclasses.replace(ranking, trials=unchanged, is_sweep=True)
+def draw(found: ReportInput, names: Names | None = None) -> dict[str, Figure]:
+    """Returns the figures by name. `names` notes those that they show as a number."""
+    standings, figures = found.standings, {}
     with matplotlib.rc_context(plot_style.STYLE):
-        if shown:
-            figures["curves"] = curve_plots.curves(ranking, shown, labels, by_bytes=False)
-        if any(outcome.sends for outcome in shown[: len(plot_style.MARKERS)]):
-            figures["bytes"] = curve_plots.curves(ranking, shown, labels, by_bytes=True)
-        if by_rate.winners and by_rate.roles_with_swept_rate:
-            figures["sensitivity"] = rate_plots.sensitivity(by_rate)
-        if rate_plots.has_maps(by_rate):
-            figures["rates"] = rate_plots.maps(by_rate)
-        if found.clients:
-            figures["clients"] = client_plots.client_scores(*found.clients[:2])
-        if "label_distribution" in found.data:
-            figures["labels"] = client_plots.label_distribution(found.data["label_distribution"])
+        names = names or Names()
+        if standings.has_conditions and any(ranking.leader for ranking in standings.rankings):
+            figures["conditions"] = condition_plots.scores(standings, names)
+        for place, ranking in enumerate(standings.rankings[:_CONDITIONS_SHOWN]):
+            own = _of_ranking(ranking, names)
+            if found.clients:
+                own["clients"] = client_plots.client_scores(ranking, found.clients, names)
+            if distribution := found.data_under(place).get("label_distribution"):
+                own["labels"] = client_plots.label_distribution(distribution, names)
+            for name, figure in own.items():
+                figures[name + suffix(ranking)] = figure
+                if ranking.condition:
+                    figure.suptitle(names.fit(ranking.title, 70), x=0.01, ha="left", fontsize=11)
     return figures
+
+
+def suffix(ranking: Ranking) -> str:
+    """Returns what follows a plot's name, to tell it from that of another condition."""
+    return f"-{conditions.file_name(ranking.condition)}" if ranking.condition else ""
+
+
+def _of_ranking(ranking: Ranking, names: Names) -> dict[str, Figure]:
+    lines, figures = _lines(ranking), {}
+    if lines:
+        figures["curves"] = curve_plots.curves(ranking, lines, names, by_bytes=False)
+    if any(line.outcome.sends for line in lines):
+        figures["bytes"] = curve_plots.curves(ranking, lines, names, by_bytes=True)
+    by_rate = ranking if ranking.is_sweep else _by_optimizers(ranking)
+    if by_rate.results and by_rate.roles_with_swept_rate:
+        figures["sensitivity"] = rate_plots.sensitivity(by_rate, names)
+    if rate_plots.has_maps(by_rate):
+        figures["rates"] = rate_plots.maps(by_rate, names)
+    return figures
+
+
+def _lines(ranking: Ranking) -> list[Line]:
+    """Returns the results or, for a single candidate, its winner and its next best trials."""
+    shown = outcomes.ranked(ranking.results, ranking.metric)
+    if ranking.is_sweep and len(ranking.entries) == 1 and not ranking.condition:
+        winners = [result.name for result in shown]
+        trials = outcomes.ranked(ranking.trials, ranking.metric)
+        trials = sorted(trials, key=lambda trial: trial.name not in winners)[:_TRIALS_SHOWN]
+        return [Line(trial, f"trial {trial.name}", n) for n, trial in enumerate(trials)]
+    shown = shown[: len(plot_style.MARKERS)]
+    return [Line(result, ranking.label(result), ranking.entry(result).number) for result in shown]
+
+
+def _by_optimizers(runs: Ranking) -> Ranking:
+    """By rate, runs with the same methods are one candidate. A changed run has no one rate."""
+    groups: dict[str, list[Outcome]] = {}
+    for run in runs.results:  # A group has the look of its best run.
+        if not run.hparam_changes:
+            groups.setdefault(run.candidate, []).append(run)
+    entries = [Entry(own, runs.metric, runs.entry(own[0]).number) for own in groups.values()]
+    return dataclasses.replace(runs, entries=entries)
 
 
 def saved(figure: Figure, kind: str) -> bytes:
     """Returns a figure as a "png" or a "pdf" file, which is the same every time."""
-    with matplotlib.rc_context(plot_style.STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # The page lists the names as text.
+    with matplotlib.rc_context(plot_style.STYLE):
         file = io.BytesIO()
         figure.savefig(file, format=kind, dpi=130, metadata=_METADATA[kind])
     return file.getvalue()

@@ -13,10 +13,21 @@ from matplotlib.figure import Figure
 from federated_opt.core.errors import InputError, listing
 from federated_opt.migrations import older_sweeps
 from federated_opt.simulation.storage import files
+from federated_opt.sweep.reporting import (
+    conclusions,
+    condition_table,
+    latex,
+    report_input,
+    run_folders,
+    snippet,
+    text_tables,
+)
 from federated_opt.sweep.reporting import figures as plots
-from federated_opt.sweep.reporting import latex, report_input, run_folders, snippet, text_tables
+from federated_opt.sweep.reporting.plot_style import Names
 from federated_opt.sweep.results import labels, outcomes
-from federated_opt.sweep.storage import sweep_folder
+from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.ranking import Ranking
+from federated_opt.sweep.storage import result_rows, sweep_folder
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("federated_opt.sweep.reporting", ""),
@@ -50,16 +61,17 @@ def report(folders: Folders, *, out: str | os.PathLike[str] | None = None) -> Pa
     if target.suffix.lower() not in (".html", ".htm") or target.is_dir():
         raise InputError(f"`--out` must name an .html file, found {str(target)!r}.")
 
-    ranking, drawn = found.ranking, plots.draw(found)
+    standings, names = found.standings, Names()
+    drawn = plots.draw(found, names)
     parts = {
         f"{n}.{kind}": plots.saved(f, kind) for n, f in drawn.items() for kind in ("png", "pdf")
     }
-    if ranking.best is not None:
-        parts["table.tex"] = latex.table(ranking).encode()
-        parts["curves.csv"] = sweep_folder.as_csv(sweep_folder.curve_rows(ranking)).encode()
+    if any(trial.score is not None for trial in standings.trials):
+        parts["table.tex"] = latex.table(standings).encode()
+        parts["curves.csv"] = result_rows.as_csv(result_rows.of_curves(standings)).encode()
     images = {name: base64.b64encode(parts[f"{name}.png"]).decode() for name in drawn}
     contents = {target.with_name(f"{target.stem}-{name}"): part for name, part in parts.items()}
-    contents = {target: page(found, images).encode(), **contents}
+    contents = {target: page(found, images, names.key).encode(), **contents}
     for path in contents:
         if path.exists() and not _is_of_a_report(path, target):
             raise InputError(f"{path} exists, and is not from a report. Choose another `--out`.")
@@ -74,7 +86,8 @@ def figures(folders: Folders) -> dict[str, Figure]:
     """Returns the plots of `report` as Matplotlib figures, by name. It writes nothing.
 
     The names are `curves`, `bytes`, `sensitivity`, `rates`, `clients` and `labels`, as far as they
-    apply to these folders.
+    apply to these folders. With `[sweep.across]` there is `conditions`, and each of the others ends
+    in its condition, as in `curves-data.alpha=0.1`.
     """
     return plots.draw(read(_paths(folders)))
 
@@ -105,18 +118,26 @@ def _is_of_a_report(path: Path, target: Path) -> bool:
     return any(mark in content for mark in marks) or older_sweeps.is_image_of(content, target)
 
 
-def page(found: report_input.ReportInput, images: dict[str, str]) -> str:
-    """Returns the HTML, given the PNG of each plot in base 64."""
-    ranking = found.ranking
-    completed = outcomes.ranked(ranking.finalists, ranking.metric) or ranking.winners.values()
-    pasted = next(filter(labels.is_federated, completed), None)
-    models = dict.fromkeys(labels.model(outcome) for outcome in ranking.finalists or ranking.trials)
+def page(found: report_input.ReportInput, images: dict[str, str], key: dict[str, int]) -> str:
+    """Returns the HTML, given the PNG of each plot in base 64, and the names that they number."""
+    standings = found.standings
+    shown = [result for ranking in standings.rankings for result in ranking.results]
     return _TEMPLATES.get_template("report.html.jinja").render(
         found=found,
         labels=labels,
         tables=text_tables,
-        model=listing(models, most=4),
-        pasted=pasted,
-        snippet=pasted and snippet.for_tff(pasted, found.data.get("client_sizes")),
+        conclusions=conclusions,
+        condition_table=condition_table,
+        model=listing(dict.fromkeys(map(labels.model, shown or standings.trials)), most=4),
+        to_paste=_to_paste,
+        snippet=snippet.for_tff,
+        suffix=plots.suffix,
         images=images,
+        key=key,
     )
+
+
+def _to_paste(ranking: Ranking) -> Outcome | None:
+    """Returns the recommended result, or else the best that has a federated process."""
+    completed = [ranking.best, *outcomes.ranked(ranking.results, ranking.metric)]
+    return next((result for result in completed if result and labels.is_federated(result)), None)

@@ -1,8 +1,11 @@
-"""The leaderboard as a LaTeX table."""
+"""The leaderboard, or the table of methods by conditions, in LaTeX."""
 
-from federated_opt.sweep.reporting import text_tables
+from collections.abc import Iterable
+
+from federated_opt.sweep.reporting import condition_table, text_tables
 from federated_opt.sweep.reporting.figures import MAKER
 from federated_opt.sweep.results.ranking import Ranking
+from federated_opt.sweep.results.standings import Standings
 
 _ESCAPES = str.maketrans(
     {
@@ -16,29 +19,60 @@ _ESCAPES = str.maketrans(
         "|": r"\textbar{}",
     }
 )
+_MARKS = {"best": r"{{\boldmath\bfseries {}}}", "behind": r"{}$^\dagger$"}
+_LEGEND = "Bold: the best mean. A dagger: behind it, at a risk of 5% for the whole table."
 
 
-def table(ranking: Ranking) -> str:
+def table(standings: Standings) -> str:
     """Returns a `tabular` with a row for each candidate, or for each group of runs."""
-    rows = text_tables.finalist_table(ranking)
-    columns = [name for name in rows[0] if name not in ("trial", "run", "settings")]
-    for row, finalist in zip(rows, ranking.finalists, strict=True):
-        row["method"] = ranking.label(finalist)
+    if standings.has_conditions:
+        width, body = 1 + len(standings.rankings), _by_condition(standings)
+        notes = condition_table.caveats(standings)
+    else:
+        (width, body), notes = _leaderboard(standings.rankings[0]), []
+    notes += ["The sweep is unfinished: these are the search's figures so far."] * bool(
+        standings.unfinished
+    )
+    column = r"p{0.8\linewidth}"
     return "\n".join(
         [
             f"% Written by {MAKER}. Means and standard deviations over seeds.",
+            *[f"% {_LEGEND}"] * standings.has_conditions,
             r"% It needs \usepackage{booktabs}.",
-            rf"\begin{{tabular}}{{l{'r' * (len(columns) - 1)}}}",
+            rf"\begin{{tabular}}{{l{'r' * (width - 1)}}}",
             r"\toprule",
-            _line([name.replace("_", " ").capitalize() for name in columns]),
-            r"\midrule",
-            *(_line([row[name] for name in columns]) for row in rows),
+            *body,
             r"\bottomrule",
+            *(rf"\multicolumn{{{width}}}{{{column}}}{{{_escaped(note)}}} \\" for note in notes),
             "\\end{tabular}\n",
         ]
     )
 
 
-def _line(cells: list[str]) -> str:
-    escaped = (" ".join(cell.split()).translate(_ESCAPES) for cell in cells)
-    return " & ".join(escaped).replace("+/-", r"$\pm$") + r" \\"
+def _leaderboard(ranking: Ranking) -> tuple[int, list[str]]:
+    rows = text_tables.result_table(ranking)
+    columns = [name for name in rows[0] if name not in ("trial", "run", "settings")]
+    for row, result in zip(rows, ranking.results, strict=True):
+        row["method"] = ranking.label(result)
+    head = _line(_escaped(name.replace("_", " ").capitalize()) for name in columns)
+    body = (_line(_escaped(row[name]) for name in columns) for row in rows)
+    return len(columns), [head, r"\midrule", *body]
+
+
+def _by_condition(standings: Standings) -> list[str]:
+    titles, lines = [ranking.title for ranking in standings.rankings], list[str]()
+    for figure, rows in condition_table.blocks(standings):
+        lines += [r"\midrule"] * bool(lines)
+        lines += [_line(map(_escaped, [figure.capitalize(), *titles])), r"\midrule"]
+        for label, cells in rows:
+            marked = (_MARKS.get(c.verdict, "{}").format(_escaped(c.text)) for c in cells)
+            lines.append(_line([_escaped(label), *marked]))
+    return lines
+
+
+def _line(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _escaped(text: str) -> str:
+    return " ".join(text.split()).translate(_ESCAPES).replace("+/-", r"$\pm$")

@@ -10,7 +10,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from federated_opt.experiment.metric_names import Metric
-from federated_opt.sweep.reporting.plot_style import WIDTH, annotate, short, styled, use_logarithms
+from federated_opt.sweep.reporting.plot_style import (
+    MARKERS,
+    WIDTH,
+    Names,
+    annotate,
+    look,
+    use_logarithms,
+)
 from federated_opt.sweep.results import outcomes
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
@@ -22,34 +29,38 @@ _DIVERGED_CELL: Any = "#fde3e1", _RED, "\u00d7"
 _PRUNED_CELL: Any = "#ececec", "#555555", "pruned"
 
 
-def sensitivity(ranking: Ranking) -> Figure:
+def sensitivity(ranking: Ranking, names: Names) -> Figure:
     """Each candidate's best score at each rate, with a panel per role whose rate was swept."""
     roles, metric = ranking.roles_with_swept_rate, ranking.metric
     # Hopeless rates would otherwise flatten the differences between the good ones.
     completed = outcomes.ranked(ranking.trials, metric)
-    shown = [completed[round(0.8 * (len(completed) - 1))], *ranking.winners.values()]
+    results = [r for r in ranking.results if ranking.entry(r).landscape.completed][: len(MARKERS)]
+    tops = (ranking.entry(result).landscape.completed[0] for result in results)
+    shown = [completed[round(0.8 * (len(completed) - 1))], *tops]
     levels = [level for level in (ranking.target, *(t.score for t in shown)) if level is not None]
     rim, arrow = (0.02, "v") if metric.higher_is_better else (0.98, "^")
     figure = Figure()
     panels = figure.subplots(1, len(roles), sharey=True, squeeze=False)[0]
     lines, at_the_rim = {}, {}
     for axes, role in zip(panels, roles, strict=True):
-        for finalist, style in styled(ranking.finalists, ranking):
-            own = ranking.by_candidate[finalist.candidate]
+        for result in results:
+            own, style = ranking.by_candidate[result.candidate], look(ranking.entry(result).number)
             best = {_rate(t, role): t.score for t in reversed(outcomes.ranked(own, metric))}
             rates, values = np.array(sorted(best.items()), float).T
             # Where the other settings change from point to point, a line would show nothing real.
             style["linestyle"] = "-" if _is_a_grid(own) else ""
             is_off = (values < min(levels)) | (values > max(levels))
-            lines[finalist.name] = axes.plot(rates, np.where(is_off, np.nan, values), **style)[0]
+            lines[ranking.label(result)] = axes.plot(
+                rates, np.where(is_off, np.nan, values), **style
+            )[0]
             if is_off.any():
                 along = {"color": style["color"], "transform": axes.get_xaxis_transform()}
                 [mark] = axes.plot(rates[is_off], [rim] * is_off.sum(), arrow, ms=4, **along)
                 at_the_rim = {mark: "off the scale"}
         use_logarithms(axes, "x")
         axes.set_xlabel(f"{role} rate")
-    legend = {line: ranking.label(ranking.winners[name]) for name, line in lines.items()}
-    annotate(figure, ranking, {**legend, **at_the_rim})
+    legend = {line: label for label, line in lines.items()}
+    annotate(figure, ranking, {**legend, **at_the_rim}, names)
     panels[0].margins(y=0.08)
     return figure
 
@@ -61,12 +72,9 @@ def has_maps(ranking: Ranking) -> bool:
     return len(roles) == 2 or 0 < len(rates) <= _MOST_CELLS
 
 
-def maps(ranking: Ranking) -> Figure:
+def maps(ranking: Ranking, names: Names) -> Figure:
     """For each candidate, its trials by client rate and server rate: as cells, or else as dots."""
-    metric, firsts = (
-        ranking.metric,
-        {finalist.candidate: finalist for finalist in ranking.finalists},
-    )
+    metric, firsts = ranking.metric, {result.candidate: result for result in ranking.results}
     firsts.update(
         {name: own[0] for name, own in ranking.by_candidate.items() if name not in firsts}
     )
@@ -83,14 +91,17 @@ def maps(ranking: Ranking) -> Figure:
     marks = {}
     for number, first in enumerate(firsts.values(), 1):
         axes, own = figure.add_subplot(rows, columns, number), ranking.by_candidate[first.candidate]
-        (_cells if _is_a_grid(own) else _dots)(axes, own, metric, colours)
+        if _is_a_grid(own):
+            _cells(axes, own, metric, colours)
+        else:
+            _dots(axes, own, ranking.entry(first).winner, metric, colours)
         marks.update(
             {name: mark for mark, name in zip(*axes.get_legend_handles_labels(), strict=True)}
         )
         axes.set(xlabel="server rate", ylabel="client rate")
-        axes.set_title(short(ranking.label(first), 100 // columns), fontsize=10.5)
+        axes.set_title(names.fit(ranking.label(first), 100 // columns), fontsize=10.5)
     bar: Any = {"shrink": min(1, 1.6 / rows), "aspect": 30, "extend": "min" if rising else "max"}
-    figure.colorbar(colours, ax=figure.axes, label=metric.label, **bar)
+    figure.colorbar(colours, ax=figure.axes, label=names.fit(metric.label, 50), **bar)
     if marks:
         figure.legend(marks.values(), marks, loc="outside lower center", ncols=len(marks))
     return figure
@@ -107,7 +118,9 @@ def _is_a_grid(trials: Sequence[Outcome]) -> bool:
     return max(sides) <= _MOST_CELLS and len(pairs) >= 0.75 * math.prod(sides)
 
 
-def _dots(axes: Any, trials: Sequence[Outcome], metric: Metric, colours: Any) -> None:
+def _dots(
+    axes: Any, trials: Sequence[Outcome], winner: Outcome | None, metric: Metric, colours: Any
+) -> None:
     def draw(members: Sequence[Outcome], **style: Any) -> None:
         if members:
             axes.scatter(*([_rate(t, r) for t in members] for r in ("server", "client")), **style)
@@ -118,7 +131,8 @@ def _dots(axes: Any, trials: Sequence[Outcome], metric: Metric, colours: Any) ->
     draw(diverged, s=28, marker="x", color=_RED, label="diverged")
     fills = [colours.to_rgba(trial.score) for trial in completed]
     draw(completed, s=45, facecolors=fills, edgecolors="#333333", linewidths=0.4)
-    draw(completed[-1:], s=190, facecolors="none", edgecolors="black", linewidths=1.3, label="best")
+    ring: Any = {"s": 190, "facecolors": "none", "edgecolors": "black", "linewidths": 1.3}
+    draw([winner] if winner else [], label="winner", **ring)
     for side in "xy":
         use_logarithms(axes, side)
     axes.margins(0.1)

@@ -8,7 +8,8 @@ from federated_opt.experiment.metric_names import Metric
 from federated_opt.simulation.storage import files
 from federated_opt.sweep.planning.dimensions import Sweep
 from federated_opt.sweep.reporting import notes
-from federated_opt.sweep.results.ranking import Ranking
+from federated_opt.sweep.reporting.notes import Note
+from federated_opt.sweep.results.standings import Standings
 from federated_opt.sweep.storage import journal, sweep_folder
 
 
@@ -21,13 +22,38 @@ class ClientScores(NamedTuple):
 
 
 class ReportInput(NamedTuple):
-    """Ranked outcomes, and the content of `data.json`."""
+    """Ranked outcomes, with what a reader must know beside them.
+
+    Attributes:
+        notes: Those on each ranking.
+        data: The content of `data.json`.
+    """
 
     title: str
-    ranking: Ranking
-    notes: list[notes.Note]
+    standings: Standings
+    notes: list[list[Note]]
     data: dict[str, Any]
     clients: ClientScores | None = None
+
+    @classmethod
+    def of_standings(cls, title: str, standings: Standings, data: dict[str, Any]) -> "ReportInput":
+        """Adds a sweep's notes."""
+        return cls(title, standings, list(map(notes.of_sweep, standings.rankings)), data)
+
+    @property
+    def all_notes(self) -> list[Note]:
+        """Every note, with its condition unless it holds under all of them."""
+        shared = [note for note in self.notes[0] if all(note in own for own in self.notes)]
+        return shared + [
+            note._replace(text=f"Under {ranking.title}: {note.text}")
+            for ranking, own in zip(self.standings.rankings, self.notes, strict=True)
+            for note in own
+            if note not in shared
+        ]
+
+    def data_under(self, place: int) -> dict[str, Any]:
+        """Returns the description of one condition's data."""
+        return self.data["conditions"][place] if "conditions" in self.data else self.data
 
 
 def of_sweep(folder: Path) -> ReportInput:
@@ -36,7 +62,7 @@ def of_sweep(folder: Path) -> ReportInput:
     if not finished:
         raise InputError(f"No trial in {folder} has finished yet.")
     sweep = Sweep.parse(record["experiment"]["sweep"])
-    repeats = journal.read_repeats(folder, sweep.confirm_seeds)
-    ranking = Ranking.of_sweep(sweep, sweep_folder.metric_in(record, finished), finished, repeats)
-    found, data = notes.of_sweep(ranking, record["spaces"]), files.read_json(folder / "data.json")
-    return ReportInput(folder.resolve().name, ranking, found, data)
+    repeats = journal.read_repeats(folder) if sweep.confirm_seeds else {}
+    metric, data = sweep_folder.metric_in(record, finished), files.read_json(folder / "data.json")
+    standings = Standings.of_sweep(sweep, record["spaces"], metric, finished, repeats)
+    return ReportInput.of_standings(folder.resolve().name, standings, data)

@@ -19,9 +19,10 @@ from federated_opt.sweep.reporting.report_input import ClientScores, ReportInput
 from federated_opt.sweep.results import outcomes
 from federated_opt.sweep.results.outcomes import Outcome, SeedResult
 from federated_opt.sweep.results.ranking import Ranking
+from federated_opt.sweep.results.standings import Standings
 
 # Runs that differ only in these keys have one setting.
-_NO_SETTINGS = ("seed", "threads", "checkpoint_every", "tensorboard")
+_NO_SETTINGS = ("seed", "threads", "checkpoint_every", "tensorboard", "data.stratify")
 _COUNTS = ("round", "bytes_up", "bytes_down", "dropped_clients", "absent_clients")
 
 
@@ -55,6 +56,7 @@ class _Run:
         self.keys = {key: value for key, value in flat if key not in _NO_SETTINGS}
         recorded = files.read_json(model).get("directions", {}) if model.exists() else {}
         self.directions = metric_names.as_recorded(self.experiment, recorded)
+        self.keeps_best = self.experiment.get("keep_weights") == "best"
 
     def outcome(self, name: str, metric: str, differing: Sequence[str]) -> Outcome:
         """Returns what it scored in one column."""
@@ -64,12 +66,17 @@ class _Run:
             raise _changed(self.folder / "metrics.csv") from error
         seed = SeedResult.of_history(self.experiment["seed"], history, metric)
         figures = _defined(metric_names.after_fine_tuning(self.result["metrics"]))
-        hashes = files.read_json(self.folder / "data.json").get("held_out_rows", {})
+        data, path = files.read_json(self.folder / "data.json"), self.folder / files.SHIFTS
+        shifts = files.read_json(path) if path.exists() else {}
+        is_chosen = self.keeps_best and metric.startswith("validation")
         seed = seed._replace(
             score=figures.get(metric, history[-1].get(metric, math.nan)),
             test=figures,
             trivial=_defined(self.result.get("baseline", {})),
-            rows=hashes.get(metric.partition("_")[0]),
+            kept_round=self.result.get("weights_round") if is_chosen else None,
+            rows=data.get("held_out_rows", {}).get(metric.partition("_")[0]),
+            partition=repr(data.get("label_distribution", {}).get("counts", "")),
+            shifts=shifts.get(metric, ()),
         )
         return Outcome(
             self.experiment,
@@ -105,30 +112,35 @@ def read(folders: Sequence[Path]) -> ReportInput:
             repeated.append(run.folder.name)
     rivals = [outcomes.joined(list(by_seed.values())) for by_seed in groups.values()]
 
-    ranking = Ranking(rivals, metric, is_sweep=False)
+    ranking = Ranking.of_settings(rivals, metric, is_sweep=False)
     found = notes.of_any(ranking)
     if question := verdicts.without_direction(runs[0].directions):
         found.append(Note(question, False))
     if len(rivals) > 1 and not metric.name.startswith("validation"):
-        text = f"These runs have no validation data, so they are ranked on {metric.name}, which"
-        found.append(Note(f"{text} flatters the winner."))
+        why = "Not all have validation data"
+        if any(run.keeps_best for run in runs):
+            why = "The validation rows chose the best weights"
+        text = f"{why}, so these runs are ranked on {metric.name}, which flatters the winner."
+        found.append(Note(text))
     if repeated:
         text = f"A seed counts once, so these repeats are left out: {listing(repeated, most=8)}."
         found.append(Note(text, False))
     if any(key.startswith("data.") for key in differing):
-        # Where the rows are not known, no other note can warn that they differ.
         text = "These runs differ in their data settings; the first run's clients are shown."
-        found.append(Note(text, not all(rival.seeds[0].rows for rival in rivals)))
+        found.append(Note(text, False))
     if len({setting for setting, _ in groups}) < len(groups):
         text = "Some runs have the same settings but other code, so they stand apart."
         found.append(Note(text, False))
     title = runs[0].folder.name if len(runs) == 1 else f"{len(runs)} runs"
     data = files.read_json(folders[0] / "data.json", files.DATA_KEYS)
-    return ReportInput(title, ranking, found, data, _client_scores(ranking, by_name))
+    return ReportInput(title, Standings([ranking]), [found], data, _client_scores(ranking, by_name))
 
 
 def _shared_metric(runs: Sequence[_Run]) -> Metric:
-    """Returns the column to rank by, on validation data if every run has any."""
+    """Returns the column to rank by, on validation data if every run has any.
+
+    Where those rows have chosen a run's weights, rivals are ranked on the test rows instead.
+    """
     ends = [run.rows[-1] for run in runs if run.result["status"] == "completed"]
     undefined = {name for row in ends for name, cell in row.items() if cell == "nan"}
     columns = set.intersection(*(set(run.rows[0]) for run in runs)) - undefined
@@ -136,7 +148,9 @@ def _shared_metric(runs: Sequence[_Run]) -> Metric:
         name: metric_names.higher_is_better(name, runs[0].directions) for name in columns if name
     }
     asked = list(map(metric_names.column_of, runs[0].experiment["model"].get("metrics", [])))
-    for start in ("validation_", "test_"):
+    has_rivals = any(run.keys != runs[0].keys for run in runs)
+    starts = ["validation_", "test_"]
+    for start in starts[::-1] if has_rivals and any(run.keeps_best for run in runs) else starts:
         shared = {
             n.removeprefix(start) for n in rises if n.startswith(start) and rises[n] is not None
         }
@@ -156,7 +170,7 @@ def _differs(key: str, runs: Sequence[_Run]) -> bool:
 def _client_scores(ranking: Ranking, runs: Mapping[str, _Run]) -> ClientScores | None:
     metric = dataclasses.replace(ranking.metric, name=ranking.metric.on_test)
     scores, summaries = {}, []
-    for outcome in ranking.winners.values():
+    for outcome in outcomes.ranked(ranking.results, ranking.metric):
         path = runs[outcome.name].folder / "clients.csv"
         table = map(metric_names.after_fine_tuning, _read_table(path) if path.exists() else ())
         rows = sorted((r for r in table if r.get(metric.name)), key=lambda r: r.get("client", ""))
@@ -167,7 +181,7 @@ def _client_scores(ranking: Ranking, runs: Mapping[str, _Run]) -> ClientScores |
         except (KeyError, ValueError) as error:
             raise _changed(path) from error
         if summary:
-            scores[ranking.label(outcome)] = {row["client"]: row[metric.name] for row in rows}
+            scores[outcome.name] = {row["client"]: row[metric.name] for row in rows}
             summaries.append(f"{ranking.label(outcome)}: {summary}")
     return ClientScores(metric, scores, summaries[0]) if scores else None
 

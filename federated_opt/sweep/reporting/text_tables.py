@@ -2,7 +2,7 @@
 
 import collections
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from tqdm import tqdm
 
@@ -15,41 +15,51 @@ from federated_opt.sweep.results.ranking import Ranking
 
 def trial_table(ranking: Ranking, most: int) -> list[dict[str, str]]:
     """Returns a sweep's `most` best trials. Only a sole winner shows its test figure."""
-    tested = () if has_finalist_table(ranking) else ranking.winners
+    tested = () if has_result_table(ranking) else [result.name for result in ranking.results]
     rows = []
     for rank, outcome in enumerate(outcomes.ranked(ranking.trials, ranking.metric)[:most], 1):
         row = {"rank": str(rank), **figures(outcome, ranking, outcome.name in tested)}
-        rows.append({**row, "settings": labels.point(outcome)})
+        rows.append({**row, "settings": labels.point(outcome, ranking.condition)})
     return _without_empty_columns(rows)
 
 
-def has_finalist_table(ranking: Ranking) -> bool:
+def has_result_table(ranking: Ranking) -> bool:
     """Returns whether a sweep's winners have more to show than the table of trials does."""
-    is_judged = ranking.is_confirmed or ranking.target is not None
-    return len(ranking.winners) > (0 if is_judged or not ranking.is_sweep else 1)
+    is_judged = ranking.is_confirmed or ranking.target is not None or ranking.condition
+    return len(ranking.results) > (0 if is_judged or not ranking.is_sweep else 1)
 
 
-def finalist_table(ranking: Ranking) -> list[dict[str, str]]:
-    """Returns each candidate's best trial, against the best of all and against the target."""
+def result_table(ranking: Ranking) -> list[dict[str, str]]:
+    """Returns each candidate's winner, against the leader, its defaults and the target."""
     rows = []
-    for finalist in ranking.finalists:
-        row = figures(finalist, ranking)
-        row["gap (95% interval)"] = str(ranking.gap(finalist) or "")
-        row["verdict"] = ranking.verdict(finalist) if len(ranking.finalists) > 1 else ""
+    for result in ranking.results:
+        row, gap = figures(result, ranking), ranking.gap(result)
+        default = ranking.entry(result).default
+        row["differs in"] = ranking.differences.get(result.name, "")
+        row["gap (95% interval)"] = str(gap or "")
+        row["verdict"] = ranking.verdict(result) if len(ranking.results) > 1 else ""
+        row["largest doubt"] = gap.doubt if gap and gap.interval and not gap.is_clear else ""
+        row["untuned"] = "" if default is None else _mean_or_status(default)
         if ranking.target is not None:
-            rounds, sent = ranking.cost_of_target(finalist)
+            rounds, sent = ranking.cost_of_target(result)
             row[f"rounds to {ranking.target:g}"] = str(rounds or "never")
             row["bytes by then"] = "" if sent is None else tqdm.format_sizeof(sent, "B")
             for role in ranking.roles_with_swept_rate:
-                ends = dict.fromkeys(ranking.good_rates(finalist, role) or ["none"])
+                ends = dict.fromkeys(ranking.good_rates(result, role) or ["none"])
                 row[f"good {role} rates"] = " to ".join(map(dimensions.show, ends))
-        rows.append({**row, "settings": labels.point(finalist)})
+        rows.append({**row, "settings": labels.point(result, ranking.condition)})
     return _without_empty_columns(rows)
 
 
-def finalist_title(ranking: Ranking) -> str:
-    """Says what the finalists' figures are."""
+def result_title(ranking: Ranking) -> str:
+    """Says what those figures are."""
     return "Each candidate's best trial" + (", on fresh seeds" if ranking.is_confirmed else "")
+
+
+def differences(ranking: Ranking) -> str:
+    """Says what each result's problem was, where those are not the same."""
+    described = ((result, ranking.differences[result.name]) for result in ranking.results)
+    return "; ".join(f"{ranking.label(result)} has {text}" for result, text in described)
 
 
 def figures(outcome: Outcome, ranking: Ranking, shows_test: bool = True) -> dict[str, str]:
@@ -66,6 +76,10 @@ def figures(outcome: Outcome, ranking: Ranking, shows_test: bool = True) -> dict
         **{name: text for name, text in on_test.items() if name != metric.name},
         "dropped_clients": str(outcome.dropped_clients or ""),
     }
+
+
+def _mean_or_status(outcome: Outcome) -> str:
+    return outcome.status if outcome.score is None else _mean_and_spread([outcome.score])
 
 
 def _mean_and_spread(values: Sequence[float]) -> str:
@@ -94,32 +108,7 @@ def trivial_figures(ranking: Ranking) -> dict[str, str]:
     }
 
 
-def text(ranking: Ranking, warnings: Sequence[str]) -> str:
-    """Returns the summary with which `fedopt sweep` ends."""
-    lines = [f"Trials: {tally(ranking.trials)}."]
-    for failed in [trial for trial in ranking.trials if trial.status == "failed"][:1]:
-        lines.append(f"Trial {failed.name} failed: {failed.reason}")
-    # A trial that lost clients may have the best figures, so the summary says why it cannot win.
-    lossy = [t for t in ranking.trials if t.status == "diverged" and t.dropped_clients]
-    for trial in sorted(lossy, key=lambda trial: -trial.dropped_clients)[:3]:
-        count = f"{trial.dropped_clients:,} dropped client update(s)"
-        lines.append(f"Trial {trial.name} diverged, with {count}: {trial.reason}")
-    if ranking.best is None:
-        return "\n".join([*lines, "No trial completed; trials.csv gives the reasons."])
-    if ranking.window > 1:
-        lines[0] += f" Validation figures average the last {ranking.window} evaluations."
-    lines += _aligned(trial_table(ranking, most=10))
-    if has_finalist_table(ranking):
-        lines += ["", f"{finalist_title(ranking)}:", *_aligned(finalist_table(ranking))]
-    if trivial := [f"{name} {figure}" for name, figure in trivial_figures(ranking).items()]:
-        lines.append(f"The trivial predictor has {' and '.join(trivial)}.")
-    lines.append(
-        f"Best: trial {ranking.best.name}, {labels.method(ranking.best)}. {ranking.confidence()}"
-    )
-    return "\n".join([*lines, *(f"Warning: {warning}" for warning in warnings)])
-
-
-def _aligned(rows: Sequence[Mapping[str, str]]) -> list[str]:
-    table = [list(rows[0]), *(list(row.values()) for row in rows)]
+def aligned(table: Sequence[Sequence[str]]) -> list[str]:
+    """Returns the lines of a table for a terminal."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

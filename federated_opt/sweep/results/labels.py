@@ -1,5 +1,6 @@
 """Calls methods and models what the field calls them."""
 
+from collections.abc import Collection
 from typing import Any
 
 from federated_opt.core.errors import listing
@@ -34,9 +35,9 @@ def method(outcome: Outcome) -> str:
     return f"{first} ({', '.join(others)})" if others else first
 
 
-def point(outcome: Outcome) -> str:
+def point(outcome: Outcome, condition: Collection[str] = ()) -> str:
     """Lists the swept values, without the names that `method` shows, and any later changes."""
-    hidden = (CANDIDATE, *settings.METHOD_KEYS)
+    hidden = (CANDIDATE, *settings.METHOD_KEYS, *condition)
     parts = [f"{key} = {show(value)}" for key, value in outcome.point.items() if key not in hidden]
     return ", ".join(parts + [listing(changes(outcome), most=4)] * bool(outcome.hparam_changes))
 

@@ -24,6 +24,10 @@ class SeedResult(NamedTuple):
         trivial: The trivial predictor's figures.
         kept_round: The round of the best weights, if those are kept and not the last.
         rows: A hash of the rows that it was ranked on.
+        partition: A hash of who holds which training rows.
+        shifts: How far its score moves without each group of those rows, if that was measured.
+        loss: Its final validation loss, which decides between equal scores.
+        fair_score: With the best weights, its score where other rows have chosen the round.
     """
 
     seed: int
@@ -34,6 +38,15 @@ class SeedResult(NamedTuple):
     trivial: Mapping[str, float] = {}
     kept_round: int | None = None
     rows: str | None = None
+    partition: str | None = None
+    shifts: Sequence[float | None] = ()
+    loss: float | None = None
+    fair_score: float | None = None
+
+    @property
+    def is_flattered(self) -> bool:
+        """Whether its only score is from the rows that chose its round."""
+        return self.kept_round is not None and self.fair_score is None
 
     @classmethod
     def of_history(cls, seed: int, history: Sequence[Mapping], metric: str) -> "SeedResult":
@@ -96,6 +109,12 @@ class Outcome:
         return statistics.fmean(self.scores) if self.status == "completed" else None
 
     @property
+    def scored(self) -> float:
+        """That mean, where it is known to exist."""
+        assert self.score is not None
+        return self.score
+
+    @property
     def trivial(self) -> dict[str, float]:
         """The trivial predictor's figures, as means over the seeds."""
         return means([seed.trivial for seed in self.seeds])
@@ -145,6 +164,17 @@ class Outcome:
         """Returns a copy in which a seed's score is the mean of its last `window` evaluations."""
         return dataclasses.replace(self, seeds=[seed.averaged(window) for seed in self.seeds])
 
+    def fairly_scored(self) -> "Outcome":
+        """Returns a copy with the scores that no choice of a round has flattered, where known."""
+        seeds = [s if s.fair_score is None else s._replace(score=s.fair_score) for s in self.seeds]
+        return dataclasses.replace(self, seeds=seeds)
+
+    def first(self, count: int) -> "Outcome":
+        """Returns the outcome of its first seeds, which must have completed."""
+        seeds = self.seeds[:count]
+        rounds = sum(int(seed.curve[-1][0]) for seed in seeds)
+        return dataclasses.replace(self, seeds=seeds, rounds=rounds, status="completed", reason="")
+
 
 def joined(parts: Sequence[Outcome]) -> Outcome:
     """Returns one outcome for several that differ only in their seeds."""
@@ -173,9 +203,16 @@ def metric_shown(finished: Iterable[Outcome]) -> str:
 
 
 def ranked(outcomes: Iterable[Outcome], metric: Metric) -> list[Outcome]:
-    """Returns the completed outcomes, best first. Of equals, the earlier comes first."""
+    """Returns the completed outcomes, best first.
+
+    On few rows many trials have the same accuracy or F1. Of those, the one with the lower loss
+    comes first if all have the same model, and else the earlier.
+    """
     completed = [outcome for outcome in outcomes if outcome.score is not None]
-    return sorted(completed, key=lambda outcome: metric.sign * (outcome.score or 0))
+    models = [one.experiment.get("model") for one in completed]
+    if all(model == models[0] for model in models):
+        completed.sort(key=lambda one: sum(seed.loss or 0 for seed in one.seeds))
+    return sorted(completed, key=lambda outcome: metric.sign * outcome.scored)
 
 
 def means(by_seed: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -6,54 +6,63 @@ import functools
 import itertools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from federated_opt.core.errors import listing
 from federated_opt.experiment import settings
 from federated_opt.experiment.metric_names import Metric
-from federated_opt.sweep.planning.dimensions import Sweep
-from federated_opt.sweep.results import gaps, labels, outcomes
+from federated_opt.sweep.planning.dimensions import Point
+from federated_opt.sweep.results import differences, gaps, labels, simplicity
+from federated_opt.sweep.results.entries import Entry
 from federated_opt.sweep.results.gaps import Gap
 from federated_opt.sweep.results.outcomes import Outcome
 
 
 @dataclasses.dataclass(frozen=True)
 class Ranking:
-    """What the tables, the terminal and the report all draw on.
+    """The candidates under one condition, or some groups of runs.
 
     Attributes:
-        trials: The finished trials.
+        entries: Those that have any trial.
         metric: What ranks them.
         target: A value of the metric that counts as good enough.
-        repeats: Trials that were run again on fresh seeds, by name.
-        window: How many of the last evaluations the scores average.
-        is_sweep: Whether these are a sweep's trials. Separate runs are all rivals.
+        is_sweep: Whether these are a sweep's candidates.
+        condition: Their values of the keys in `sweep.across`.
+        title: Those values in words.
+        tables: How many conditions share the risk of a wrong verdict.
+        is_final: Whether the sweep has finished. Until then there is no verdict.
     """
 
-    trials: Sequence[Outcome]
+    entries: Sequence[Entry]
     metric: Metric
     target: float | None = None
-    repeats: Mapping[str, Outcome] = dataclasses.field(default_factory=dict)
-    window: int = 1
     is_sweep: bool = True
+    condition: Point = dataclasses.field(default_factory=dict)
+    title: str = ""
+    tables: int = 1
+    is_final: bool = True
 
     @classmethod
-    def of_sweep(
-        cls, sweep: Sweep, metric: Metric, trials: Sequence[Outcome], repeats: Mapping[str, Outcome]
-    ) -> "Ranking":
-        """Scores what a folder stores, as the `[sweep]` table now says."""
-        curves = [seed.curve for one in (*trials, *repeats.values()) for seed in one.seeds]
-        window = min(sweep.score_window, max([1, *map(len, curves)]))
-        repeats = {name: repeat.averaged(window) for name, repeat in repeats.items()}
-        return cls([t.averaged(window) for t in trials], metric, sweep.target, repeats, window)
+    def of_settings(cls, settings: Sequence[Outcome], metric: Metric, is_sweep: bool) -> "Ranking":
+        """Ranks outcomes as they are, each as a candidate of its own."""
+        entries = [Entry([outcome], metric, number) for number, outcome in enumerate(settings)]
+        return cls(entries, metric, is_sweep=is_sweep)
 
     @functools.cached_property
-    def winners(self) -> dict[str, Outcome]:
-        """Each candidate's best trial by its name, best first."""
-        best: dict[str, Outcome] = {}
-        for trial in outcomes.ranked(self.trials, self.metric):
-            best.setdefault(trial.candidate if self.is_sweep else trial.name, trial)
-        return {winner.name: winner for winner in best.values()}
+    def trials(self) -> list[Outcome]:
+        """The finished trials of all entries."""
+        trials = [trial for entry in self.entries for trial in entry.trials]
+        return sorted(trials, key=lambda trial: int(trial.name)) if self.is_sweep else trials
+
+    @functools.cached_property
+    def results(self) -> list[Outcome]:
+        """The leaderboard's rows: best first, and last those that have no score."""
+        found = [e.result or (None if self.is_sweep else e.trials[0]) for e in self.entries]
+        sign = self.metric.sign
+        return sorted(filter(None, found), key=lambda r: (r.score is None, sign * (r.score or 0)))
+
+    def entry(self, outcome: Outcome) -> Entry:
+        """Returns the entry of a trial, or of its result."""
+        return self._entries_by_trial[outcome.name]
 
     @functools.cached_property
     def by_candidate(self) -> dict[str, list[Outcome]]:
@@ -66,24 +75,47 @@ class Ranking:
 
     @property
     def is_confirmed(self) -> bool:
-        """Whether every winner was repeated. Until then, no repeat is used."""
-        return bool(self.winners) and self.winners.keys() <= self.repeats.keys()
+        """Whether the results are those of fresh seeds."""
+        return any(entry.confirm_seeds for entry in self.entries)
 
-    @functools.cached_property
-    def finalists(self) -> list[Outcome]:
-        """The winners or, if confirmed, their repeats: best first, incomplete ones last."""
-        if not self.is_sweep:
-            return [*self.winners.values(), *(run for run in self.trials if run.score is None)]
-        if not self.is_confirmed:
-            return list(self.winners.values())
-        repeats = [self.repeats[name] for name in self.winners]
-        return outcomes.ranked(repeats, self.metric) + [r for r in repeats if r.score is None]
+    @property
+    def leader(self) -> Outcome | None:
+        """The result with the best score."""
+        return next((result for result in self.results if result.score is not None), None)
+
+    @property
+    def winner(self) -> Outcome | None:
+        """The trial behind `best`, whose experiment is handed over."""
+        return self.best and self.entry(self.best).winner
 
     @property
     def best(self) -> Outcome | None:
-        """The finalist to recommend or, if none held on fresh seeds, the best trial."""
-        completed = [finalist for finalist in self.finalists if finalist.score is not None]
-        return next(iter(completed or self.winners.values()), None)
+        """The result to recommend: the simplest of those that tie with the leader."""
+        return self._choice[0].result if self.ties else self.leader
+
+    @property
+    def reason_for_best(self) -> str:
+        """Why that one is preferred to the other `ties`."""
+        return self._choice[1]
+
+    @functools.cached_property
+    def ties(self) -> list[Outcome]:
+        """The leader and those that cannot be told from it, if there are any."""
+        if (leader := self.leader) is None or not self.has_verdicts:
+            return []
+        rivals = [(rival, gap) for rival in self.results if (gap := self.gap(rival))]
+        close = [rival for rival, gap in rivals if simplicity.is_a_tie(leader, rival, gap)]
+        return [leader, *close] if close else []
+
+    @functools.cached_property
+    def differences(self) -> dict[str, str]:
+        """What sets each result's problem apart, by its name. It is empty if all had the same."""
+        return differences.of(self.results, self.metric, are_runs=not self.is_sweep)
+
+    @property
+    def has_verdicts(self) -> bool:
+        """Whether these results may be called ahead of or behind each other."""
+        return self.is_final and not self.differences
 
     def label(self, outcome: Outcome) -> str:
         """Returns the outcome's method, with its own name if another winner is called the same."""
@@ -92,52 +124,48 @@ class Ranking:
             return text
         return f"{text} ({'trial ' * self.is_sweep}{outcome.name})"
 
-    def gap(self, outcome: Outcome) -> Gap | None:
-        """Returns how far a completed outcome is behind the best, unless it is the best."""
-        best = self.best
-        if best is None or outcome.name == best.name or outcome.score is None:
-            return None
-        return gaps.between(best, outcome, self.metric)
+    def gap(self, result: Outcome) -> Gap | None:
+        """Returns how far a result is behind the leader, if it gets a verdict and is not that."""
+        return self._gaps.get(result.name)
 
-    def verdict(self, outcome: Outcome) -> str:
-        """Returns "best", "behind" or "undecided", or nothing for one that did not complete."""
-        if (gap := self.gap(outcome)) is None:
-            return "" if outcome.score is None else "best"
-        return "behind" if gap.is_clear else "undecided"
-
-    def confidence(self) -> str:
-        """Says how sure the best one's lead is over all rivals, or else over its other trials."""
-        has_rivals = len(self.winners) > 1
-        completed = outcomes.ranked(self.finalists if has_rivals else self.trials, self.metric)
-        if len(completed) < 2:
-            return "Nothing else completed all its seeds, so there is nothing to compare it with."
-        best, *rivals = completed
-        found = [gaps.between(best, rival, self.metric) for rival in rivals]
-        named = [self.label(r) if has_rivals else f"trial {r.name}" for r in rivals]
-        if all(gap.interval is None for gap in found):
-            return (
-                f"It leads {named[0]} by {found[0]}. Whether that is chance is undecided: it takes "
-                "several seeds, with results that differ."
-            )
-        still_open = [name for name, gap in zip(named, found, strict=True) if not gap.is_clear]
-        if not still_open:
-            return f"It has a clear lead over all others, and over {named[0]} by {found[0]}."
-        return (
-            f"It leads {named[0]} by {found[0]}, with a 95% interval over the seeds. Its lead over "
-            f"{listing(still_open, most=8)} is undecided; more seeds may settle that."
-        )
+    def verdict(self, result: Outcome) -> str:
+        """Returns "best", "behind" or "undecided", or nothing if it cannot be judged."""
+        if result.score is None or not self.has_verdicts:
+            return ""
+        gap = self.gap(result)
+        return "best" if gap is None else "behind" if gap.is_clear else "undecided"
 
     @functools.cached_property
-    def _methods(self) -> Mapping[str, int]:
-        return collections.Counter(map(labels.method, self.finalists))
+    def _gaps(self) -> dict[str, Gap]:
+        scored = [result for result in self.results if result.score is not None]
+        if not self.has_verdicts:
+            return {}
+        return {
+            rival.name: gaps.between(
+                self.entry(scored[0]), self.entry(rival), len(scored), self.tables
+            )
+            for rival in scored[1:]
+        }
 
-    def cost_of_target(self, finalist: Outcome) -> tuple[int | None, int | None]:
+    @functools.cached_property
+    def _choice(self) -> tuple[Entry, str]:
+        return simplicity.choose(list(map(self.entry, self.ties)))
+
+    @functools.cached_property
+    def _entries_by_trial(self) -> dict[str, Entry]:
+        return {trial.name: entry for entry in self.entries for trial in entry.trials}
+
+    @functools.cached_property
+    def _methods(self) -> collections.Counter[str]:
+        return collections.Counter(map(labels.method, self.results))
+
+    def cost_of_target(self, result: Outcome) -> tuple[int | None, int | None]:
         """Returns the round and the bytes sent by which half of the seeds had met the target."""
-        if finalist.score is None:
+        if result.score is None:
             return None, None
         firsts = []
-        for seed in finalist.seeds:
-            points = itertools.zip_longest(seed.curve, seed.traffic if finalist.sends else ())
+        for seed in result.seeds:
+            points = itertools.zip_longest(seed.curve, seed.traffic if result.sends else ())
             met = (
                 (n, sent or math.inf) for (n, value), sent in points if self._meets_target(value)
             )
@@ -146,11 +174,11 @@ class Ranking:
         rounds, sent = (int(cost) if math.isfinite(cost) else None for cost in medians)
         return rounds, sent
 
-    def good_rates(self, finalist: Outcome, role: str) -> tuple[float, float] | None:
+    def good_rates(self, result: Outcome, role: str) -> tuple[float, float] | None:
         """Returns the lowest and highest rate at which a trial of its candidate ended on target."""
-        if role == "server" and not labels.is_federated(finalist):
+        if role == "server" and not labels.is_federated(result):
             return None
-        own = self.by_candidate[finalist.candidate]
+        own = self.by_candidate[result.candidate]
         rates = [t.setting(role, "learning_rate") for t in own if self._meets_target(t.score)]
         return (min(rates), max(rates)) if rates and None not in rates else None
 

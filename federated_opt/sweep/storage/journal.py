@@ -1,4 +1,4 @@
-"""The stored outcomes: the trials in an Optuna study, and the winners' repeats on fresh seeds."""
+"""The stored outcomes: the trials in an Optuna study, and the finalists' repeats on fresh seeds."""
 
 import dataclasses
 import json
@@ -35,13 +35,19 @@ _LISTS = {
     "trivial": "baselines",
     "kept_round": "kept_rounds",
     "rows": "rows",
+    "partition": "partitions",
+    "shifts": "shifts",
+    "loss": "losses",
+    "fair_score": "fair_scores",
 }
 
 
 def _to_record(outcome: Outcome) -> dict[str, Any]:
     record = {name: getattr(outcome, name) for name in _FIELDS}
     for field, key in _LISTS.items():
-        record[key] = [v for seed in outcome.seeds if (v := getattr(seed, field)) is not None]
+        # Seeds that an older release trained lack some fields, which later seeds have.
+        values = [getattr(seed, field) for seed in outcome.seeds]
+        record[key] = values if any(value is not None for value in values) else []
     return record
 
 
@@ -119,18 +125,18 @@ class Writer:
         self._study.add_trial(trial)
 
 
-def read_repeats(folder: Path, seeds: int | None) -> dict[str, Outcome]:
-    """Returns the repeats that the folder holds for this number of seeds, by their trial's name."""
-    path = folder / REPEATS
-    stored = files.read_json(path) if seeds and path.exists() else {"seeds": 0}
+def read_repeats(folder: Path) -> dict[str, Outcome]:
+    """Returns the runs on fresh seeds, by their trial's name."""
+    if not (path := folder / REPEATS).exists():
+        return {}
     try:
-        records = stored["repeats"] if stored["seeds"] == seeds else []
-        return {record["name"]: _from_record(record) for record in records}
+        return {record["name"]: _from_record(record) for record in files.read_json(path)["repeats"]}
     except (KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged. Delete it, and repeat the sweep.") from error
 
 
-def write_repeats(folder: Path, seeds: int, repeats: Iterable[Outcome]) -> None:
+def write_repeats(folder: Path, repeats: Iterable[Outcome]) -> None:
     """Replaces the folder's repeats."""
-    content = {"seeds": seeds, "repeats": list(map(_to_record, repeats))}
-    files.write_text(folder / REPEATS, json.dumps(content) + "\n")
+    files.write_text(
+        folder / REPEATS, json.dumps({"repeats": list(map(_to_record, repeats))}) + "\n"
+    )

@@ -1,6 +1,7 @@
 """Decides whether a folder holds this sweep, and records the sweep there."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from federated_opt.experiment import experiment_file, moves, settings
 from federated_opt.experiment.metric_names import Metric
 from federated_opt.migrations import formats, older_sweeps
 from federated_opt.simulation.storage import code_copies, files, run_folder
-from federated_opt.sweep.planning import dimensions, pipelines
+from federated_opt.sweep.planning import conditions, dimensions, pipelines
+from federated_opt.sweep.planning.dimensions import Sweep
 from federated_opt.sweep.planning.plan import Plan
 from federated_opt.sweep.planning.subjects import Subject
 from federated_opt.sweep.results.outcomes import Outcome
@@ -40,7 +42,7 @@ def open_folder(folder: Path, plan: Plan, subject: Subject) -> tuple[Plan, Metri
             stored_metric = sweep_folder.metric_in(stored, kept) if is_named else None
         else:
             # Nothing would be lost, and mending what failed may take other settings or code.
-            for name in (journal.TRIALS, journal.FILE):
+            for name in (journal.TRIALS, journal.FILE, journal.REPEATS):
                 (folder / name).unlink(missing_ok=True)
     metric = _metric_in_use(folder, subject.metric, stored_metric, sweep.direction)
     record: dict[str, Any] = {
@@ -48,7 +50,7 @@ def open_folder(folder: Path, plan: Plan, subject: Subject) -> tuple[Plan, Metri
         "experiment": experiment,
         "metric": metric and metric.name,
         "spaces": plan.spaces(),
-        "fingerprint": examples.digest([], subject.hashes),
+        "fingerprint": examples.digest([], subject.hashes(plan)),
         "code": code_copies.digests(subject.code),
         "versions": run_folder.versions(),
     }
@@ -96,23 +98,27 @@ def _continue(
     moved = moves.find(stored["experiment"], experiment)
     stored = json.loads(moves.follow_in_json(json.dumps(stored), moved))
     differences = experiment_file.changes(stored["experiment"], experiment, _FREE_KEYS)
-    only_the_space = bool(differences) and all(key.startswith(_SPACE_KEYS) for key in differences)
+    # Conditions are tuned apart, so any sweep can take more. Only a grid can take more values.
+    may_grow = ("sweep.across.", *(_SPACE_KEYS if plan.settings.sampler == "grid" else ()))
+    only_the_space = bool(differences) and all(key.startswith(may_grow) for key in differences)
     has_grown = only_the_space and plan.covers(stored["spaces"])
+    earlier = plan.with_spaces(stored["spaces"])
     changes = [] if has_grown else list(differences.values())
     changes = changes or code_copies.edits(folder, stored.get("code"), subject.code, has_grown)
+    if not changes and len(earlier.candidates) < len(stored["spaces"]):
+        changes.append("it had other candidates")
     if not changes:
         models = (probe.model.name for probe in plan.probes())
-        hashed = older_sweeps.fingerprinted(stored, subject.hashes, models)
+        hashed = older_sweeps.fingerprinted(stored, subject.hashes(earlier), models)
         is_renamed = subject.metric and stored["metric"] not in (None, subject.metric.name)
         if is_renamed or stored["fingerprint"] != examples.digest([], hashed):
             changes.append("the data or the model has changed")
-    resumed = plan if has_grown else plan.with_spaces(stored["spaces"])
-    if not changes and len(resumed.candidates) < len(stored["spaces"]):
-        changes.append("it had other candidates")
-    sweep, done = plan.settings, int(trials[-1].name) + 1
-    if sweep.trials and sweep.trials < min(done, stored["experiment"]["sweep"].get("trials", 0)):
+    sweep, stored_sweep = plan.settings, Sweep.parse(stored["experiment"]["sweep"])
+    # The numbers count the trials that were begun, and under each condition there are as many.
+    done = math.ceil((int(trials[-1].name) + 1) / len(conditions.read(stored_sweep)))
+    if sweep.trials and sweep.trials < min(done, stored_sweep.trials or 0):
         changes.append(f"it has run {done} trials, and `sweep.trials` is now lower")
-    if (sweep.budget or 0) < (budget := stored["experiment"]["sweep"].get("budget", 0)):
+    if (sweep.budget or 0) < (budget := stored_sweep.budget or 0):
         changes.append(f"it had a `sweep.budget` of {budget}, which can be raised but not lowered")
     elif sweep.budget and not budget:
         changes.append("it was counted in trials, and now has a `sweep.budget`")
@@ -122,4 +128,4 @@ def _continue(
     for path in (folder / journal.FILE, folder / journal.REPEATS):
         if moved and path.exists():
             files.write_text(path, moves.follow_in_json(path.read_text(encoding="utf-8"), moved))
-    return resumed
+    return plan if has_grown else earlier

@@ -1,0 +1,151 @@
+"""All that a sweep has found so far, under all of its conditions."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from federated_opt.core.errors import listing
+from federated_opt.experiment import names
+from federated_opt.experiment.metric_names import Metric
+from federated_opt.sweep.planning import conditions, dimensions
+from federated_opt.sweep.planning.dimensions import CANDIDATE, Point, Sweep
+from federated_opt.sweep.results.entries import FINALISTS, Entry
+from federated_opt.sweep.results.outcomes import Outcome
+from federated_opt.sweep.results.ranking import Ranking
+
+_Records = Sequence[Mapping[str, Any]]  # What `Plan.spaces` gave.
+
+
+@dataclasses.dataclass(frozen=True)
+class Standings:
+    """What the tables, the terminal and the report all draw on.
+
+    Attributes:
+        rankings: One for each condition. A plain sweep, or some runs, have one.
+        window: How many of the last evaluations the scores average.
+        unfinished: What the sweep still lacks, in words.
+    """
+
+    rankings: Sequence[Ranking]
+    window: int = 1
+    unfinished: str | None = None
+
+    @classmethod
+    def of_sweep(
+        cls,
+        sweep: Sweep,
+        records: _Records,
+        metric: Metric,
+        trials: Sequence[Outcome],
+        repeats: Mapping[str, Outcome],
+    ) -> "Standings":
+        """Scores what a folder stores, as the `[sweep]` table now says."""
+        entries = entries_of(sweep, records, metric, trials, repeats)
+        unfinished = _unfinished(sweep, entries)
+        if unfinished:  # Until every candidate has met the fresh seeds, none is ranked on them.
+            entries = [dataclasses.replace(entry, confirm_seeds=0) for entry in entries]
+        across = conditions.read(sweep)
+        rankings = [
+            Ranking(
+                [entry for entry in entries if entry.trials and _condition(entry) == condition],
+                metric,
+                sweep.target,
+                condition=condition,
+                title=title,
+                tables=len(across),
+                is_final=not unfinished,
+            )
+            for condition, title in zip(across, conditions.titles(across), strict=True)
+        ]
+        return cls(rankings, _window(sweep, [*trials, *repeats.values()]), unfinished)
+
+    @property
+    def metric(self) -> Metric:
+        """What ranks the trials."""
+        return self.rankings[0].metric
+
+    @property
+    def is_sweep(self) -> bool:
+        """Whether these are a sweep's trials, and not separate runs."""
+        return self.rankings[0].is_sweep
+
+    @property
+    def has_conditions(self) -> bool:
+        """Whether `sweep.across` is set."""
+        return bool(self.rankings[0].condition)
+
+    @functools.cached_property
+    def trials(self) -> list[Outcome]:
+        """The finished trials in order."""
+        trials = [trial for ranking in self.rankings for trial in ranking.trials]
+        return sorted(trials, key=lambda trial: int(trial.name)) if self.is_sweep else trials
+
+
+def entries_of(
+    sweep: Sweep,
+    records: _Records,
+    metric: Metric,
+    trials: Sequence[Outcome],
+    repeats: Mapping[str, Outcome],
+) -> list[Entry]:
+    """Returns an entry for each record, with its own trials."""
+    window = _window(sweep, [*trials, *repeats.values()])
+    repeats = {name: repeat.averaged(window) for name, repeat in repeats.items()}
+    methods = list(dict.fromkeys(dimensions.identity(record["fixed"]) for record in records))
+    entries = []
+    for record in records:
+        constants = {**record.get("condition", {}), **record["fixed"]}
+        own = [t.averaged(window) for t in trials if dimensions.agrees(t.point, constants)]
+        number = methods.index(dimensions.identity(record["fixed"]))
+        seeds, size = sweep.confirm_seeds or 0, sweep.finalists or FINALISTS
+        entries.append(Entry(own, metric, number, record, seeds, size, repeats))
+    return entries
+
+
+def _window(sweep: Sweep, found: Sequence[Outcome]) -> int:
+    return min(sweep.score_window, max([1, *(len(s.curve) for one in found for s in one.seeds)]))
+
+
+def _condition(entry: Entry) -> Point:
+    return entry.record.get("condition", {})
+
+
+def _unfinished(sweep: Sweep, entries: Sequence[Entry]) -> str | None:
+    rivals = collections.Counter(repr(_condition(entry)) for entry in entries)
+    if waiting := [e for e in entries if _lacks_trials(sweep, e, rivals[repr(_condition(e))])]:
+        done = sum(len(entry.trials) for entry in entries)
+        never = [_title(entry) for entry in waiting if not entry.trials]
+        lack = f"its search stopped after {done:,} trial(s)"
+        lack += f", and these candidates never ran: {listing(never, most=20)}" if never else ""
+    elif waiting := [entry for entry in entries if not entry.is_confirmed]:
+        lack = f"the fresh seeds are still to confirm {listing(map(_title, waiting), most=20)}"
+    else:
+        return None
+    return (
+        f"This sweep is unfinished: {lack}. The figures are the search's so far, and there are no "
+        "verdicts. Repeat its command to resume it."
+    )
+
+
+def _lacks_trials(sweep: Sweep, entry: Entry, rivals: int) -> bool:
+    trials = entry.trials
+    if len(trials) >= dimensions.count_points(entry.space):
+        return False
+    if not trials or sweep.sampler == "grid":
+        return True
+    if sweep.takes_turns and dimensions.has_given_up([trial.status for trial in trials]):
+        return False
+    if sweep.budget is None:
+        return len(trials) < (sweep.trials or 0) // rivals
+    cost = trials[0].experiment.get("rounds", 0) * sweep.seeds
+    spent = sum(cost if trial.status == "failed" else trial.rounds for trial in trials)
+    return spent + cost <= sweep.budget // rivals
+
+
+def _title(entry: Entry) -> str:
+    fixed = entry.record["fixed"]
+    title = fixed.get(CANDIDATE) or " + ".join(map(names.short, fixed.values())) or "the experiment"
+    condition = _condition(entry)
+    return f"{title} under {conditions.titles([condition])[0]}" if condition else title
