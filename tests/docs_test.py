@@ -42,6 +42,13 @@ def test_python_in_the_manual(tff, page, tmp_path, monkeypatch):
     exec("\n".join(blocks(page, "python")), scope)
 
 
+def briefly(tables, amount):
+    once = {"sweep.confirm_seeds": 1} if "confirm_seeds" in tables["sweep"] else {}
+    result = fo.sweep.run(tables, overrides={"rounds": 1, "sweep.seeds": 1, **once, **amount})
+    assert all(result.best_by_condition.values() or [result.best])
+    return result
+
+
 @pytest.mark.parametrize(
     "text", [text for page in PAGES for text in blocks(page, "toml")], ids=lambda _: ""
 )
@@ -50,8 +57,7 @@ def test_experiments_in_the_manual(text, monkeypatch):
     tables = experiment_file.tomllib.loads(text)
     if "sweep" in tables:
         amount = {"sweep.budget": 3} if "budget" in tables["sweep"] else {"sweep.trials": 1}
-        result = fo.sweep.run(tables, overrides={"rounds": 1, "sweep.seeds": 1, **amount})
-        assert result.best
+        briefly(tables, amount)
     else:
         assert fo.simulation.run(tables, overrides={"rounds": 2}).status == "completed"
 
@@ -108,9 +114,9 @@ def test_experiment_file_learns(path):
     "path", sorted((ROOT / "simulations/sweeps").glob("*.toml")), ids=lambda p: p.stem
 )
 def test_sweep_file_runs(path):
-    budget = {"sweep.budget": 3} if "budget" in experiment_file.load(path)["sweep"] else {}
-    result = fo.sweep.run(path, overrides={"rounds": 1, "sweep.seeds": 1, **budget})
-    assert result.best and all(trial["status"] != "failed" for trial in result.trials)
+    tables = experiment_file.load(path)
+    budget = {"sweep.budget": 4} if "budget" in tables["sweep"] else {}
+    assert all(trial["status"] != "failed" for trial in briefly(tables, budget).trials)
 
 
 @pytest.mark.parametrize("path", sorted(STUDIES.glob("advice/*.toml")), ids=lambda p: p.stem)

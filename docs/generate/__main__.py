@@ -13,6 +13,7 @@ PAGES = {
     DOCS / "algorithms.md": algorithms_page.page,
     DOCS / "reference.md": reference_page.page,
     DOCS / "choosing.md": lambda: study_tables.filled_in(DOCS / "choosing.md"),
+    DOCS / "sweeps.md": lambda: study_tables.filled_in(DOCS / "sweeps.md"),
     DOCS / "reproductions.md": lambda: study_tables.filled_in(DOCS / "reproductions.md"),
 }
 

@@ -1,4 +1,4 @@
-"""Fills in the tables of choosing.md and reproductions.md from the studies' result files.
+"""Fills in the manual's tables of results from the studies' result files.
 
 A table stands between `<!-- table: KIND ARGUMENTS -->` and `<!-- end -->`, and the function
 `_KINDS[KIND]` makes it.
@@ -114,10 +114,18 @@ def _niid_bench() -> pd.DataFrame:
     return _against_published("niid_bench", ours, digits=2)
 
 
+def _verdicts() -> pd.DataFrame:
+    cases = pd.read_csv(STUDIES / "verdicts.csv", index_col="problem")
+    table = cases[["trains", "sweeps", "counts"]].astype(str)
+    table.columns = ["Trained by", "Sweeps", "How often"]
+    return table.assign(Share=cases["share"].map("{:.1%}".format))
+
+
 _KINDS: dict[str, Callable[..., pd.DataFrame]] = {
     "scores": lambda question: _by_task(question, _score).rename(columns={"Heart": "Heart (loss)"}),
     "settings": lambda question: _by_task(question, _settings),
     "costs": lambda question: _by_task(question, _cost),
+    "verdicts": _verdicts,
     "flamby": _flamby,
     "niid_bench": _niid_bench,
 }

@@ -1,31 +1,30 @@
 """Named candidates, fresh seeds for the winners, and what is measured against a target."""
 
-import functools
 import shutil
 
 import numpy as np
 import pytest
-from scipy import stats
 
 import federated_opt as fo
 from federated_opt.experiment import experiment_file
 from federated_opt.sweep.execution import trials
 from federated_opt.sweep.planning import plan
 from federated_opt.sweep.reporting import notes
-from federated_opt.sweep.results import gaps
+from federated_opt.sweep.results.entries import Entry
 from federated_opt.sweep.results.outcomes import Metric, Outcome, SeedResult
 from federated_opt.sweep.results.ranking import Ranking
 from tests.helpers import read_csv
 from tests.sweep import pipelines
 from tests.sweep.grids import GRID, page_of
+from tests.sweep.made_up import ranking_of, trial
 
-ACCURACY = Metric.named("validation_accuracy")
 MOMENTUM = "=<i>FedAvgM"
 COMPARISON = {
     **GRID,
     "sweep": {
         "metric": "loss",
         "confirm_seeds": 2,
+        "finalists": 2,
         "space": {"client.learning_rate": [0.03, 0.3]},
         "candidates": {
             "FedAvg": {"server.learning_rate": [0.3, 1.0]},
@@ -40,15 +39,6 @@ def compared(tmp_path_factory):
     return fo.sweep.run(COMPARISON, out=tmp_path_factory.mktemp("comparison"))
 
 
-def trial(number, candidate, scores, rate=1.0, trivial=None, **fields):
-    seeds = [
-        SeedResult(seed, score=score, test={"test_accuracy": score}, trivial=trivial or {})
-        for seed, score in enumerate(scores)
-    ]
-    experiment = {"server": {"learning_rate": rate}}
-    return Outcome(experiment, seeds, str(number), {"candidate": candidate}, **fields)
-
-
 def test_candidates_have_their_own_values_and_share_the_space(compared):
     keys = "candidate", "server.momentum", "server.learning_rate", "client.learning_rate"
     assert {tuple(row[key] for key in keys) for row in compared.trials} == {
@@ -57,7 +47,7 @@ def test_candidates_have_their_own_values_and_share_the_space(compared):
         for server_rate in rates
         for client_rate in (0.03, 0.3)
     }
-    assert compared.best["server"]["momentum"] == 0.9
+    assert compared.winners[0]["server.momentum"] == 0.9
 
 
 def test_candidate_without_ranges_searches_the_declared_ones_and_keeps_its_values():
@@ -81,7 +71,7 @@ def test_winners_are_measured_on_seeds_that_the_search_did_not_use(compared):
         fo.simulation.run(compared.folder / "best.toml", overrides=seed).metrics
         for seed in ({}, {"seed": 1}, {"seed": 2})
     )
-    best = compared.winners[0]
+    (best,) = (row for row in compared.winners if row["recommended"])
     assert best["search_score"] == first["validation_loss"]
     assert best["score"] == np.mean([metrics["validation_loss"] for metrics in fresh])
     assert best["test_accuracy"] == np.mean([metrics["test_accuracy"] for metrics in fresh])
@@ -118,25 +108,8 @@ def test_lost_repeats_are_run_again_and_damaged_ones_are_named(tmp_path):
     with pytest.raises(fo.InputError, match=r"confirmation\.json is damaged"):
         run()
     (tmp_path / "confirmation.json").unlink()
-    assert "fresh seeds" not in page_of(tmp_path)
-    assert run() == winners and "fresh seeds" in page_of(tmp_path)
-
-
-def test_fresh_seeds_decide_the_ranking_and_a_divergence_there_is_shown():
-    searched = [trial(0, "A", [0.9]), trial(1, "B", [0.8]), trial(2, "C", [0.7])]
-    repeats = {
-        "0": trial(0, "A", [0.9], status="diverged", reason="round 3"),
-        "1": trial(1, "B", [0.5, 0.6]),
-        "2": trial(2, "C", [0.7, 0.801]),
-    }
-    ranking = Ranking(searched, Metric.named("validation_accuracy"), repeats=repeats)
-    rows = sweep_folder.winner_rows(ranking, ["candidate"])
-    verdicts = [(row["candidate"], row["verdict"]) for row in rows]
-    assert verdicts == [("C", "best"), ("B", "behind"), ("A", "")]
-    assert (rows[-1]["status"], rows[-1]["test_accuracy"]) == ("diverged", None)
-    assert notes.of_sweep(ranking, [{"fixed": {}, "space": {}}]) == [
-        ("For A, the best trial diverged on a fresh seed: round 3.", False)
-    ]
+    assert "unfinished: the fresh seeds are still to confirm" in page_of(tmp_path)
+    assert run() == winners and "unfinished" not in page_of(tmp_path)
 
 
 @pytest.mark.parametrize(("metric", "sign"), [("validation_accuracy", 1), ("validation_loss", -1)])
@@ -149,51 +122,16 @@ def test_rounds_to_the_target_and_good_rates(metric, sign):
         Outcome({}, [SeedResult(0, *seed, score=0.5) for seed in zip(curves, sent, strict=True)])
         for sent in ([[], [], []], [[5, 10, 15], [4, 7], [1, 2, 3]])
     )
-    ranking = Ranking(
-        [*tried, trial(1, "B", [sign * 1.0], 100.0)], Metric.named(metric), sign * 0.7
-    )
+    metric = Metric.named(metric)
+    entries = [Entry(tried, metric), Entry([trial(1, "B", [sign * 1.0], 100.0)], metric)]
+    ranking = Ranking(entries, metric, sign * 0.7)
     assert ranking.cost_of_target(unmetered) == (20, None)
     assert ranking.cost_of_target(metered) == (20, 7)
     assert ranking.good_rates(tried[0], "server") == (0.1, 3.0)
     assert ranking.roles_with_swept_rate == ["server"]
-    out_of_reach = Ranking(tried, Metric.named(metric), sign * 0.95)
+    out_of_reach = Ranking(entries[:1], metric, sign * 0.95)
     assert out_of_reach.cost_of_target(metered) == (None, None)
     assert out_of_reach.good_rates(tried[0], "server") is None
-
-
-@pytest.mark.parametrize("count", [3, 5])
-def test_gap_agrees_with_scipy(count):
-    """The same seeds are paired, and others take Welch's test."""
-    best = [0.8, 0.9, 1.0]
-    noise = {3: [-0.11, 0.02, 0.09], 5: [-0.2, -0.1, 0.0, 0.1, 0.2]}[count]
-    test = stats.ttest_rel if count == 3 else functools.partial(stats.ttest_ind, equal_var=False)
-    verdicts = set()
-    for mean in np.linspace(0.5, 0.89, 30):
-        rival = np.add(mean, noise)
-        ranking = Ranking([trial(0, "A", best), trial(1, "B", list(rival))], ACCURACY)
-        verdicts.add(clear := test(best, rival).pvalue < 0.05)
-        assert ("clear lead" in ranking.confidence()) == clear
-        assert ranking.verdict(ranking.trials[1]) == ("behind" if clear else "undecided")
-        for end in ranking.gap(ranking.trials[1]).interval:
-            assert test(best, rival + end).pvalue == pytest.approx(0.05)
-    assert verdicts == {True, False}
-
-
-def test_lead_is_clear_only_over_all_rivals_and_seeds_that_differ():
-    best, near = trial(0, "A", [0.9, 0.91, 0.92]), trial(1, "Near", [0.88, 0.891, 0.899])
-    erratic = trial(2, "Erratic", [0.89, 0.89, 0.38])
-    assert "clear lead" in Ranking([best, near], ACCURACY).confidence()
-    ranking = Ranking([best, near, erratic], ACCURACY)
-    assert "Its lead over Erratic is undecided" in ranking.confidence()
-    rows = sweep_folder.winner_rows(ranking, [])
-    assert [row["verdict"] for row in rows] == ["best", "behind", "undecided"]
-    assert rows[2]["gap_low"] < 0 < rows[2]["gap"] == pytest.approx(0.19)
-    unseeded = Ranking([trial(0, "A", [0.9] * 3), trial(1, "B", [0.8] * 3)], ACCURACY)
-    assert "undecided" in unseeded.confidence()
-
-
-def test_large_gaps_are_written_in_full():
-    assert str(gaps.Gap(159.2, (-90.3, 412.0))) == "159 (-90 to 410)"
 
 
 @pytest.mark.parametrize("worst", [0.13, 0.16 + 1e-8], ids=["below", "equal but for rounding"])
@@ -201,10 +139,10 @@ def test_a_seed_that_learns_nothing_is_not_hidden_in_the_mean(worst):
     trivial = {"validation_accuracy": 0.16}
     steady = trial(0, "A", [0.46, 0.47, 0.47], trivial=trivial)
     unsteady = trial(1, "B", [worst, 0.46, 0.44], trivial=trivial)
-    ranking = Ranking([steady, unsteady], ACCURACY)
+    ranking = ranking_of(steady, unsteady)
     assert ranking.verdict(unsteady) == "undecided"
     assert notes.of_any(ranking) == [
-        ("For B, 1 of 3 seeds did not beat the trivial predictor.", False)
+        ("For B, 1 of 3 seeds did not beat the trivial predictor.", False, True)
     ]
 
 
@@ -212,7 +150,14 @@ def test_a_seed_that_learns_nothing_is_not_hidden_in_the_mean(worst):
     "epsilons, starts",
     [
         ((1, 1), ["Privacy: epsilon 1 "]),
-        ((1, 8), ["For A, privacy: epsilon 1 ", "For B, privacy: epsilon 8 "]),
+        (
+            (1, 8),
+            [
+                "No verdict, since the problems differ: A has epsilon 1 ",
+                "For A, privacy: epsilon 1 ",
+                "For B, privacy: epsilon 8 ",
+            ],
+        ),
         ((None, 8), ["For B, privacy: epsilon 8 "]),
     ],
 )
@@ -222,5 +167,5 @@ def test_privacy_that_all_winners_share_is_stated_once(epsilons, starts):
         trial(number, name, [0.5], privacy=epsilon and {"epsilon": epsilon, **rest})
         for number, (name, epsilon) in enumerate(zip("AB", epsilons, strict=True))
     ]
-    found = notes.of_any(Ranking(trials, ACCURACY))
+    found = notes.of_any(ranking_of(*trials))
     assert [note.text.partition("at delta")[0] for note in found] == starts

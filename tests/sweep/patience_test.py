@@ -11,6 +11,7 @@ from federated_opt.sweep.reporting import figures
 from federated_opt.sweep.reporting.report_input import ReportInput
 from federated_opt.sweep.results.outcomes import Outcome, SeedResult
 from federated_opt.sweep.results.ranking import Ranking
+from federated_opt.sweep.results.standings import Standings
 from tests.sweep.grids import GRID, page_of
 
 LOSS = Metric.named("validation_loss")
@@ -40,14 +41,12 @@ def test_trials_end_as_their_runs_do_and_a_budget_gets_their_rounds_back(tmp_pat
 
 def test_window_counts_back_from_each_seeds_own_end():
     uneven = trial(seed(9, 4, 2), seed(9, 9, 9, 5, 1), seed(6, 2, 7, 8, kept_round=2))
-    ranking = Ranking.of_sweep(Sweep(score_window=2), LOSS, [uneven], {})
-    assert ranking.best.scores == [3, 3, 4]
+    assert uneven.averaged(window=2).scores == [3, 3, 4]
 
 
 def test_mean_curve_keeps_a_seed_that_ended_at_its_last_value():
-    drawn = figures.draw(
-        ReportInput("", Ranking([trial(seed(4, 2), seed(6, 4, 3, 1))], LOSS), [], {})
-    )
+    ranking = Ranking.of_settings([trial(seed(4, 2), seed(6, 4, 3, 1))], LOSS, is_sweep=True)
+    drawn = figures.draw(ReportInput("", Standings([ranking]), [[]], {}))
     by_round, by_bytes = (drawn[name].axes[0].lines[0].get_xydata() for name in ("curves", "bytes"))
     np.testing.assert_array_equal(by_round, [[1, 5], [2, 3], [3, 2.5], [4, 1.5]])
     np.testing.assert_array_equal(by_bytes[:, 0], [10, 20, 25, 30])

@@ -105,17 +105,21 @@ def test_address_that_would_start_a_cluster_is_refused():
         sweep(ray="local")
 
 
-def test_budgeted_pipeline_gives_the_table_of_one_machine(address):
+def test_budgeted_pipeline_gives_the_tables_and_rounds_of_one_machine(address):
     def train(trial):
         rate = trial.client_optimizer.get_config()["learning_rate"]
         for number in range(1, trial.rounds + 1):
             yield {"loss": rate + (1 + rate) ** -number}
 
-    tables = {"rounds": 6, "sweep": {"budget": 240}}
-    assert (
-        fo.sweep.run(tables, pipeline=train, ray=address).trials
-        == fo.sweep.run(tables, pipeline=train).trials
+    tables = {"rounds": 6, "sweep": {"budget": 60, "confirm_seeds": 2}}
+    tables["sweep"]["across"] = {"client.momentum": [0.0, 0.5]}
+    rows = {address: [], None: []}
+    there, here = (
+        fo.sweep.run(tables, pipeline=train, ray=ray, on_round=seen.append)
+        for ray, seen in rows.items()
     )
+    assert (there.trials, there.winners) == (here.trials, here.winners)
+    assert sorted(map(repr, rows[address])) == sorted(map(repr, rows[None])) != []
 
 
 def test_run_equals_local_with_client_state_a_survey_and_a_killed_worker(address, tmp_path):

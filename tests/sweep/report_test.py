@@ -5,13 +5,16 @@ import html
 import math
 import re
 import shutil
+import warnings
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import federated_opt as fo
 from federated_opt.simulation.storage import files
 from federated_opt.sweep.reporting import html_report, latex
+from federated_opt.sweep.storage import result_rows
 from tests.helpers import read_csv, snapshot
 from tests.optimizers.own_rules_test import rule_with
 from tests.sweep import pipelines
@@ -160,6 +163,91 @@ def test_seed_counts_once_and_other_rows_are_pointed_out(runs):
     assert "different rows" in page_of(runs / "a", runs / "other")
 
 
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ({"data.alpha": 0.1}, "data.partition = dirichlet, data.alpha = 0.1"),
+        ({"data.test_seed": 1}, "data.test_seed = 1"),
+        ({"cohort.drop_rate": 0.5}, "cohort.drop_rate = 0.5"),
+    ],
+)
+def test_every_table_names_what_differs_and_has_no_verdict(runs, tmp_path, overrides, named):
+    fo.simulation.run(RUN, overrides=overrides, out=tmp_path)
+    standings = html_report.read([runs / "a", tmp_path]).standings
+    assert named.replace("_", r"\_") in latex.table(standings)
+    assert named in {row["differs_in"] for row in result_rows.of_curves(standings)}
+    page = page_of(runs / "a", tmp_path)
+    assert named in page and "without a verdict" in page
+    assert "Verdict" not in page + latex.table(standings)
+
+
+def test_clients_from_python_that_hold_other_rows_get_no_verdict(tmp_path):
+    x = np.random.default_rng(0).normal(size=(60, 2))
+    y = (x[:, 0] > 0).astype(int)
+    for name, order in (("mixed", np.arange(40)), ("sorted", np.argsort(y[:40]))):
+        train = [(x[rows], y[rows]) for rows in np.split(order, 2)]
+        tables = {"rounds": 1, "model": {"name": "linear"}, "client": {"epochs": len(name)}}
+        fo.simulation.run(tables, data=(train, [(x[40:], y[40:])]), out=tmp_path / name)
+    table = latex.table(html_report.read([tmp_path / "mixed", tmp_path / "sorted"]).standings)
+    assert "partition 1" in table and "partition 2" in table and "Verdict" not in table
+
+
+def test_runs_get_a_verdict_from_rows_that_did_not_choose_their_weights(tmp_path):
+    tables = {**RUN, "keep_weights": "best", "data": {"validation_fraction": 0.2}}
+    folders = [tmp_path / f"{rate}-{seed}" for rate in (0.5, 1e-3) for seed in range(3)]
+    for folder in folders:
+        rate, seed = folder.name.rsplit("-", 1)
+        overrides = {"client.learning_rate": float(rate), "seed": int(seed)}
+        fo.simulation.run(tables, overrides=overrides, out=folder)
+    page = page_of(*folders)
+    assert "clear lead" in page and "so these runs are ranked on test_accuracy" in page
+    (folders[0] / "row_luck.json").unlink()  # As in a folder of an earlier release.
+    assert "luck of the rows, which could not be measured" in page_of(*folders)
+
+
+def test_unfinished_sweep_says_so_first_and_names_those_that_never_ran(tmp_path):
+    def stop(row):
+        if row["trial"] == 1:
+            raise KeyboardInterrupt
+
+    for table in ({"trials": 9}, {"budget": 90}, {"space": {"client.learning_rate": [0.1, 1]}}):
+        out = tmp_path / next(iter(table))
+        table = {**table, "seeds": 2, "candidates": {name: {} for name in "ABC"}}
+        with pytest.raises(KeyboardInterrupt):
+            pipelines.sweep(table, out=out, on_trial=stop)
+        top = page_of(out).partition("</h1>")[2].partition("</p>")[0]
+        assert "unfinished" in top and "never ran: C." in top
+        assert "unfinished" in latex.table(html_report.read([out]).standings)
+        assert "unfinished" in (out / "best.toml").read_text()
+        assert {row["verdict"] for row in read_csv(out / "leaderboard.csv")} == {""}
+        pipelines.sweep(table, out=out)
+        assert "unfinished" not in page_of(out) + (out / "best.toml").read_text()
+
+
+def test_names_that_a_plot_cannot_show_are_numbered_and_listed(tmp_path):
+    x = np.random.default_rng(0).normal(size=(30, 2))
+    long = [f"University Hospital {ward} of the Northern District" for ward in ("East", "West")]
+    names = ["\u5317\u4eac", "\u05d7\u05d9\u05e4\u05d4", *long, "Z\u00fcrich"]
+    tables = {"rounds": 1, "model": {"name": "linear"}}
+    fo.simulation.run(tables, data=dict.fromkeys(names, (x, x[:, 0] > 0)), out=tmp_path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Glyph")
+        page = fo.sweep.report(tmp_path).read_text()
+    ticks = [t.get_text() for t in fo.sweep.figures(tmp_path)["labels"].axes[0].get_xticklabels()]
+    assert len(set(ticks)) == len(names) and "Z\u00fcrich" in ticks
+    key = dict(re.findall(r"(\[\d\]) <bdi>(.*?)</bdi>", page))
+    assert {key[tick[-3:]] for tick in ticks if tick != "Z\u00fcrich"} == set(names[:-1])
+
+
+def test_results_show_as_tables_in_a_notebook_and_names_stay_text():
+    candidates = {name: {"client.learning_rate": [0.1]} for name in (HOSTILE, "B")}
+    swept = pipelines.sweep({"candidates": candidates})
+    shown = swept._repr_html_()
+    assert "<script" not in shown and f"<td>{swept.winners[0]['score']:.4f}</td>" in shown
+    ran = fo.simulation.run({**RUN, "rounds": 1})
+    assert f"<td>{ran.metrics['test_accuracy']:.4g}</td>" in ran._repr_html_()
+
+
 def test_algorithms_stand_apart_and_logged_columns_rank_nothing(runs):
     assert read_csv(runs / "b/metrics.csv")[0]["accuracy"] == "1.0"
     page = page_of(runs / "a", runs / "b")
@@ -175,9 +263,9 @@ def test_run_with_changed_hyperparameters_stands_apart_and_says_so(runs, tmp_pat
     change = "server.learning_rate = 0.25 after round 1"
     assert change in snippet_in(page_of(tmp_path / "cut"))
     found = html_report.read([runs / "a", tmp_path / "cut"])
-    assert [len(setting.seeds) for setting in found.ranking.trials] == [1, 1]
-    assert any(change in note.text for note in found.notes)
-    assert "FedAvg (hparams changed) &" in latex.table(found.ranking)
+    assert [len(setting.seeds) for setting in found.standings.trials] == [1, 1]
+    assert any(change in note.text for note in found.all_notes)
+    assert "FedAvg (hparams changed) &" in latex.table(found.standings)
 
 
 def test_resorted_tables_give_the_same_report(runs, tmp_path):
@@ -187,9 +275,7 @@ def test_resorted_tables_give_the_same_report(runs, tmp_path):
         header, *rows = (folder / name).read_text().splitlines()
         (folder / name).write_text("\r\n".join([header, *reversed(rows), ",,"]), "utf-8-sig")
     after = html_report.read([folder])
-    assert after == before and list(after.clients.scores["FedAvg"]) == list(
-        before.clients.scores["FedAvg"]
-    )
+    assert after == before and list(after.clients.scores["a"]) == list(before.clients.scores["a"])
 
 
 @pytest.fixture(scope="module")
@@ -232,8 +318,8 @@ def test_parts_for_a_paper_hold_the_sweeps_figures(grid, written):
 
 def test_method_that_diverged_stays_in_the_tables(runs, tmp_path):
     fo.simulation.run(RUN, overrides={"server.learning_rate": 1e38}, out=tmp_path / "lost")
-    ranking = html_report.read([runs / "a", tmp_path / "lost"]).ranking
-    assert "FedAvg (lost) & diverged" in latex.table(ranking)
+    standings = html_report.read([runs / "a", tmp_path / "lost"]).standings
+    assert "FedAvg (lost) & diverged" in latex.table(standings)
     candidates = {"Fine": {"params.loss": [1.0]}, "Lost": {"params.loss": [1e308]}}
     result = pipelines.sweep(
         {"candidates": candidates}, lambda t: iter([{"loss": 2 * t.params["loss"]}]), rounds=1

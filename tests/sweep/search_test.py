@@ -246,7 +246,7 @@ def test_sweep_on_the_tff_engine():
         ({"server.momentum": []}, {}, "needs a list"),
         ({"server.learning_rate": RATES}, {"sweep.sampler": "grid"}, "needs `points = N`"),
         (
-            {k: list(range(1, 101)) for k in ("rounds", "seed", "client.epochs")},
+            {k: list(range(1, 101)) for k in ("rounds", "client.batch_size", "client.epochs")},
             {},
             "1,000,000 trials",
         ),

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from federated_opt.migrations import older_settings
 from federated_opt.sweep.execution.trials import TrialQueue, TrialSpec
 from federated_opt.sweep.planning.candidates import Candidate
 from federated_opt.sweep.planning.dimensions import Point
@@ -64,10 +63,10 @@ class Confirmation(TrialQueue):
             if entry.repeat(name) is None and name not in self._running:
                 done = len(repeats[name].seeds) if name in repeats else 0
                 seed = (tables.get("seed", 0) + sweep.seeds + done) % 2**31
-                tables = {**tables, "seed": seed, "data": dict(tables.get("data", {}))}
-                older_settings.carry_over(tables, candidate.base)
                 seeds = entry.confirm_seeds - done
-                specs[name] = TrialSpec(name, point, tables, seeds, is_judged=True)
+                specs[name] = TrialSpec(
+                    name, point, {**tables, "seed": seed}, seeds, is_judged=True
+                )
         return list(specs.values())
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from federated_opt.experiment.metric_names import Metric
+from federated_opt.migrations import older_settings
 from federated_opt.sweep.execution import samplers, schedulers, stopping
 from federated_opt.sweep.execution.schedulers import Turn
 from federated_opt.sweep.execution.trials import TrialQueue, TrialSpec
@@ -23,6 +24,8 @@ class Search(TrialQueue):
     def __init__(self, plan: Plan, folder: Path, metric: Metric | None) -> None:
         self._plan, self._metric, self._journal = plan, metric, journal.Writer(folder)
         stored = {int(outcome.name): outcome for outcome in journal.read_outcomes(folder)}
+        for outcome in stored.values():  # Its fresh seeds and `best.toml` must train as it did.
+            older_settings.carry_over(outcome.experiment, plan.base)
         window = plan.settings.score_window
         self._finished = {n: o.averaged(window) for n, o in stored.items() if o.status != "failed"}
         self._rounds = sum(outcome.rounds for outcome in self._finished.values())

@@ -8,6 +8,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.reporting.plot_style import (
@@ -55,8 +56,8 @@ def sensitivity(ranking: Ranking, names: Names) -> Figure:
             )[0]
             if is_off.any():
                 along = {"color": style["color"], "transform": axes.get_xaxis_transform()}
-                [mark] = axes.plot(rates[is_off], [rim] * is_off.sum(), arrow, ms=4, **along)
-                at_the_rim = {mark: "off the scale"}
+                axes.plot(rates[is_off], [rim] * is_off.sum(), arrow, ms=4, **along)
+                at_the_rim = {Line2D([], [], lw=0, marker=arrow, color=_GREY): "off the scale"}
         use_logarithms(axes, "x")
         axes.set_xlabel(f"{role} rate")
     legend = {line: label for label, line in lines.items()}

@@ -74,8 +74,9 @@ class Entry:
 
     @property
     def is_confirmed(self) -> bool:
-        """Whether every finalist has met the fresh seeds."""
-        return all(self.repeat(trial.name) for trial in self.finalists)
+        """Whether every finalist has met the fresh seeds, and so have the default settings."""
+        default = [self.default_name or ""] * self.wants_default
+        return all(map(self.repeat, [*default, *(trial.name for trial in self.finalists)]))
 
     @functools.cached_property
     def held(self) -> list[Outcome]:
@@ -167,16 +168,21 @@ class Entry:
         return [trial for trial in trials if trial.name in diverged]
 
     def _after(self, chosen: Sequence[Outcome]) -> list[Outcome]:
-        """Returns the next wave: the best trial, and then the best of those clear of any cliff."""
+        """Returns the next wave: the best trial, and then the best of those clear of any cliff.
+
+        The default settings meet the fresh seeds anyway, so as a trial they may win too.
+        """
         completed, lost = self.landscape.completed, self._lost_among(chosen)
         if not (self.confirm_seeds and completed):
             return []
         clearances, gone = self.landscape.clearances(lost), {trial.name for trial in lost}
         order = sorted(completed, key=lambda trial: -min(1, clearances[trial.name]))
         standing = {t.name: t for t in (completed[0], *order) if t.name not in gone}
+        default = [t for t in completed if t.name == self.default_name and self.size > 1]
+        wanted = {t.name: t for t in (*list(standing.values())[: self.size], *default)}
         begun = {trial.name for trial in chosen}
-        wave = [trial for trial in list(standing.values())[: self.size] if trial.name not in begun]
-        return wave[: self.size + _SPARES * (self.size - 1) - len(chosen)]
+        most = self.size + _SPARES * (self.size - 1)
+        return [trial for name, trial in wanted.items() if name not in begun][: most - len(chosen)]
 
     @functools.cached_property
     def _clearances(self) -> dict[str, float]:

@@ -61,5 +61,7 @@ def _additions(outcome: Outcome) -> int:
         count += bool(outcome.setting(role, "momentum")) if is_sgd else 2
         count += sum(bool(experiment.get(role, {}).get(name)) for name in wrapper_order.USUAL)
     count += sum(key.endswith(".schedule") for key, _ in experiment_file.flatten(experiment))
-    count += 2 * sum(table in experiment for table in (*settings.ROUND_TABLES, "fine_tune"))
+    for table in settings.ROUND_TABLES:
+        count += 2 * (outcome.named(table) != settings.NAMING_TABLES[table].default_name)
+    count += 2 * ("fine_tune" in experiment)
     return count + bool(outcome.setting("client", "keep_state"))
