@@ -1,13 +1,18 @@
 """A project with its own model, a run and a sweep, as each format version stored it."""
 
+import dataclasses
 import json
 import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import federated_opt as fo
+from federated_opt.experiment.metric_names import Metric
+from federated_opt.sweep.reporting import html_report
+from federated_opt.sweep.results.ranking import Ranking
 from tests.helpers import ROOT, assert_close, read_csv
 
 pytestmark = pytest.mark.tff  # Keras 3 draws other initial weights.
@@ -112,6 +117,35 @@ def test_steered_run_and_patient_sweep_continue(tmp_path):
     trials = fo.sweep.run(project / "sweep.toml", overrides=wider, out=project / "sweep").trials
     assert_close(np.array([trial["score"] for trial in trials]), expected["sweep"], 1e-5)
     assert "the cohorts of all_but_one" in fo.sweep.report(project / "sweep").read_text()
+
+
+def test_sweep_that_searched_for_the_easiest_problem_continues_without_a_verdict(tmp_path):
+    project = shutil.copytree(ROOT / "tests/stored/easiest-2", tmp_path / "project")
+    page = fo.sweep.report(project / "sweep").read_text()
+    assert "B has data.alpha = 5; A has data.alpha = 1" in page and "unfinished" not in page
+    rows, more = [], {"sweep.confirm_seeds": 3}
+    result = fo.sweep.run(
+        project / "sweep.toml", overrides=more, out=project / "sweep", on_round=rows.append
+    )
+    assert {(row["trial"], row["seed"]) for row in rows} == {(1, 3), (2, 3)}
+    for column, expected in json.loads((project / "continued.json").read_text()).items():
+        assert [row[column] for row in result.winners] == pytest.approx(expected, rel=1e-5)
+    # Its first seed has no positive among the validation rows, which a new split would have.
+    again = fo.simulation.run(project / "sweep/best.toml").metrics["validation_loss"]
+    assert again == pytest.approx(result.winners[0]["search_score"], rel=1e-5)
+    with pytest.raises(fo.InputError, match="easier or harder"):
+        fo.sweep.run(project / "sweep.toml", out=tmp_path / "new")
+
+
+def test_stored_sweep_gets_nadeau_and_bengios_interval(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/easiest-2/sweep", tmp_path / "sweep")
+    best, rival = html_report.read([folder]).standings.rankings[0].results
+    # The same scores, as if both had been given the first one's problem.
+    seeds = [a._replace(score=b.score) for a, b in zip(best.seeds, rival.seeds, strict=True)]
+    alike = dataclasses.replace(best, name="9", seeds=seeds)
+    gap = Ranking.of_settings([best, alike], Metric.named("validation_loss"), True).gap(alike)
+    variance = np.var(np.subtract(rival.scores, best.scores), ddof=1) * (1 / 2 + 0.2 / 0.8)
+    assert gap.interval[1] - gap.size == pytest.approx(stats.t.ppf(0.975, 1) * variance**0.5)
 
 
 def test_personal_model_predicts_what_it_did(methods):

@@ -55,6 +55,16 @@ def test_without_fresh_seeds_a_winner_beside_a_cliff_gets_a_warning():
     assert "lies beside settings that diverged" in result.warnings[0]
 
 
+def test_cliff_in_the_product_of_the_rates_is_not_taken_for_one_in_either_rate():
+    def train(trial):
+        client, server = pipelines.rates_of(trial)
+        yield {"loss": math.nan if client * server > 10 else abs(client * server - 0.04)}
+
+    space = {"client.learning_rate": [0.01, 8.0], "server.learning_rate": [0.1, 4.0]}
+    result = pipelines.sweep({"space": space, "confirm_seeds": 1}, train, rounds=1)
+    assert result.winners[0]["score"] == 0 and "beside" not in result.leaderboard
+
+
 def test_many_seeds_clear_a_winner_beside_a_sharp_cliff():
     def sharp(params, seed):
         return math.nan if params["x"] > 0.75 else -params["x"]

@@ -63,10 +63,8 @@ class Confirmation(TrialQueue):
             if entry.repeat(name) is None and name not in self._running:
                 done = len(repeats[name].seeds) if name in repeats else 0
                 seed = (tables.get("seed", 0) + sweep.seeds + done) % 2**31
-                seeds = entry.confirm_seeds - done
-                specs[name] = TrialSpec(
-                    name, point, {**tables, "seed": seed}, seeds, is_judged=True
-                )
+                tables, seeds = {**tables, "seed": seed}, entry.confirm_seeds - done
+                specs[name] = TrialSpec(name, point, tables, seeds, is_judged=True)
         return list(specs.values())
 
 

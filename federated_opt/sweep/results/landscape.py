@@ -137,9 +137,10 @@ class Landscape:
     def _along_the_cliff(
         self, values: np.ndarray, margins: np.ndarray, fell: np.ndarray
     ) -> np.ndarray | float:
-        """Returns the distances along the one key that tells best which trials diverge, if any.
+        """Returns the distances along the key that tells best which trials diverge, if any.
 
         Few trials lie near each other in several dimensions, and one cliff may cross all of them.
+        Where several keys tell it equally well, a trial must be near along each of them.
         """
         if fell.all():
             return math.inf
@@ -154,9 +155,14 @@ class Landscape:
         ]
         if max(shares) < _SEPARATION:
             return math.inf
-        line, reach = axes[int(np.argmax(shares))]
-        order = np.argsort(-line, kind="stable")
-        mostly_fell = np.cumsum(np.where(fell[order], 1, -1)) > 0
-        if not len(beyond := order[mostly_fell & fell[order]]):
-            return math.inf
-        return np.maximum(line[beyond[-1]] - line, 0) / reach[beyond[-1]]
+        best = [axis for axis, share in zip(axes, shares, strict=True) if share == max(shares)]
+        return np.max([_below_the_cliff(*axis, fell) for axis in best], axis=0)
+
+
+def _below_the_cliff(line: np.ndarray, reach: np.ndarray, fell: np.ndarray) -> np.ndarray:
+    """Returns how far each value lies below the lowest from which on most trials diverged."""
+    order = np.argsort(-line, kind="stable")
+    mostly_fell = np.cumsum(np.where(fell[order], 1, -1)) > 0
+    if not len(beyond := order[mostly_fell & fell[order]]):
+        return np.full(len(line), np.inf)
+    return np.maximum(line[beyond[-1]] - line, 0) / reach[beyond[-1]]
