@@ -106,6 +106,12 @@ class Examples:
         """The number of rows before its own held-out sets. Only these may shape the model."""
         return len(self.labels) - sum(map(len, self.held_out.values()))
 
+    def content_hash(self) -> str:
+        """Returns a hash that is equal for the same rows in the hands of the same clients."""
+        features = self.encode(np.arange(self.train_size)).row_hashes
+        owners = [] if self.clients is None else [self.clients]
+        return digest([features, self.labels, *owners], self.train_size)[:16]
+
 
 @dataclasses.dataclass(frozen=True)
 class FederatedData:

@@ -166,7 +166,7 @@ def _start(
         if not is_resumed:
             engine_for(state)  # Settings that cannot run must not claim the folder.
         if path is not None:
-            folder = own.enter_context(_open_folder(path, trainer, given))
+            folder = own.enter_context(_open_folder(path, trainer, resources))
             has_own_loss = trainer.tasks.task.plan.source is not LossSource.DEFAULT
             state = folder.resume(state, has_own_loss)
             files.refuse_changes(path, "run", trainer.judge.objections_to(state))
@@ -209,7 +209,7 @@ def _compare_with_origin(file: Path, out: Path | None, trainer: Trainer, given: 
         log.warning("%s has only the first settings of its run, and none of %s.", file, changes)
 
 
-def _open_folder(path: Path, trainer: Trainer, given: Given) -> run_folder.RunFolder:
+def _open_folder(path: Path, trainer: Trainer, resources: Resources) -> run_folder.RunFolder:
     experiment = trainer.experiment
     if unrecorded := steering.following_variables(trainer.spec.method):
         log.warning(
@@ -220,8 +220,9 @@ def _open_folder(path: Path, trainer: Trainer, given: Given) -> run_folder.RunFo
     identity = run_folder.Identity(
         experiment,
         trainer.data,
+        content=resources.data.examples(experiment.data).content_hash(),
         model=trainer.tasks.fingerprint(experiment.seed),
-        code=own_code.record([experiment], given),
+        code=own_code.record([experiment], resources.given),
         noise_multiplier=(trainer.ledger.after(experiment.rounds) or {}).get("noise_multiplier"),
     )
     return run_folder.RunFolder(path, identity, trainer.evaluator.names)

@@ -217,12 +217,12 @@ def main() -> None:
     """Runs the cases."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pipeline", type=int, default=200, help="sweeps for each such case")
-    parser.add_argument("--simulator", type=int, default=50, help="sweeps for each such case")
+    parser.add_argument("--simulator", type=int, default=100, help="sweeps for each such case")
     sweeps = vars(parser.parse_args())
     logging.disable(logging.WARNING)
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["trains", "counts", "problem", "sweeps", "share"])
-    for case in (case for case in CASES if sweeps[case.trains]):
+    for case in (c for kind in sweeps for c in CASES if c.trains == kind and sweeps[kind]):
         found, problem = np.array(list(map(case.sweep, range(sweeps[case.trains])))), case.problem
         if found.ndim > 1:  # The simulator's gap is measured, since no setting decides it exactly.
             found, gap, variance = found.T

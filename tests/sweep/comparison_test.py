@@ -108,7 +108,7 @@ def test_lost_repeats_are_run_again_and_damaged_ones_are_named(tmp_path):
     with pytest.raises(fo.InputError, match=r"confirmation\.json is damaged"):
         run()
     (tmp_path / "confirmation.json").unlink()
-    assert "unfinished: the fresh seeds are still to confirm" in page_of(tmp_path)
+    assert "lack some fresh seeds" in page_of(tmp_path)
     assert run() == winners and "unfinished" not in page_of(tmp_path)
 
 
@@ -158,7 +158,13 @@ def test_a_seed_that_learns_nothing_is_not_hidden_in_the_mean(worst):
                 "For B, privacy: epsilon 8 ",
             ],
         ),
-        ((None, 8), ["For B, privacy: epsilon 8 "]),
+        (
+            (None, 8),
+            [
+                "No verdict, since the problems differ: A has no privacy; B has epsilon 8 ",
+                "For B, privacy: epsilon 8 ",
+            ],
+        ),
     ],
 )
 def test_privacy_that_all_winners_share_is_stated_once(epsilons, starts):

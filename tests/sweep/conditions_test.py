@@ -118,6 +118,22 @@ def test_conditions_share_the_risk_of_a_wrong_verdict():
     assert width([1, 2, 3]) > 1.2 * width([1])
 
 
+def test_optimizer_is_a_condition_and_a_pair_that_diverged_keeps_its_row():
+    def train(trial):
+        yield {"loss": np.nan if trial.server_optimizer.rule.name == "adam" else 1.0}
+
+    table = {
+        "space": {"server.momentum": [0.1, 0.9]},
+        "across": {"server.optimizer": ["sgdm", "adam"]},
+    }
+    result = fo.sweep.run({"rounds": 1, "sweep": table}, pipeline=train)
+    assert [row["server.momentum"] for row in result.trials] == [0.1, None, 0.9]
+    found = [(row["server.optimizer"], row["status"]) for row in result.winners]
+    assert found == [("sgdm", "completed"), ("adam", "diverged")]
+    assert result.best_by_condition["server.optimizer = adam"] is None
+    assert "1.0000" in result.leaderboard.splitlines()[-1] and result.figures()
+
+
 def test_privacy_budget_is_a_condition():
     tables = {**GRID, "aggregator": {"name": "dp", "clip_norm": 0.5, "delta": 1e-3}}
     tables["sweep"] = {"space": {"client.learning_rate": [0.1]}}
@@ -132,6 +148,10 @@ def test_privacy_budget_is_a_condition():
         ({"sweep.space.data": [{"clients": 2}, {"clients": 3}]}, "easier or harder"),
         ({"sweep.space.aggregator.epsilon": {"low": 1, "high": 8}}, "easier or harder"),
         ({"sweep.candidates.A.cohort.drop_rate": [0, 0.5]}, "easier or harder"),
+        (
+            {"sweep.space.rounds": [1, 9], "aggregator": {"name": "dp", "noise_multiplier": 1}},
+            "changes epsilon",
+        ),
         ({"sweep.space.seed": [0, 1]}, r"Set `sweep\.seeds`"),
         ({"sweep.across.client.epochs": [1, 2]}, "no candidate may set or search"),
         ({"sweep.across.data.alpha": 0.1}, "needs a list"),

@@ -192,6 +192,27 @@ def test_clients_from_python_that_hold_other_rows_get_no_verdict(tmp_path):
     assert "partition 1" in table and "partition 2" in table and "Verdict" not in table
 
 
+def test_same_settings_on_other_data_are_no_seeds_of_one_setting(tmp_path):
+    x = np.random.default_rng(0).normal(size=(60, 2))
+    folders = [tmp_path / name for name in "abc"]
+    for seed, (folder, scale) in enumerate(zip(folders, (1, 1, 2), strict=True)):
+        tables = {"seed": seed, "rounds": 1, "model": {"name": "linear"}}
+        fo.simulation.run(tables, data=(scale * x, x[:, 0] > 0), out=folder)
+    (ranking,) = html_report.read(folders).standings.rankings
+    assert {result.name: len(result.seeds) for result in ranking.results} == {"a": 2, "c": 1}
+    assert sorted(ranking.differences.values()) == ["data set 1", "data set 2"]
+
+
+def test_latex_names_unequal_rounds_and_a_candidate_that_never_completed(tmp_path):
+    def train(trial):
+        yield from [{"loss": 1 / trial.rounds if trial.rounds < 9 else math.nan}] * trial.rounds
+
+    candidates = {name: {"rounds": [n]} for name, n in zip("ABC", (1, 2, 9), strict=True)}
+    pipelines.sweep({"candidates": candidates}, train, out=tmp_path)
+    table = latex.table(html_report.read([tmp_path]).standings)
+    assert "B & 0.5000 & rounds = 2 &" in table and "C & diverged" in table
+
+
 def test_runs_get_a_verdict_from_rows_that_did_not_choose_their_weights(tmp_path):
     tables = {**RUN, "keep_weights": "best", "data": {"validation_fraction": 0.2}}
     folders = [tmp_path / f"{rate}-{seed}" for rate in (0.5, 1e-3) for seed in range(3)]

@@ -147,6 +147,17 @@ def test_tuned_methods_are_told_apart_by_more_than_their_searches_luck(offset, v
     assert ("what the search may have missed" in result.leaderboard) == (offset == 0)
 
 
+def test_grid_of_which_one_setting_survives_decides_nothing():
+    def loss(params, seed):
+        below = params["cliff"] - params["x"]
+        return math.nan if below < 0 else below + 1e-3 * noise(seed, below)
+
+    candidates = {"A": {"params.cliff": 0.1}, "B": {"params.cliff": 0.4}}
+    table = {"confirm_seeds": 5, "space": {"params.x": [0, 0.5, 1]}, "candidates": candidates}
+    rival = sweep_of(loss, table).winners[1]
+    assert (rival["verdict"], rival["doubt"]) == ("undecided", "search")
+
+
 def test_pipeline_that_yields_its_rows_has_their_luck_covered():
     by_row = np.random.default_rng(3).normal(size=(2, 200))
     candidates = {name: {"params.id": [n]} for n, name in enumerate("AB")}

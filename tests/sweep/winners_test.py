@@ -149,6 +149,27 @@ def test_gain_is_over_the_defaults_on_the_same_seeds(default):
     assert len(set(calls)) == len(calls)
 
 
+def test_gain_of_a_key_without_effect_is_rarely_claimed():
+    table = {"space": {"params.x": [1, 2, 3, 4]}, "confirm_seeds": 5}
+    texts = [
+        sweep_of(
+            lambda p, seed: noise(seed, p["x"]), table, params={"x": 0}, seed=10 * n
+        ).leaderboard
+        for n in range(12)
+    ]
+    assert sum("may be chance" in text or "gained nothing" in text for text in texts) >= 11
+
+
+def test_defaults_keep_a_list_of_one_value_and_are_named_if_they_are_better():
+    def loss(params, seed):
+        return params["floor"] + params["x"] + 0.01 * noise(seed, params["x"])
+
+    table = {"space": {"params.x": [1, 2], "params.floor": [5]}, "confirm_seeds": 5}
+    result = sweep_of(loss, table, params={"x": 0, "floor": 0})
+    assert result.winners[0]["tuning_gain"] == pytest.approx(-1, abs=0.05)
+    assert any("default settings beat the winner" in warning for warning in result.warnings)
+
+
 def test_defaults_win_if_the_search_only_fitted_its_own_seed():
     def loss(params, seed):
         return abs(params["x"] - (1.0 if seed == 0 else 0.0))
@@ -174,7 +195,7 @@ def test_simplest_of_those_that_score_alike_is_recommended(gap, server, tmp_path
     assert ("adds the least to plain FedAvg" in result.leaderboard) == (server == "sgdm")
 
 
-def test_cheaper_method_is_recommended_but_never_at_the_cost_of_privacy():
+def test_cheaper_method_is_recommended_but_not_at_the_cost_of_privacy():
     def sending(number, name, scores, sent, **fields):
         made = trial(number, name, scores, **fields)
         made.seeds[:] = [seed._replace(traffic=[sent]) for seed in made.seeds]

@@ -50,12 +50,14 @@ class Identity(NamedTuple):
     """What decides a run's results, and so must not change when it is resumed.
 
     Attributes:
+        content: A hash of the data that no seed changes, by which a report tells runs apart.
         model: A hash of the initial weights and the layers.
         noise_multiplier: Under `dp`, the one in use, which may follow from `rounds`.
     """
 
     experiment: settings.Experiment
     data: FederatedData
+    content: str
     model: str
     code: CodeRecord
     noise_multiplier: float | None
@@ -118,7 +120,8 @@ class RunFolder(contextlib.ExitStack):
         files.write_text(
             folder / "experiment.toml", experiment_file.dumps(experiment.to_dict(), folder)
         )
-        files.write_json(folder / "data.json", self._identity.data.summary())
+        summary = {**self._identity.data.summary(), "content": self._identity.content}
+        files.write_json(folder / "data.json", summary)
         files.write_npz(folder / row_keys.IN_RUN_FOLDER, self._identity.data.row_keys()._asdict())
         self._write_metrics(state.history)
         self._board = None

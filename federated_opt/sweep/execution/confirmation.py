@@ -72,5 +72,5 @@ def _settings(entry: Entry, candidate: Candidate) -> Iterator[tuple[str, Point, 
     """Yields the name, the point and the experiment of all that is to meet the fresh seeds."""
     if entry.wants_default and entry.default_name:
         point = {**candidate.constants, **(candidate.defaults or {})}
-        yield entry.default_name, point, candidate.tables({})
+        yield entry.default_name, point, candidate.untuned()
     yield from ((trial.name, trial.point, trial.experiment) for trial in entry.finalists)

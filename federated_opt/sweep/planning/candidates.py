@@ -67,6 +67,11 @@ class Candidate:
         """The number of points that `grid` yields."""
         return math.prod(len(dimension.grid()) for dimension in self.space.values())
 
+    def untuned(self) -> dict[str, Any]:
+        """Returns the experiment without the keys that are tuned. A list of one value is not."""
+        lists = {key: dimension.extremes() for key, dimension in self.space.items()}
+        return self.tables({key: values[0] for key, values in lists.items() if len(values) == 1})
+
     def has(self, point: Point) -> bool:
         """Returns whether a trial's point is this candidate's."""
         return dimensions.agrees(point, self.constants)
@@ -99,18 +104,21 @@ class Candidate:
 
 def make_candidates(
     base: dict[str, Any],
-    condition: Point,
+    conditions: list[Point],
     drafts: list[Draft],
     shared: Entries,
     is_grid: bool,
     given: Given,
-) -> list[Candidate]:
-    """Returns a candidate per draft. A shared keyword applies to the classes that have it."""
-    base = _with_values(base, condition)
-    classes = [_classes(base, draft, given) for draft in drafts]
+) -> list[list[Candidate]]:
+    """Returns, for each condition, a candidate per draft.
+
+    A shared keyword applies to the classes that have it.
+    """
+    bases = [_with_values(base, condition) for condition in conditions]
+    classes = [_classes(own, draft, given) for own in bases for draft in drafts]
     for table in settings.NAMING_TABLES:
         valid = [key for by_table in classes for key in lookup.keywords(table, by_table[table])]
-        written = [*base.get(table, {}), *_keywords_in(shared, table)]
+        written = [*bases[0].get(table, {}), *_keywords_in(shared, table)]
         check_names(f"{table} keyword", written, dict.fromkeys(valid))
     for key in shared:
         if all(key in draft.values or key in draft.space for draft in drafts):
@@ -118,11 +126,27 @@ def make_candidates(
     compared = [
         table
         for table, key in zip(settings.NAMING_TABLES, settings.METHOD_KEYS, strict=True)
-        if any(key in draft.values for draft in drafts)
+        if key in conditions[0] or any(key in draft.values for draft in drafts)
     ]
+    return [
+        _rivals(own, condition, drafts, shared, compared, is_grid, given)
+        for own, condition in zip(bases, conditions, strict=True)
+    ]
+
+
+def _rivals(
+    base: dict[str, Any],
+    condition: Point,
+    drafts: list[Draft],
+    shared: Entries,
+    compared: list[str],
+    is_grid: bool,
+    given: Given,
+) -> list[Candidate]:
     set_by = {key.removesuffix(".value") for key in condition}
     candidates: dict[str, Candidate] = {}
-    for draft, by_table in zip(drafts, classes, strict=True):
+    for draft in drafts:
+        by_table = _classes(base, draft, given)
         if draft.name is None:
             # A baseline has no server and no aggregator, so it runs once for all their choices.
             draft = draft._replace(values=_usable(draft.values, by_table, compared))

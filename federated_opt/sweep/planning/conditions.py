@@ -10,6 +10,7 @@ from typing import Any
 from federated_opt.core.errors import InputError
 from federated_opt.experiment import names
 from federated_opt.sweep.planning import dimensions
+from federated_opt.sweep.planning.candidates import Candidate
 from federated_opt.sweep.planning.dimensions import Point, Sweep
 from federated_opt.sweep.planning.drafts import Draft, Entries
 
@@ -32,6 +33,7 @@ SOURCE_KEYS = tuple(
 ABSENCE_KEYS = ("cohort.drop_rate", "cohort.straggler_rate")
 PRIVACY_KEYS = ("aggregator.epsilon", "aggregator.noise_multiplier", "aggregator.delta")
 _PROBLEM_KEYS = (*SPLIT_KEYS, *SOURCE_KEYS, *ABSENCE_KEYS, *PRIVACY_KEYS, "seed", "data.stratify")
+_SPEND_PRIVACY = ("rounds", "clients_per_round", "cohort.sampling")
 _LONGEST_FOLDER_NAME = 80
 
 
@@ -80,6 +82,19 @@ def check_keys(
                     f"easiest value. {fix} its values in [sweep.across], where every candidate is "
                     "tuned and ranked under each."
                 )
+
+
+def check_privacy(candidates: Iterable[Candidate], recorded: Collection[str]) -> None:
+    """Refuses a search that would gain by spending more privacy."""
+    for candidate, key in itertools.product(candidates, _SPEND_PRIVACY):
+        is_searched = key in candidate.space and len(candidate.space[key].extremes()) > 1
+        has_set_noise = "noise_multiplier" in candidate.untuned()["aggregator"]
+        if is_searched and has_set_noise and key not in recorded:
+            raise InputError(
+                f"With a set `aggregator.noise_multiplier`, `{key}` changes epsilon, so a search "
+                "would only find the least private value. Set `aggregator.epsilon` instead, or "
+                "list the values in [sweep.across]."
+            )
 
 
 def sets_the_problem(key: str) -> bool:

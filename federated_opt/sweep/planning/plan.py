@@ -171,7 +171,8 @@ def make(tables: Mapping[str, Any], given: Given | None = None, recorded: _Space
         log.warning("Trials write no run folders, so `checkpoint_every` only reaches best.toml.")
     (asked, shared), across = drafts.read(sweep), conditions.read(sweep)
     pipelines.check_keys(tables, sweep)
-    conditions.check_keys(across[0], asked, shared, [k for r in recorded for k in r["space"]])
+    searched = [key for record in recorded for key in record["space"]]
+    conditions.check_keys(across[0], asked, shared, searched)
     given = given or Given()
     if sweep.pipeline is None:
         paths = experiment_file.values_of(tables, ["data.validation_path"])
@@ -185,8 +186,9 @@ def make(tables: Mapping[str, Any], given: Given | None = None, recorded: _Space
             base.setdefault("eval_every", math.ceil(rounds / _LOOKS_UNDER_A_BUDGET))
 
     sampler = _sampler(sweep, drafts.is_a_grid(asked, shared))
-    groups = [make_candidates(base, c, asked, shared, sampler == "grid", given) for c in across]
+    groups = make_candidates(base, across, asked, shared, sampler == "grid", given)
     candidates = [candidate for rivals in groups for candidate in rivals]
+    conditions.check_privacy(candidates, searched)
     _check_points(candidates, sampler)
     trials = _count_trials(groups, sweep, sampler)
     for candidate in candidates:
@@ -249,7 +251,7 @@ def _check(tables: Mapping[str, Any], sweep: Sweep, given: Given) -> None:
 
 def _with_defaults(candidate: Candidate, given: Given) -> Candidate:
     try:
-        resolved = _resolved(candidate.tables({}), given)
+        resolved = _resolved(candidate.untuned(), given)
     except InputError:  # A keyword may be required, and given in the space only.
         return candidate
     values = dict(experiment_file.flatten(resolved.to_dict()))

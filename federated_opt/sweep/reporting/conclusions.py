@@ -91,8 +91,8 @@ def on_tuning(ranking: Ranking) -> str | None:
     start = f"At its default settings, {method} has {ranking.metric.name} {default.scored:.4g}"
     if gain <= 0:
         return f"{start}, so tuning gained nothing."
-    seeds = "" if ranking.is_confirmed else " on the seeds of the search, which flatter it"
-    return f"{start}, so tuning gained {gaps.rounded(gain, 3)}{seeds}."
+    doubt = "" if gaps.is_gain_clear(ranking.entry(best)) else ", which may be chance"
+    return f"{start}, so tuning gained {gaps.rounded(gain, 3)}{doubt}."
 
 
 def on_no_winner(ranking: Ranking) -> str:

@@ -43,7 +43,7 @@ def methods(standings: Standings) -> list[Method]:
         # A tuned momentum makes FedAvgM of FedAvg, and may do so under some conditions only.
         own = [labels.method(e.result or e.trials[0]) for e in entries if e]
         fixed = next(e.record["fixed"] for e in entries if e)
-        results = [entry.result if entry else None for entry in entries]
+        results = [entry.result or entry.trials[-1] if entry else None for entry in entries]
         label = " / ".join(sorted(set(own)))
         if CANDIDATE not in fixed and any(label == other.label for other in found):
             label += f" ({', '.join(map(names.with_module, fixed.values()))})"
@@ -66,15 +66,15 @@ def blocks(standings: Standings) -> Iterator[Block]:
 def caveats(standings: Standings) -> list[str]:
     """Names what differs between the candidates under any condition."""
     return [
-        f"No verdict under {ranking.title}: {text_tables.differences(ranking)}."
+        f"{'No verdict under' if ranking.differences else 'Under'} {ranking.title}: {text}."
         for ranking in standings.rankings
-        if ranking.differences
+        if (text := text_tables.differences(ranking))
     ]
 
 
 def _cell(figure: str, ranking: Ranking, result: Outcome | None) -> Cell:
     is_ranked = figure == ranking.metric.name
     if result is None:
-        return Cell("no result" * is_ranked)
+        return Cell("not run" * is_ranked)
     verdict = ranking.verdict(result) if is_ranked and len(ranking.results) > 1 else ""
     return Cell(text_tables.figures(result, ranking).get(figure, ""), verdict)

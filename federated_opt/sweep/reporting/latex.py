@@ -27,18 +27,16 @@ def table(standings: Standings) -> str:
     """Returns a `tabular` with a row for each candidate, or for each group of runs."""
     if standings.has_conditions:
         width, body = 1 + len(standings.rankings), _by_condition(standings)
-        notes = condition_table.caveats(standings)
+        notes = [_LEGEND, *condition_table.caveats(standings)]
     else:
         (width, body), notes = _leaderboard(standings.rankings[0]), []
-    notes += ["The sweep is unfinished: these are the search's figures so far."] * bool(
-        standings.unfinished
-    )
+    if standings.unfinished:
+        notes.append("The sweep is unfinished: these are the search's figures so far.")
     column = r"p{0.8\linewidth}"
     return "\n".join(
         [
             f"% Written by {MAKER}. Means and standard deviations over seeds.",
-            *[f"% {_LEGEND}"] * standings.has_conditions,
-            r"% It needs \usepackage{booktabs}.",
+            r"% It needs \usepackage{booktabs}, and XeLaTeX or LuaLaTeX for names beyond Latin.",
             rf"\begin{{tabular}}{{l{'r' * (width - 1)}}}",
             r"\toprule",
             *body,
@@ -51,8 +49,10 @@ def table(standings: Standings) -> str:
 
 def _leaderboard(ranking: Ranking) -> tuple[int, list[str]]:
     rows = text_tables.result_table(ranking)
-    columns = [name for name in rows[0] if name not in ("trial", "run", "settings")]
-    for row, result in zip(rows, ranking.results, strict=True):
+    # A sweep's settings are tuned, and too many to print. Those of runs are what sets them apart.
+    hidden = ("trial", "settings") if ranking.is_sweep else ("run",)
+    columns = [name for name in rows[0] if name not in hidden]
+    for row, result in zip(rows, ranking.results, strict=False):
         row["method"] = ranking.label(result)
     head = _line(_escaped(name.replace("_", " ").capitalize()) for name in columns)
     body = (_line(_escaped(row[name]) for name in columns) for row in rows)

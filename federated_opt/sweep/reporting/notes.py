@@ -8,11 +8,12 @@ from federated_opt.experiment import metric_names, verdicts
 from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.planning import conditions, dimensions
 from federated_opt.sweep.reporting import text_tables
-from federated_opt.sweep.results import entries, labels, outcomes
+from federated_opt.sweep.results import entries, gaps, labels, outcomes
 from federated_opt.sweep.results.entries import Entry
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
 
+_TO_RETRY = "Repeat the command to train it again."
 _LEVEL = 0.01  # A search that gains less than this share of its score has levelled out.
 # Keys that end like this are counts, whose range cannot be widened below 1.
 _COUNTS = ("steps", "epochs", "batch_size", "sync_period", "precondition_frequency", "patience")
@@ -81,6 +82,9 @@ def of_sweep(ranking: Ranking) -> list[Note]:
             found += _about_divergence(ranking, entry, entry.result)
             edges = filter(None, (_about_an_edge(key, entry) for key in entry.space))
             found += [_about(ranking, entry.result, edge) for edge in edges]
+            if (entry.gain or 0) < 0 and gaps.is_gain_clear(entry):
+                text = "the default settings beat the winner. Add their values to the space."
+                found.append(_about(ranking, entry.result, text))
         elif ranking.results:
             found.append(_about(ranking, entry.trials[0], "no trial completed."))
     return found + _about_untuned_keys(ranking)
@@ -108,14 +112,16 @@ def _untuned_keys(entry: Entry) -> list[str]:
 
 def _about_divergence(ranking: Ranking, entry: Entry, result: Outcome) -> list[Note]:
     """Says where a winner may not hold, or why it is not the trial that scored best."""
+    repeats = filter(None, (entry.repeat(finalist.name) for finalist in entry.finalists))
+    found = [
+        _about(ranking, result, f"trial {r.name} failed on a fresh seed: {r.reason}. {_TO_RETRY}")
+        for r in repeats
+        if r.status == "failed"
+    ][:1]
+    top, lost = entry.landscape.completed[0], entry.lost
     if (winner := entry.winner) is None:
-        text = f"no finalist held. The best trial {result.status} on a fresh seed: {result.reason}."
-        return [_about(ranking, result, text)]
-    top, lost, failed = entry.landscape.completed[0], entry.lost, []
-    for finalist in entry.finalists:
-        if (repeat := entry.repeat(finalist.name)) and repeat.status == "failed":
-            failed.append(f"trial {repeat.name} failed on a fresh seed: {repeat.reason}")
-    found = [_about(ranking, result, text) for text in failed[:1]]
+        text = f"no finalist held. The best trial diverged on a fresh seed: {result.reason}."
+        return found + [_about(ranking, result, text)] * (result.status == "diverged")
     if entry.is_beside_a_cliff(winner):
         fix = (
             f"Search farther from those, or confirm it on {entries.SEEDS_FOR_A_CLIFF} seeds."

@@ -89,12 +89,13 @@ class _Run:
             dropped_clients=outcomes.dropped_in(history),
             privacy=self.result.get("privacy"),
             directions=self.directions,
+            content=data.get("content"),
             hparam_changes=self.result.get("hparam_changes", ()),
         )
 
 
 def read(folders: Sequence[Path]) -> ReportInput:
-    """Runs are seeds of one setting if their keys, their code and their later changes agree."""
+    """Runs are seeds of one setting if their keys, data, code and later changes agree."""
     runs = list(map(_Run, dict.fromkeys(folder.resolve() for folder in folders)))
     metric, are_unique = _shared_metric(runs), len({run.folder.name for run in runs}) == len(runs)
     by_name = {run.folder.name if are_unique else str(run.folder): run for run in runs}
@@ -102,11 +103,14 @@ def read(folders: Sequence[Path]) -> ReportInput:
     differing = [key for key in keys if _differs(key, runs)]
 
     groups: dict[tuple[str, str], dict[int, Outcome]] = {}
-    repeated = []
+    repeated, contents = [], dict[str, str]()
     # In the order of their seeds, so that the scores of two outcomes pair up.
     for name, run in sorted(by_name.items(), key=lambda item: item[1].experiment["seed"]):
         outcome = run.outcome(name, metric.name, differing)
         setting = json.dumps([run.keys, outcome.hparam_changes], sort_keys=True)
+        # A folder of an earlier release does not record its data, and joins the first that does.
+        first = contents.setdefault(setting, outcome.content) if outcome.content else None
+        setting += str(outcome.content) * (outcome.content != first)
         by_seed = groups.setdefault((setting, code_copies.fingerprint(run.folder)), {})
         if by_seed.setdefault(run.experiment["seed"], outcome) is not outcome:
             repeated.append(run.folder.name)

@@ -12,6 +12,8 @@ from federated_opt.sweep.results import labels, outcomes
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
 
+_EFFORT_KEYS = ("rounds", "clients_per_round")
+
 
 def trial_table(ranking: Ranking, most: int) -> list[dict[str, str]]:
     """Returns a sweep's `most` best trials. Only a sole winner shows its test figure."""
@@ -26,16 +28,16 @@ def trial_table(ranking: Ranking, most: int) -> list[dict[str, str]]:
 def has_result_table(ranking: Ranking) -> bool:
     """Returns whether a sweep's winners have more to show than the table of trials does."""
     is_judged = ranking.is_confirmed or ranking.target is not None or ranking.condition
-    return len(ranking.results) > (0 if is_judged or not ranking.is_sweep else 1)
+    return bool(ranking.results and (is_judged or not ranking.is_sweep or ranking.entries[1:]))
 
 
 def result_table(ranking: Ranking) -> list[dict[str, str]]:
     """Returns each candidate's winner, against the leader, its defaults and the target."""
-    rows = []
+    rows, unlike = [], _unlike(ranking)
     for result in ranking.results:
         row, gap = figures(result, ranking), ranking.gap(result)
         default = ranking.entry(result).default
-        row["differs in"] = ranking.differences.get(result.name, "")
+        row["differs in"] = unlike.get(result.name, "")
         row["gap (95% interval)"] = str(gap or "")
         row["verdict"] = ranking.verdict(result) if len(ranking.results) > 1 else ""
         row["largest doubt"] = gap.doubt if gap and gap.interval and not gap.is_clear else ""
@@ -48,6 +50,9 @@ def result_table(ranking: Ranking) -> list[dict[str, str]]:
                 ends = dict.fromkeys(ranking.good_rates(result, role) or ["none"])
                 row[f"good {role} rates"] = " to ".join(map(dimensions.show, ends))
         rows.append({**row, "settings": labels.point(result, ranking.condition)})
+    for trial in ranking.without_result:
+        cells = {"method": labels.method(trial), ranking.metric.name: trial.status}
+        rows.append({**dict.fromkeys(rows[0], ""), **cells})
     return _without_empty_columns(rows)
 
 
@@ -57,9 +62,21 @@ def result_title(ranking: Ranking) -> str:
 
 
 def differences(ranking: Ranking) -> str:
-    """Says what each result's problem was, where those are not the same."""
-    described = ((result, ranking.differences[result.name]) for result in ranking.results)
-    return "; ".join(f"{ranking.label(result)} has {text}" for result, text in described)
+    """Says what each result was given, where that is not the same."""
+    unlike = _unlike(ranking)
+    return "; ".join(f"{ranking.label(r)} has {unlike[r.name]}" for r in ranking.results if unlike)
+
+
+def _unlike(ranking: Ranking) -> dict[str, str]:
+    """Adds to the differences those in effort, which a verdict allows but a reader must know."""
+    results = ranking.results
+    federated = [result.experiment for result in results if labels.is_federated(result)]
+    keys = [key for key in _EFFORT_KEYS if len({tables.get(key) for tables in federated}) > 1]
+    parts = {
+        r.name: [ranking.differences.get(r.name), *(f"{k} = {r.experiment[k]}" for k in keys)]
+        for r in results
+    }
+    return {name: ", ".join(filter(None, own)) for name, own in parts.items() if any(own)}
 
 
 def figures(outcome: Outcome, ranking: Ranking, shows_test: bool = True) -> dict[str, str]:

@@ -45,6 +45,8 @@ def of(compared: Sequence[Outcome], metric: Metric, are_runs: bool) -> dict[str,
             name_keys(differing(conditions.SOURCE_KEYS))
             if len({tuple(parts) for parts in found.values()}) < 2:
                 number_kinds(f"set of {noun}" if noun == "rows" else noun, are_alike)
+    if not any(found.values()) and differ(_have_same_content):
+        number_kinds("data set", _have_same_content)
     if any(one.seeds[0].rows is None for one in scored):  # Nothing else can tell them apart.
         name_keys([] if any(found.values()) else differing(conditions.SOURCE_KEYS))
     if metric.name.endswith("_loss") and not any(found.values()):
@@ -55,7 +57,7 @@ def of(compared: Sequence[Outcome], metric: Metric, are_runs: bool) -> dict[str,
             if not any(found.values()):
                 number_kinds("loss", lambda a, b: _have_same_loss(a, b, metric))
     name_keys(differing(conditions.ABSENCE_KEYS, list(filter(labels.is_federated, scored))))
-    budgets = {one.name: _budget(one.privacy) for one in scored if one.privacy}
+    budgets = {one.name: _budget(one.privacy) for one in scored}
     if len(set(budgets.values())) > 1:
         for name, budget in budgets.items():
             found[name].append(budget)
@@ -75,6 +77,12 @@ def _have_same_partition(one: Outcome, other: Outcome) -> bool:
     return all(a == b for a, b in pairs if a and b)
 
 
+def _have_same_content(one: Outcome, other: Outcome) -> bool:
+    """Other keys of `[data]` may choose other features of the same rows, which is a method."""
+    is_known = one.content and other.content and one.experiment["data"] == other.experiment["data"]
+    return not is_known or one.content == other.content
+
+
 def _have_same_loss(one: Outcome, other: Outcome, metric: Metric) -> bool:
     """The same loss gives the trivial predictor the same figure."""
     theirs = {seed.seed: seed.trivial.get(metric.name) for seed in other.seeds}
@@ -90,6 +98,8 @@ def _is_own(outcome: Outcome) -> bool:
 
 
 def _budget(privacy: Any) -> str:
+    if not privacy:
+        return "no privacy"
     if privacy.get("epsilon") is None:
         return "no epsilon"
     return f"epsilon {privacy['epsilon']:.2g} at delta {dimensions.show(privacy['delta'])}"

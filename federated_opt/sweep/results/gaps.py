@@ -77,6 +77,15 @@ def between(leader: Entry, rival: Entry, rivals: int, tables: int = 1) -> Gap:
     return Gap(size, interval, max(doubts, key=doubts.__getitem__))
 
 
+def is_gain_clear(entry: Entry) -> bool:
+    """Returns whether an entry's winner and its default settings differ by more than chance."""
+    if not (entry.gain and entry.result and entry.default):
+        return False
+    default = Entry([entry.default], entry.metric)
+    pair = (entry, default) if entry.gain > 0 else (default, Entry([entry.result], entry.metric))
+    return between(*pair, rivals=2).is_clear
+
+
 def _of_seeds(ours: Outcome, theirs: Outcome, risk: float) -> float:
     """Returns the half-width of a paired t-test, or of Welch's.
 

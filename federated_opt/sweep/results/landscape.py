@@ -57,10 +57,10 @@ class Landscape:
         the least of n - 1 uniform numbers, which gives the factor below. A full grid has no holes
         to be unlucky with, and the optimum is no farther from its best cell than the neighbours.
         """
-        if self._is_exhausted:
-            return self.spread
         if len(self._top) < 2:
             return math.inf
+        if self._is_exhausted:
+            return self.spread
         ratio = (1 - risk ** (1 / (len(self._top) - 1))) ** (2 / max(1, len(self.varied)))
         return self.spread * ratio / (1 - ratio)
 

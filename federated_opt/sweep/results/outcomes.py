@@ -82,6 +82,7 @@ class Outcome:
         privacy: What one run spends, if its aggregator accounts for that.
         metric: For a pipeline, the name of the figure that scores it.
         directions: Which way is better for its model's metrics.
+        content: For a run, a hash of its data that no seed changes, if its folder has one.
         hparam_changes: For a run, what `set_hparams` changed on the way.
     """
 
@@ -96,6 +97,7 @@ class Outcome:
     privacy: dict[str, Any] | None = None
     metric: str | None = None
     directions: Directions = dataclasses.field(default_factory=dict)
+    content: str | None = None
     hparam_changes: Sequence[Mapping[str, Any]] = ()
 
     @property

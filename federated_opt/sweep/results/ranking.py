@@ -60,6 +60,11 @@ class Ranking:
         sign = self.metric.sign
         return sorted(filter(None, found), key=lambda r: (r.score is None, sign * (r.score or 0)))
 
+    @functools.cached_property
+    def without_result(self) -> list[Outcome]:
+        """The last trial of each candidate that has completed none."""
+        return [e.trials[-1] for e in self.entries if self.is_sweep and e.result is None]
+
     def entry(self, outcome: Outcome) -> Entry:
         """Returns the entry of a trial, or of its result."""
         return self._entries_by_trial[outcome.name]
@@ -104,7 +109,7 @@ class Ranking:
         if (leader := self.leader) is None or not self.has_verdicts:
             return []
         rivals = [(rival, gap) for rival in self.results if (gap := self.gap(rival))]
-        close = [rival for rival, gap in rivals if simplicity.is_a_tie(leader, rival, gap)]
+        close = [rival for rival, gap in rivals if simplicity.is_a_tie(leader, gap)]
         return [leader, *close] if close else []
 
     @functools.cached_property

@@ -21,13 +21,11 @@ _REASONS = (
 )
 
 
-def is_a_tie(leader: Outcome, rival: Outcome, gap: Gap) -> bool:
-    """Returns whether a rival is undecided and close, and could be used in the leader's place."""
-    if gap.is_clear or (leader.privacy and not rival.privacy):
-        return False
+def is_a_tie(leader: Outcome, gap: Gap) -> bool:
+    """Returns whether a rival is undecided, and close enough to take the leader's place."""
     deviation = outcomes.spread(leader.scores) or 0
     close = max(_DEVIATIONS * deviation, _SHARE_OF_SCORE * abs(leader.scored))
-    return gap.size <= (close if gap.interval else 0)
+    return not gap.is_clear and gap.size <= (close if gap.interval else 0)
 
 
 def choose(tied: Sequence[Entry]) -> tuple[Entry, str]:
@@ -36,7 +34,7 @@ def choose(tied: Sequence[Entry]) -> tuple[Entry, str]:
     least, *others = sorted(range(len(tied)), key=burdens.__getitem__)
     beaten = burdens[others[0] if least == 0 else 0]
     reasons = (why for why, a, b in zip(_REASONS, burdens[least], beaten, strict=True) if a < b)
-    return tied[least], next(reasons, "none is simpler or cheaper, and it scored best")
+    return tied[least], next(reasons, "none of those is simpler or cheaper")
 
 
 def _burden(entry: Entry) -> tuple[float, ...]:

@@ -120,7 +120,7 @@ def _unfinished(sweep: Sweep, entries: Sequence[Entry]) -> str | None:
         lack = f"its search stopped after {done:,} trial(s)"
         lack += f", and these candidates never ran: {listing(never, most=20)}" if never else ""
     elif waiting := [entry for entry in entries if not entry.is_confirmed]:
-        lack = f"the fresh seeds are still to confirm {listing(map(_title, waiting), most=20)}"
+        lack = f"the finalists of {listing(map(_title, waiting), most=20)} lack some fresh seeds"
     else:
         return None
     return (

@@ -58,7 +58,11 @@ def of_curves(standings: Standings) -> Rows:
 
 def of_winners(standings: Standings, keys: Sequence[str]) -> Rows:
     """Returns the rows of `leaderboard.csv`: each candidate's winner under each condition."""
-    pairs = [(ranking, result) for ranking in standings.rankings for result in ranking.results]
+    pairs = [
+        (ranking, result)
+        for ranking in standings.rankings
+        for result in ranking.results + ranking.without_result * standings.has_conditions
+    ]
     rows = of_trials([result for _, result in pairs], keys)
     tests = dict.fromkeys(name for _, result in pairs for s in result.seeds for name in s.test)
     for row, (ranking, result) in zip(rows, pairs, strict=True):
@@ -70,7 +74,7 @@ def of_winners(standings: Standings, keys: Sequence[str]) -> Rows:
         if ranking.is_confirmed:
             searched = next(t for t in ranking.entry(result).trials if t.name == result.name)
             row.update(search_score=searched.score, reason=row.pop("reason"))
-        else:
+        elif not standings.has_conditions:
             del row["status"], row["reason"]
     columns = dict.fromkeys(column for row in rows for column in row)
     return [{column: row.get(column) for column in columns} for row in rows]
@@ -85,7 +89,7 @@ def _judgement(ranking: Ranking, result: Outcome) -> dict[str, Any]:
     row["recommended"] = result is ranking.best
     row.update(default_score=entry.default and entry.default.score, tuning_gain=entry.gain)
     if ranking.differences:
-        row["differs_in"] = ranking.differences[result.name]
+        row["differs_in"] = ranking.differences.get(result.name)
     if ranking.target is not None:
         row["rounds_to_target"], row["bytes_to_target"] = ranking.cost_of_target(result)
         for role in ranking.roles_with_swept_rate:
