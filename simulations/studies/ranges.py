@@ -32,6 +32,7 @@ def best_trial(task: str, role: str, rule: str, low: float, high: float, more: d
         "eval_every": 5,
         "sweep.metric": "loss",
         "sweep.confirm_seeds": 1,
+        "sweep.finalists": 1,
         "sweep.space": {f"{role}.optimizer": [rule], f"{role}.learning_rate": rates},
         **more,
     }

@@ -153,6 +153,21 @@ def fewer_columns(number: int) -> tuple[bool, float, float]:
     return finds_the_gap(result), scores["m0"] - scores["m1"], variance
 
 
+def diverging_seeds(number: int) -> float:
+    """Tunes a regression, whose best rates lie near its divergence, and tries ten new seeds."""
+    rng = np.random.default_rng(number)
+    x = rng.normal(size=(300, 6)) * np.geomspace(0.05, 1, 6)
+    data = x, x @ np.geomspace(20, 1, 6) + 0.1 * rng.normal(size=300)
+    rates = {"client.learning_rate": {"low": 0.01, "high": 10.0, "log": True}}
+    sweep = {"trials": 15, "confirm_seeds": 5, "space": rates}
+    experiment = {**LINEAR, "seed": 1000 * number, "rounds": 3, "client": {"batch_size": 8}}
+    if (best := fo.sweep.run({**experiment, "sweep": sweep}, data=data).best) is None:
+        return 0.0
+    new_seeds = {"space": {"rounds": [3]}, "across": {"seed": best["seed"] + np.arange(50, 60)}}
+    trials = fo.sweep.run({**best, "sweep": new_seeds}, data=data).trials
+    return np.mean([trial["status"] == "diverged" for trial in trials])
+
+
 def finds_the_gap(result: fo.sweep.SweepResult) -> bool:
     """Returns whether the candidate that is worse was called behind."""
     return any(row["method"] == "m0" and row["verdict"] == "behind" for row in result.winners)
@@ -207,9 +222,11 @@ CASES = [
     Case("simulator", WRONG, "The best weights on coin flips", best_rounds),
     Case("pipeline", FOUND, "2 candidates", lambda n: finds_the_gap(fixed(n, [1] * 2, gap=5))),
     Case("pipeline", FOUND, "8 candidates", lambda n: finds_the_gap(fixed(n, [1] * 8, gap=5))),
+    Case("pipeline", FOUND, "20 candidates", lambda n: finds_the_gap(fixed(n, [1] * 20, gap=5))),
     Case("simulator", FOUND, "2 candidates", fewer_columns),
     Case("pipeline", LOST, "A budget beside a cliff", lambda n: risk_beside_a_cliff(n, budget=15)),
     Case("pipeline", LOST, "TPE beside a cliff", lambda n: risk_beside_a_cliff(n, trials=30)),
+    Case("simulator", LOST, "A regression's rate", diverging_seeds),
 ]
 
 

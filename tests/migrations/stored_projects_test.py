@@ -137,6 +137,19 @@ def test_sweep_that_searched_for_the_easiest_problem_continues_without_a_verdict
         fo.sweep.run(project / "sweep.toml", out=tmp_path / "new")
 
 
+def test_sweep_under_conditions_takes_another_seed(tmp_path):
+    project = shutil.copytree(ROOT / "tests/stored/across-5", tmp_path / "project")
+    rows, more = [], {"sweep.confirm_seeds": 3}
+    result = fo.sweep.run(
+        project / "sweep.toml", overrides=more, out=project / "sweep", on_round=rows.append
+    )
+    assert {row["seed"] for row in rows} == {3}
+    for column, expected in json.loads((project / "continued.json").read_text()).items():
+        assert [row[column] for row in result.winners] == pytest.approx(expected, rel=1e-5)
+    (run,) = html_report.read([project / "run"]).standings.trials
+    assert run.content and len(run.seeds[0].shifts) == 20
+
+
 def test_stored_sweep_gets_nadeau_and_bengios_interval(tmp_path):
     folder = shutil.copytree(ROOT / "tests/stored/easiest-2/sweep", tmp_path / "sweep")
     best, rival = html_report.read([folder]).standings.rankings[0].results

@@ -64,7 +64,8 @@ def result_title(ranking: Ranking) -> str:
 def differences(ranking: Ranking) -> str:
     """Says what each result was given, where that is not the same."""
     unlike = _unlike(ranking)
-    return "; ".join(f"{ranking.label(r)} has {unlike[r.name]}" for r in ranking.results if unlike)
+    described = (result for result in ranking.results if result.name in unlike)
+    return "; ".join(f"{ranking.label(result)} has {unlike[result.name]}" for result in described)
 
 
 def _unlike(ranking: Ranking) -> dict[str, str]:

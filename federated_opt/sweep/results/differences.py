@@ -1,6 +1,6 @@
 """Finds what keeps outcomes from being compared: that they were not given the same problem."""
 
-import itertools
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,57 +13,71 @@ from federated_opt.sweep.results.outcomes import Outcome
 
 _LOSS_KEYS = ("model.loss", "model.name", "data.standardize_label")
 
+# A description for each outcome by its name, or none at all if they do not differ.
+_Found = dict[str, str]
+_AreAlike = Callable[[Outcome, Outcome], bool]
 
-def of(compared: Sequence[Outcome], metric: Metric, are_runs: bool) -> dict[str, str]:
+
+def of(compared: Sequence[Outcome], metric: Metric, are_runs: bool) -> _Found:
     """Describes each outcome's problem by the outcome's name, unless all have the same one."""
     scored = [outcome for outcome in compared if outcome.score is not None]
     if len(scored) < 2:
         return {}
-    values = {one.name: dict(experiment_file.flatten(one.experiment)) for one in compared}
-    found: dict[str, list[str]] = {one.name: [] for one in compared}
-
-    def differing(keys: Sequence[str], among: Sequence[Outcome] = scored) -> list[str]:
-        # An absent table has its defaults, which are zero.
-        return [k for k in keys if len({repr(values[o.name].get(k) or 0) for o in among}) > 1]
-
-    def name_keys(keys: Sequence[str]) -> None:
-        for name, key in itertools.product(found, keys):
-            if key in values[name]:
-                found[name].append(conditions.titles([{key: values[name][key]}])[0])
-
-    def number_kinds(noun: str, are_alike: Callable[[Outcome, Outcome], bool]) -> None:
-        for one in scored:
-            first = next(n for n, other in enumerate(scored, 1) if are_alike(one, other))
-            found[one.name].append(f"{noun} {first}")
-
-    def differ(are_alike: Callable[[Outcome, Outcome], bool]) -> bool:
-        return not all(are_alike(scored[0], other) for other in scored[1:])
-
-    name_keys(differing(conditions.SPLIT_KEYS))
-    for noun, are_alike in (("rows", _have_same_rows), ("partition", _have_same_partition)):
-        if not any(found.values()) and differ(are_alike):
-            name_keys(differing(conditions.SOURCE_KEYS))
-            if len({tuple(parts) for parts in found.values()}) < 2:
-                number_kinds(f"set of {noun}" if noun == "rows" else noun, are_alike)
-    if not any(found.values()) and differ(_have_same_content):
-        number_kinds("data set", _have_same_content)
-    if any(one.seeds[0].rows is None for one in scored):  # Nothing else can tell them apart.
-        name_keys([] if any(found.values()) else differing(conditions.SOURCE_KEYS))
-    if metric.name.endswith("_loss") and not any(found.values()):
-        # Nothing that a run folder holds shows the regularizers of a user's model.
-        has_own_models = are_runs and differing(["model.name"]) and any(map(_is_own, scored))
-        if has_own_models or differ(lambda a, b: _have_same_loss(a, b, metric)):
-            name_keys(differing(_LOSS_KEYS))
-            if not any(found.values()):
-                number_kinds("loss", lambda a, b: _have_same_loss(a, b, metric))
-    name_keys(differing(conditions.ABSENCE_KEYS, list(filter(labels.is_federated, scored))))
-    budgets = {one.name: _budget(one.privacy) for one in scored}
-    if len(set(budgets.values())) > 1:
-        for name, budget in budgets.items():
-            found[name].append(budget)
-    if not any(found.values()):
+    budgets = {outcome.name: _budget(outcome.privacy) for outcome in scored}
+    parts = [
+        _in_data(scored) or _in_loss(scored, metric, are_runs),
+        _in_keys(list(filter(labels.is_federated, scored)), conditions.ABSENCE_KEYS),
+        budgets if len(set(budgets.values())) > 1 else {},
+    ]
+    if not any(parts):
         return {}
-    return {name: ", ".join(parts) or "the defaults" for name, parts in found.items()}
+    return {one.name: ", ".join(filter(None, (p.get(one.name) for p in parts))) for one in compared}
+
+
+def _in_data(scored: Sequence[Outcome]) -> _Found:
+    if found := _in_keys(scored, conditions.SPLIT_KEYS):
+        return found
+    # Two files may hold the same rows, so their keys only put a name to what the hashes show.
+    for noun, are_alike in (
+        ("set of rows", _have_same_rows),
+        ("partition", _have_same_partition),
+        ("data set", _have_same_content),
+    ):
+        if found := _numbered(scored, noun, are_alike):
+            return _in_keys(scored, conditions.SOURCE_KEYS) or found
+    has_hashes = all(outcome.seeds[0].rows for outcome in scored)
+    return {} if has_hashes else _in_keys(scored, conditions.SOURCE_KEYS)
+
+
+def _in_loss(scored: Sequence[Outcome], metric: Metric, are_runs: bool) -> _Found:
+    if not metric.name.endswith("_loss"):
+        return {}
+    found = _numbered(scored, "loss", functools.partial(_have_same_loss, metric=metric))
+    # Nothing that a run folder holds shows the regularizers of a user's model.
+    has_own_models = are_runs and any(map(_is_own, scored)) and _in_keys(scored, ["model.name"])
+    return (_in_keys(scored, _LOSS_KEYS) or found) if found or has_own_models else {}
+
+
+def _in_keys(compared: Sequence[Outcome], keys: Sequence[str]) -> _Found:
+    """Names the values of those keys that differ."""
+    values = {one.name: dict(experiment_file.flatten(one.experiment)) for one in compared}
+    # An absent table has its defaults, which are zero.
+    differing = [key for key in keys if len({repr(v.get(key) or 0) for v in values.values()}) > 1]
+    if not differing:
+        return {}
+    own = ({key: flat[key] for key in differing if key in flat} for flat in values.values())
+    titles = [conditions.titles([one])[0] or f"no {differing[0]}" for one in own]
+    return dict(zip(values, titles, strict=True))
+
+
+def _numbered(compared: Sequence[Outcome], noun: str, are_alike: _AreAlike) -> _Found:
+    """Numbers the kinds that there are, if there are several."""
+    kinds, found = list[Outcome](), {}
+    for one in compared:
+        number = next((n for n, kind in enumerate(kinds) if are_alike(one, kind)), len(kinds))
+        kinds += [one] * (number == len(kinds))
+        found[one.name] = f"{noun} {number + 1}"
+    return found if len(kinds) > 1 else {}
 
 
 def _have_same_rows(one: Outcome, other: Outcome) -> bool:

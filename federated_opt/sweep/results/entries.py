@@ -93,10 +93,11 @@ class Entry:
         if not self.held:
             return None
         useful = [repeat for repeat in self.held if self._keeps_half_the_gain(repeat)]
-        safest = max(min(1, self._clearances[repeat.name]) for repeat in useful)
-        best, *others = (repeat for repeat in useful if self._clearances[repeat.name] >= safest)
-        alike = [completed[r.name] for r in (best, *others) if r is best or _is_alike(r, best)]
-        return min(alike, key=self.landscape.depth) if alike[1:] else alike[0]
+        # All that are clear of a cliff are equally safe. If none is, the farthest is the safest.
+        enough = min(1, max(self._clearances[repeat.name] for repeat in useful))
+        safe = [repeat for repeat in useful if self._clearances[repeat.name] >= enough]
+        alike = [completed[repeat.name] for repeat in safe if _is_alike(repeat, safe[0])]
+        return min(alike, key=self.landscape.depth)
 
     @functools.cached_property
     def result(self) -> Outcome | None:

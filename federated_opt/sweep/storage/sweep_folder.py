@@ -17,9 +17,9 @@ from federated_opt.sweep.results.standings import Standings
 from federated_opt.sweep.storage import journal, result_rows
 
 RECORD = "sweep.json"
-_CONDITIONS = "conditions"
+_BEST, _CONDITIONS = "best.toml", "conditions"
 _OUTPUTS = (
-    *(journal.TRIALS, "curves.csv", "leaderboard.csv", "best.toml", "experiment.toml"),
+    *(journal.TRIALS, "curves.csv", "leaderboard.csv", _BEST, "experiment.toml"),
     *("data.json", journal.FILE, journal.REPEATS, code_copies.FOLDER, _CONDITIONS),
 )
 
@@ -56,19 +56,18 @@ def write_results(folder: Path, standings: Standings, keys: Sequence[str]) -> No
     ):
         if rows:
             files.write_text(folder / name, result_rows.as_csv(rows))
-    for ranking in standings.rankings:
-        path = folder / best_file(ranking.condition)
-        if (best := ranking.winner) is None:
-            path.unlink(missing_ok=True)  # The search's best may have stood there.
-            continue
+    winners = {folder / _best_file(r.condition): r.winner for r in standings.rankings if r.winner}
+    # The search's best may not have held, and a condition that is a path may have moved.
+    for stale in {folder / _BEST, *folder.glob(f"{_CONDITIONS}/*/{_BEST}")} - winners.keys():
+        stale.unlink(missing_ok=True)
+    for path, best in winners.items():
         first = best.seeds[0].averaged(window=1)
-        figure = f"{ranking.metric.name} {'is at best' if first.kept_round else 'ends at'}"
+        figure = f"{standings.metric.name} {'is at best' if first.kept_round else 'ends at'}"
         note = f"# Trial {best.name}. With this seed, {figure} {first.score!r}.\n"
         note += "# It is the best so far, of an unfinished sweep.\n" * bool(standings.unfinished)
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_text(path, note + experiment_file.dumps(best.experiment, path.parent))
 
 
-def best_file(condition: Point) -> Path:
-    """Returns where in the folder a condition's winner is."""
-    return Path(*((_CONDITIONS, conditions.file_name(condition)) if condition else ()), "best.toml")
+def _best_file(condition: Point) -> Path:
+    return Path(_CONDITIONS, conditions.file_name(condition), _BEST) if condition else Path(_BEST)
