@@ -116,7 +116,6 @@ def _niid_bench() -> pd.DataFrame:
 
 def _verdicts() -> pd.DataFrame:
     cases = pd.read_csv(STUDIES / "verdicts.csv", index_col="problem")
-    cases = pd.concat(rows for _, rows in cases.groupby("counts", sort=False))
     table = cases[["trains", "sweeps", "counts"]].astype(str)
     table.columns = ["Trained by", "Sweeps", "How often"]
     return table.assign(Share=cases["share"].map("{:.1%}".format))

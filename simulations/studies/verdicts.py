@@ -180,9 +180,11 @@ class Case(NamedTuple):
     counts: str
     problem: str
     sweep: Callable[[int], Any]
+    sweeps: int | None = None  # By default, as many as `SWEEPS` has for what it trains.
 
 
 WRONG, FOUND, LOST = "any is called behind", "the gap is found", "a new seed diverges"
+SWEEPS = {"pipeline": 200, "simulator": 50}
 ACROSS = {"params.condition": [1, 2, 3]}
 CASES = [
     Case("pipeline", WRONG, "2 equal candidates", lambda n: any_is_behind(fixed(n, [1] * 2))),
@@ -210,12 +212,14 @@ CASES = [
         WRONG,
         "2 sets of noise columns with 25 seeds",
         lambda n: by_columns(n, 2, 25, 0),
+        sweeps=200,
     ),
     Case(
         "simulator",
         WRONG,
         "The same with given validation rows",
         lambda n: by_columns(n, 2, 25, 0, own_rows=True),
+        sweeps=100,
     ),
     Case("simulator", WRONG, "8 equally good sets of columns", lambda n: by_columns(n, 8, 5, 0.7)),
     Case("simulator", WRONG, "2 tuned by TPE", twins),
@@ -230,21 +234,25 @@ CASES = [
 ]
 
 
+def measured(case: Case, sweeps: int) -> list[Any]:
+    """Returns the row of one case."""
+    found, problem = np.array(list(map(case.sweep, range(sweeps)))), case.problem
+    if found.ndim > 1:  # The simulator's gap is measured, since no setting decides it exactly.
+        found, gap, variance = found.T
+        problem += f" that are {gap.mean() / variance.mean() ** 0.5:.1f} deviations apart"
+    return [case.trains, case.counts, problem, sweeps, f"{found.mean():.3f}"]
+
+
 def main() -> None:
-    """Runs the cases."""
+    """Runs the cases, which takes about an hour and a half."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pipeline", type=int, default=200, help="sweeps for each such case")
-    parser.add_argument("--simulator", type=int, default=100, help="sweeps for each such case")
-    sweeps = vars(parser.parse_args())
+    parser.add_argument("--sweeps", type=int, help="for every case, in place of its own number")
+    sweeps = parser.parse_args().sweeps
     logging.disable(logging.WARNING)
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["trains", "counts", "problem", "sweeps", "share"])
-    for case in (c for kind in sweeps for c in CASES if c.trains == kind and sweeps[kind]):
-        found, problem = np.array(list(map(case.sweep, range(sweeps[case.trains])))), case.problem
-        if found.ndim > 1:  # The simulator's gap is measured, since no setting decides it exactly.
-            found, gap, variance = found.T
-            problem += f" that are {gap.mean() / variance.mean() ** 0.5:.1f} deviations apart"
-        writer.writerow([case.trains, case.counts, problem, len(found), f"{found.mean():.3f}"])
+    for case in CASES:
+        writer.writerow(measured(case, sweeps or case.sweeps or SWEEPS[case.trains]))
         sys.stdout.flush()
 
 

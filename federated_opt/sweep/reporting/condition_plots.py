@@ -39,7 +39,7 @@ def scores(standings: Standings, names: Names) -> Figure:
         legend[bars.lines[0]] = label
     ticks = [ranking.title.removeprefix(f"{key} = " * (not other_keys)) for ranking in rankings]
     ticks = ["\n".join(names.fit(part, 32) for part in tick.split(", ")) for tick in ticks]
-    is_crowded = sum(max(map(len, tick.splitlines())) for tick in ticks) > 70
+    is_crowded = sum(max(map(len, tick.splitlines())) for tick in ticks) > 90
     axes.set_xticks(x, ticks, rotation=45 * is_crowded, ha="right" if is_crowded else "center")
     axes.set_xlabel("" if other_keys else names.fit(key, 60))
     axes.margins(x=0.08)
