@@ -57,7 +57,7 @@ class Confirmation(TrialQueue):
 
     def _lacking(self, place: int) -> list[TrialSpec]:
         sweep, candidate = self._plan.settings, self._plan.candidates[place]
-        repeats = {name: one.averaged(sweep.score_window) for name, one in self._repeats.items()}
+        repeats = self._repeats
         entry, specs = dataclasses.replace(self._entries[place], repeats=repeats), {}
         for name, point, tables in _settings(entry, candidate):
             if entry.repeat(name) is None and name not in self._running:

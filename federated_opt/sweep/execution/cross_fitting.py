@@ -25,9 +25,8 @@ class CrossFit:
         """Takes the figure that chooses, and the group of each validation row."""
         self._trainer, self._watched = trainer, watched
         self._rows = trainer.data.held_out["validation"]
-        present = np.unique(groups)
         is_odd = groups % 2 == 1
-        if len(np.unique(present % 2)) < 2:  # A few whole clients may all be in one half.
+        if is_odd.all() or not is_odd.any():  # A few whole clients may all be in one half.
             is_odd = row_groups.of_rows(self._rows) % 2 == 1
         self._halves = np.flatnonzero(~is_odd), np.flatnonzero(is_odd)
         self._best: list[tuple[float, Snapshot | None]] = [(math.inf, None)] * 2

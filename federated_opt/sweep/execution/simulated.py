@@ -121,10 +121,8 @@ class SimulatedRun(SeedRun):
     ) -> SeedResult:
         """Adds the luck of the rows and, with the best weights, a score that is not flattered."""
         evaluator, rows = self.trainer.evaluator, self.trainer.data.held_out["validation"]
-        name, parts = (
-            self._metric.removeprefix("validation_"),
-            [Part(weights, np.arange(len(rows)))],
-        )
+        name = self._metric.removeprefix("validation_")
+        parts = [Part(weights, np.arange(len(rows)))]
         if self._cross_fit:
             parts = self._cross_fit.parts(self.state)
             if math.isfinite(score := evaluator.evaluate_parts(parts, rows)[name]):

@@ -14,7 +14,7 @@ from federated_opt.sweep.planning.candidates import Candidate
 from federated_opt.sweep.planning.dimensions import Point, Sweep
 from federated_opt.sweep.planning.drafts import Draft, Entries
 
-MOST = 100
+_MOST_CONDITIONS = 100
 # These decide which rows there are, and who holds them.
 SPLIT_KEYS = tuple(
     f"data.{name}"
@@ -31,8 +31,8 @@ SOURCE_KEYS = tuple(
     )
 )
 ABSENCE_KEYS = ("cohort.drop_rate", "cohort.straggler_rate")
-PRIVACY_KEYS = ("aggregator.epsilon", "aggregator.noise_multiplier", "aggregator.delta")
-_PROBLEM_KEYS = (*SPLIT_KEYS, *SOURCE_KEYS, *ABSENCE_KEYS, *PRIVACY_KEYS, "seed", "data.stratify")
+_PRIVACY_KEYS = ("aggregator.epsilon", "aggregator.noise_multiplier", "aggregator.delta")
+_PROBLEM_KEYS = (*SPLIT_KEYS, *SOURCE_KEYS, *ABSENCE_KEYS, *_PRIVACY_KEYS, "seed", "data.stratify")
 _SPEND_PRIVACY = ("rounds", "clients_per_round", "cohort.sampling")
 _LONGEST_FOLDER_NAME = 80
 
@@ -49,8 +49,10 @@ def read(sweep: Sweep) -> list[Point]:
             raise InputError(f"In `sweep.across`, `{key}` needs a list of values, found {entry!r}.")
         if len(set(map(dimensions.as_param, entry))) < len(entry):
             raise InputError(f"`sweep.across` lists a value of `{key}` twice; remove one.")
-    if (count := math.prod(map(len, listed.values()))) > MOST:
-        raise InputError(f"`sweep.across` has {count:,} conditions, and the limit is {MOST}.")
+    if (count := math.prod(map(len, listed.values()))) > _MOST_CONDITIONS:
+        raise InputError(
+            f"`sweep.across` has {count:,} conditions, and the limit is {_MOST_CONDITIONS}."
+        )
     return [dict(zip(listed, cell, strict=True)) for cell in itertools.product(*listed.values())]
 
 
@@ -88,8 +90,9 @@ def check_privacy(candidates: Iterable[Candidate], recorded: Collection[str]) ->
     """Refuses a search that would gain by spending more privacy."""
     for candidate, key in itertools.product(candidates, _SPEND_PRIVACY):
         is_searched = key in candidate.space and len(candidate.space[key].extremes()) > 1
-        has_set_noise = "noise_multiplier" in candidate.untuned()["aggregator"]
-        if is_searched and has_set_noise and key not in recorded:
+        if not is_searched or key in recorded:
+            continue
+        if "noise_multiplier" in candidate.untuned()["aggregator"]:
             raise InputError(
                 f"With a set `aggregator.noise_multiplier`, `{key}` changes epsilon, so a search "
                 "would only find the least private value. Set `aggregator.epsilon` instead, or "

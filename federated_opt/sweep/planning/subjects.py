@@ -54,18 +54,16 @@ def of_simulator(plan: Plan, resources: Resources, is_new: bool) -> Subject:
         resources: What loads its data and builds its models.
         is_new: Whether it has yet to begin. A folder continues, with what verdicts it can have.
     """
-    by_condition = [
-        dataclasses.replace(plan, candidates=[c for c in plan.candidates if c.condition == one])
-        for one in plan.conditions
-    ]
     metric, summaries, notes = _metric(plan, resources), [], []
-    for part in by_condition:
-        first = part.probes()[0]
+    for condition in plan.conditions:
+        rivals = [candidate for candidate in plan.candidates if candidate.condition == condition]
+        probes = dataclasses.replace(plan, candidates=rivals).probes()
+        first = probes[0]
         resolved, split = resources.split(first)
         notes.append(splitting.unused_keys(first.data, resolved))
         summaries.append(split.summary())
         if is_new:
-            ranking_checks.check(part.probes(), metric, resources)
+            ranking_checks.check(probes, metric, resources)
     for note in (note for note in notes[0] if all(note in others for others in notes)):
         if note.startswith(tuple(f"`{key}`" for key in plan.conditions[0])):
             raise InputError(f"{note} All conditions would be alike; change `sweep.across`.")

@@ -51,9 +51,8 @@ def sensitivity(ranking: Ranking, names: Names) -> Figure:
             # Where the other settings change from point to point, a line would show nothing real.
             style["linestyle"] = "-" if _is_a_grid(own) else ""
             is_off = (values < min(levels)) | (values > max(levels))
-            lines[ranking.label(result)] = axes.plot(
-                rates, np.where(is_off, np.nan, values), **style
-            )[0]
+            [line] = axes.plot(rates, np.where(is_off, np.nan, values), **style)
+            lines[ranking.label(result)] = line
             if is_off.any():
                 along = {"color": style["color"], "transform": axes.get_xaxis_transform()}
                 axes.plot(rates[is_off], [rim] * is_off.sum(), arrow, ms=4, **along)

@@ -82,7 +82,7 @@ class Landscape:
         fell = np.array([trial.status == "diverged" or trial.name in gone for trial in trials])
         nearest = np.full(len(trials), np.inf)
         if fell.any() and self._numeric:
-            values, margins = self._on_scales(fell)
+            values, margins = self._on_scales()
             kinds = np.array([self._kind(trial) for trial in trials])
             for index in np.flatnonzero(fell):
                 apart = np.linalg.norm((values - values[index]) / margins[index], axis=1)
@@ -100,7 +100,8 @@ class Landscape:
         top: list[Outcome] = []
         for trial in pool:
             distances = np.linalg.norm(self._places(top) - self._places([trial]), axis=1)
-            top += [trial] * bool((distances >= least).all())
+            if (distances >= least).all():
+                top.append(trial)
             if len(top) == _TOP:
                 break
         return top
@@ -114,7 +115,7 @@ class Landscape:
         rows = [[self._space[k].position_of(t.point[k]) for k in self.varied] for t in trials]
         return np.nan_to_num(np.reshape(rows, (len(trials), len(self.varied))), neginf=-1)
 
-    def _on_scales(self, fell: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _on_scales(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the trials' numbers, each on its key's scale, and a cliff's reach at each."""
         columns, margins = [], []
         for key in self._numeric:
@@ -122,7 +123,7 @@ class Landscape:
             ends = np.array(self._space[key].extremes(), float)
             if self._is_logarithmic(key):
                 values, ends = (np.log10(np.maximum(v, ends.min() / 100)) for v in (values, ends))
-                reach = np.full(len(fell), _DECADES)
+                reach = np.full(len(values), _DECADES)
             else:
                 reach = np.maximum(_OF_RANGE * np.ptp(ends), _OF_VALUE * np.abs(values))
             columns.append(values)
