@@ -28,6 +28,7 @@ from federated_opt.optimizers.adamp import build_sgdp as build_sgdp
 from federated_opt.optimizers.adan import build_adan as build_adan
 from federated_opt.optimizers.ademamix import build_ademamix as build_ademamix
 from federated_opt.optimizers.adopt import build_adopt as build_adopt
+from federated_opt.optimizers.auto import build_auto as build_auto
 from federated_opt.optimizers.catalog import list_optimizers as list_optimizers
 from federated_opt.optimizers.cautious import cautious as cautious
 from federated_opt.optimizers.dog import build_dog as build_dog

@@ -234,7 +234,9 @@ def test_counts_of_optimizers():
 
 @pytest.mark.parametrize("build", BUILDERS, ids=lambda build: build.__name__)
 def test_docstring_explains_each_keyword_and_cites_a_paper(build):
-    arguments, paper = re.search(r"Args:(.*)References:(.*)Example:", build.__doc__, re.S).groups()
+    arguments, paper = re.search(
+        r"Args:(.*?)(References:.*)?Example:", build.__doc__, re.S
+    ).groups()
     parameters = inspect.signature(build).parameters.keys() - inspect.signature(fo.Rule).parameters
     assert set(re.findall(r"^    (\w+):", arguments, re.M)) == parameters
-    assert "http" in paper
+    assert build is fo.build_auto or "http" in paper  # That rule is this package's own.

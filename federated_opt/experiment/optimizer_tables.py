@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from federated_opt.core import registry, wrapper_order
-from federated_opt.core.errors import InputError, check_names, errors_in
+from federated_opt.core.errors import InputError, check_names, errors_in, log
 from federated_opt.core.layers import Split
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.rule import Rule, overrides_method
@@ -20,6 +20,7 @@ from federated_opt.experiment import (
     user_code,
 )
 from federated_opt.experiment.given import Given
+from federated_opt.optimizers.auto import Auto
 from federated_opt.rounds.client_optimizer import first_hparams
 
 Config = dict[str, Any]
@@ -35,6 +36,10 @@ def build(experiment: settings.Experiment, role: str, given: Given) -> tuple[Opt
         written = table.config
         rule = lookup.find(role, table.name, given)
         for key in written.keys() - lookup.keywords(role, rule):
+            if rule is Auto and key == "learning_rate" and role == "server":
+                raise InputError(
+                    'The optimizer "auto" finds its own rate; remove `server.learning_rate`.'
+                )
             if key.startswith("otherwise_"):  # That is its name in the state.
                 raise InputError(f"Write `{key}` as `{role}.partition.{key.replace('_', '.', 1)}`.")
         check_names(f"{role} keyword for {rule.name}", written, lookup.keywords(role, rule))
@@ -44,6 +49,8 @@ def build(experiment: settings.Experiment, role: str, given: Given) -> tuple[Opt
             optimizer = _from_table(rule, complete, steps, role, given)
         if role == "client":
             _refuse_averages(optimizer)
+    if role == "server":
+        _check_planned_rounds(optimizer, schedule_lengths.steps_of(experiment, role) or 0)
     config = _describe(optimizer)
     if isinstance(optimizer, RuleOptimizer) and not names.mark_of(config["optimizer"]):
         _record_names(config, optimizer, written, role)
@@ -64,6 +71,8 @@ def _from_table(
     }
     if steps is not None and "cycle_length" in rule.declarations():
         defaults["cycle_length"] = schedule_lengths.cycle_length(steps)
+    if rule is Auto:
+        defaults["rounds"] = steps or 1  # On clients it is refused later, with the reason.
 
     def build_other(other: Mapping[str, Any]) -> RuleOptimizer:
         if "optimizer" not in other:
@@ -87,6 +96,18 @@ def _describe(optimizer: Optimizer) -> Config:
         for key, value in first_hparams(optimizer).items()
     }
     return {"optimizer": names.given(name), **values}
+
+
+def _check_planned_rounds(server: Optimizer, steps: int) -> None:
+    """A folder records the length of `auto`, which then does not follow a change of `rounds`."""
+    for rule in server.rules if isinstance(server, RuleOptimizer) else ():
+        if not isinstance(rule, Auto) or rule.rounds == steps:
+            continue
+        start = f'The optimizer "auto" plans for {rule.rounds} rounds, and this run has {steps}'
+        fix = f"Set its `rounds`, which is `server.rounds` in a file, to {steps}."
+        if rule.rounds < steps:
+            raise InputError(f"{start}, so the others would change nothing. {fix}")
+        log.warning("%s, so it ends before its rate has decayed. %s", start, fix)
 
 
 def _refuse_averages(client: RuleOptimizer) -> None:

@@ -10,7 +10,7 @@ from tests.optimizers.tff_contract_test import INPUT_SPEC, START, functional_mod
 
 pytestmark = pytest.mark.tff
 
-MISLED = {"dog", "lars", "madgrad", "prodigy", "schedule_free_adamw", "sgdp"}
+MISLED = {"auto", "dog", "lars", "madgrad", "prodigy", "schedule_free_adamw", "sgdp"}
 MISLED |= {"wrapped", "accumulated_cautious", "partitioned"}
 FIT = [name for name in BUILDERS if name not in MISLED]
 

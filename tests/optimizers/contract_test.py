@@ -23,12 +23,16 @@ def signature(state):
     return type(state), list(specs(tensors).items())
 
 
+def rate_of(optimizer):
+    return "scale" if optimizer.rule.name == "auto" else "learning_rate"
+
+
 def test_state_is_flat_and_keeps_its_type(build):
     optimizer = build()
     assert isinstance(optimizer, fo.Optimizer) and optimizer in {optimizer}
     hparams = optimizer.get_hparams(optimizer.initialize(tf.TensorSpec((), tf.float32)))
     assert all(isinstance(value, np.generic) for value in hparams.values())
-    assert hparams["learning_rate"].dtype == np.float32
+    assert hparams[rate_of(optimizer)].dtype == np.float32
 
     state = optimizer.initialize(specs(WEIGHTS))
     assert isinstance(state, collections.OrderedDict)
@@ -37,7 +41,7 @@ def test_state_is_flat_and_keeps_its_type(build):
     assert all(type(value) in (np.float64, tuple) for value in kept)
     before = tf.nest.map_structure(np.array, state)
     stepped, _ = optimizer.next(state, WEIGHTS, STEPS[0])
-    changed = optimizer.set_hparams(state, {"learning_rate": np.float64(0.5)})
+    changed = optimizer.set_hparams(state, {rate_of(optimizer): np.float64(0.5)})
     assert signature(state) == signature(stepped) == signature(changed)
     assert_identical(state, before)
 
@@ -50,7 +54,7 @@ def test_variables_are_read_and_never_assigned(build):
 
 def test_set_hparams_equals_building_with_them(build):
     optimizer = build()
-    state = optimizer.set_hparams(optimizer.initialize(specs(WEIGHTS)), {"learning_rate": 0.2})
+    state = optimizer.set_hparams(optimizer.initialize(specs(WEIGHTS)), {rate_of(optimizer): 0.2})
     assert_identical(
         descend(optimizer, WEIGHTS, STEPS, state=state), descend(build(0.2), WEIGHTS, STEPS)
     )

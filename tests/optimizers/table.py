@@ -17,6 +17,7 @@ def _rule(name):
 
 BUILDERS = {
     **{name: _rule(name) for name in RULES},
+    "auto": lambda rate=0.05, **more: fo.build_auto(20, scale=rate, **more),
     "rmsprop_centered": lambda rate=0.05: fo.build_rmsprop(rate, momentum=0.5, centered=True),
     "scheduled_clipped_masked": lambda rate=0.05: fo.build_adamw(
         fo.schedules.Cosine(rate, 10),

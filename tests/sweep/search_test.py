@@ -166,7 +166,7 @@ def test_widened_grid_keeps_its_trials_and_runs_only_the_new_ones(tmp_path):
 
 @pytest.mark.parametrize("role", ["client", "server"])
 def test_every_rule_has_defaults_and_valid_ranges_in_each_role(role):
-    names = list(fo.list_optimizers())
+    names = [name for name in fo.list_optimizers() if name != "auto"]  # It has nothing to search.
     arms = plan.make({"sweep": {"space": {f"{role}.optimizer": names}}}).candidates
     assert [arm.fixed[f"{role}.optimizer"] for arm in arms] == names
     assert all(any(key.startswith(role) for key in arm.space) for arm in arms)
