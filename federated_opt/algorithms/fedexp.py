@@ -27,6 +27,7 @@ class FedExP(Algorithm):
     epsilon: Value = hparam(1e-3, search=(1e-4, 1.0))
 
     def check_setup(self, setup: Setup) -> None:
+        setup.require_own_step_length("FedExP sets the length of the server's step")
         setup.require_mean("FedExP compares the updates' norms with the norm of their mean")
 
     def upload(self, client: Client, update: Weights) -> Mapping[str, Nest]:

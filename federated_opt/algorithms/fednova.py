@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from federated_opt.algorithms.base import Algorithm
-from federated_opt.algorithms.setup import Setup
+from federated_opt.algorithms.setup import AUTO_RATE, Setup
 from federated_opt.core import clipping
 from federated_opt.core.errors import InputError
 from federated_opt.core.registry import register
@@ -30,7 +30,7 @@ class FedNova(Algorithm):
 
     def check_setup(self, setup: Setup) -> None:
         reason = "FedNova has to know the weight of each gradient in a client's update"
-        allowed = ("momentum", "proximal", "weight_decay", "freeze", *clipping.KEYWORDS)
+        allowed = ("momentum", "proximal", "weight_decay", "freeze", AUTO_RATE, *clipping.KEYWORDS)
         additions = setup.require_sgd("client", reason, allowed)
         if "momentum" in additions and ("proximal" in additions or setup.keeps_state):
             raise InputError(f"{reason}, so momentum cannot go with `proximal` or `keep_state`.")

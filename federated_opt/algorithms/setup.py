@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from federated_opt.aggregators import Aggregator, routes
 from federated_opt.core import curves
+from federated_opt.core.auto_names import AUTO
 from federated_opt.core.declarations import is_built_in
 from federated_opt.core.errors import InputError, listing
 from federated_opt.core.protocol import Optimizer
@@ -12,6 +13,7 @@ from federated_opt.core.rule import Rule, overrides_method
 from federated_opt.core.rule_optimizer import RuleOptimizer
 
 SCHEDULE = "a schedule"
+AUTO_RATE = 'the rate "auto"'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Setup:
             role: "client" or "server".
             reason: Begins the message, and says why the algorithm needs this.
             allowed: The additions to accept: keywords such as "momentum", names of wrappers such
-                as "proximal", or "a schedule".
+                as "proximal", "a schedule", or 'the rate "auto"'.
         """
         optimizer = self.client_optimizer if role == "client" else self.server_optimizer
         if not isinstance(optimizer, RuleOptimizer) or not _is_sgdm(type(optimizer.rule)):
@@ -74,6 +76,13 @@ class Setup:
                 f'{reason}, so its schedule cannot count steps. Set client.schedule_by = "round".'
             )
 
+    def require_own_step_length(self, reason: str) -> None:
+        """Refuses the server optimizer `auto`, which heeds only the pseudo-gradient's direction."""
+        if finds_its_rate(self.server_optimizer):
+            raise InputError(
+                f'{reason}, which the server optimizer "auto" would undo. Choose one of the two.'
+            )
+
     def require_mean(self, reason: str) -> None:
         """Refuses an aggregator whose result does not stand for the mean of the updates."""
         if routes.protects(self.aggregator):
@@ -81,6 +90,12 @@ class Setup:
                 f"{reason}, so it cannot use the aggregator {self.aggregator.name}. Use the plain "
                 "mean, or another algorithm."
             )
+
+
+def finds_its_rate(optimizer: Optimizer) -> bool:
+    """Returns whether it is the optimizer `auto`, or has that on a side of a partition."""
+    rules = optimizer.rules if isinstance(optimizer, RuleOptimizer) else []
+    return any(rule.name == AUTO and is_built_in(type(rule)) for rule in rules)
 
 
 def _is_sgdm(rule: type[Rule]) -> bool:
@@ -93,6 +108,8 @@ def _additions(optimizer: RuleOptimizer, counts_schedules: bool) -> set[str]:
     additions.update(wrapper.name for wrapper in optimizer.wrappers)
     if "momentum" in additions and getattr(optimizer.rule, "nesterov", False):
         additions.add("nesterov")
+    if optimizer.has_auto_rate:
+        additions.add(AUTO_RATE)
     parts = optimizer.parts
     if counts_schedules and any(c.factor for p in parts for c in curves.curves_of(p).values()):
         additions.add(SCHEDULE)

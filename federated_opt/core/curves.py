@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from federated_opt.core import hparams
+from federated_opt.core.auto_names import is_auto
 from federated_opt.core.declarations import Declared
 from federated_opt.core.errors import InputError
 
@@ -45,10 +46,16 @@ def curves_of(declared: Declared) -> dict[str, Curve]:
         name: _to_curve(name, getattr(declared, name), declaration.valid)
         for name, declaration in declared.declarations().items()
         if getattr(declared, name) is not None or declaration.default is not None
+        if not (name == "learning_rate" and getattr(declared, "has_auto_rate", False))
     }
 
 
 def _to_curve(name: str, value: hparams.Value, valid: hparams.Range) -> Curve:
+    if name == "learning_rate" and is_auto(value):
+        raise InputError(
+            'A `learning_rate` of "auto" is measured for plain gradient steps, so only clients '
+            'with sgdm take it. Give a number or, on the server, use the optimizer "auto".'
+        )
     if isinstance(value, tf.Variable):
         value = value.read_value
     if not callable(value):

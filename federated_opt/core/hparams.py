@@ -56,7 +56,7 @@ def hparam(
         skip_at_zero: If true, `Rule.update` sees `None` while the value is zero, and can leave
             out the arithmetic.
         role_defaults: What an experiment uses for "client" or "server" if it gives no value.
-            Changing one changes what stored experiment files mean.
+            A folder continues with the value that it recorded.
 
     Returns:
         A dataclass field.

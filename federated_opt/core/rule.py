@@ -103,6 +103,11 @@ class Rule(OptimizerPart):
     global_clipnorm: hparams.Value = hparams.hparam(None, hparams.POSITIVE)
     weight_decay_mask: masks.Mask | None = masks.field(None)
 
+    @property
+    def has_auto_rate(self) -> bool:
+        """Whether it has no rate of its own, and a federated round has to give it one."""
+        return False
+
     def update(
         self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace
     ) -> tf.Tensor:

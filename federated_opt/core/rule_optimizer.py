@@ -86,6 +86,11 @@ class RuleOptimizer(Optimizer):
         return [part for part in self.parts if isinstance(part, Rule)]
 
     @property
+    def has_auto_rate(self) -> bool:
+        """Whether a `learning_rate` is "auto". It is then no hyperparameter."""
+        return any(rule.has_auto_rate for rule in self.rules)
+
+    @property
     def skipped_at_zero(self) -> list[str]:
         """The hyperparameters whose arithmetic is left out while they are zero."""
         return [member.key(name) for member in self._members for name in member.skipped_at_zero]
@@ -126,6 +131,12 @@ class RuleOptimizer(Optimizer):
             InputError: If the weights, the gradients and the state do not match, or if TFF's
                 Mime Lite is being built and would compute the wrong thing with this optimizer.
         """
+        if self.has_auto_rate:
+            raise InputError(
+                'A `learning_rate` of "auto" is set by the server from what clients measure, so it '
+                "is for the clients of `fo.learning.build_process` and of the simulator. On the "
+                "server, use `fo.build_auto(rounds)`."
+            )
         if zero_weights.is_tffs_call():
             zero_weights.check(self._members, self.initialize, self._step, weights)
         return self._step(state, weights, gradients, clock)
@@ -141,7 +152,7 @@ class RuleOptimizer(Optimizer):
             # Only now are the weights known, and the values that `set_hparams` may have changed.
             entries.update(self._started_if(tf.equal(taken, 0), entries, flat))
 
-        skipped = self._skipped(flat)
+        skipped = self.skipped(flat)
         active = [i for i in range(len(flat)) if dense[i] is not None and i not in skipped]
         step = layers.Pass(
             specs=[tf.TensorSpec(weight.shape, weight.dtype) for weight in flat],
@@ -224,6 +235,16 @@ class RuleOptimizer(Optimizer):
         bound = [bind(wrapper, self.get_hparams(state)) for wrapper in self._wrappers]
         return math.prod(wrapper.steps_per_update() for wrapper in bound)
 
+    def skipped(self, weights: Sequence[tf.Tensor]) -> set[int]:
+        """Returns the positions of the weights that a wrapper such as `freeze` leaves alone."""
+        skipped: set[int] = set()
+        for member in self._members:
+            if isinstance(member.part, Wrapper):
+                own = member.side.among(weights)
+                flags = member.part.skips(list(own.values()))
+                skipped.update(i for i, flag in zip(own, flags, strict=True) if flag)
+        return skipped
+
     def get_config(self) -> dict[str, Any]:
         """Returns the builder's arguments as plain JSON values, for `from_config`.
 
@@ -257,15 +278,6 @@ class RuleOptimizer(Optimizer):
             self._without_tensors.add(member)
             log.warning("The partition's `mask` leaves %s no tensor.", member.part.name)
         return own
-
-    def _skipped(self, weights: Sequence[tf.Tensor]) -> set[int]:
-        skipped: set[int] = set()
-        for member in self._members:
-            if isinstance(member.part, Wrapper):
-                own = member.side.among(weights)
-                flags = member.part.skips(list(own.values()))
-                skipped.update(i for i, flag in zip(own, flags, strict=True) if flag)
-        return skipped
 
     def _started_if(
         self, is_first: tf.Tensor, entries: Entries, weights: Sequence[tf.Tensor]

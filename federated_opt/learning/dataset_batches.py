@@ -23,6 +23,12 @@ class DatasetBatches(Batches):
         self.examples_used = self.examples
 
     def fold(self, step: StepFunction[State], state: State, each_once: bool = False) -> State:
+        return self._fold(self._dataset, step, state)
+
+    def fold_some(self, step: StepFunction[State], state: State, count: tf.Tensor) -> State:
+        return self._fold(self._dataset.repeat().take(tf.cast(count, tf.int64)), step, state)
+
+    def _fold(self, dataset: tf.data.Dataset, step: StepFunction[State], state: State) -> State:
         # `Dataset.reduce` would take a list in the state for a tensor, so the state goes flat.
         @tf.autograph.experimental.do_not_convert
         def flat_step(carried: tuple[tf.Tensor, ...], element: Nest) -> tuple[tf.Tensor, ...]:
@@ -31,5 +37,5 @@ class DatasetBatches(Batches):
             new = step(tf.nest.pack_sequence_as(state, leaves), batch, taken, taken)
             return taken + 1, *tf.nest.flatten(new)
 
-        _, *last = self._dataset.reduce((0, *tf.nest.flatten(state)), flat_step)
+        _, *last = dataset.reduce((0, *tf.nest.flatten(state)), flat_step)
         return tf.nest.pack_sequence_as(state, last)

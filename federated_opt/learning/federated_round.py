@@ -98,8 +98,8 @@ def run(
 
     def end(both: tuple[AtServer, Received]) -> Nest:
         (broadcast, optimizer, processes), (totals, stack, processed, new_states) = both
-        weights, shared, settings, _, client_optimizer = broadcast
-        state = ServerState(weights, optimizer, shared, client_optimizer)
+        weights, shared, settings, _, client_optimizer, rate = broadcast
+        state = ServerState(weights, optimizer, shared, client_optimizer, client_rate=rate)
         result = definition.server.run(task, state, settings, totals, stack, processed)
         state = result.state._replace(processes={**processes, **new_states})
         return result._replace(state=state), totals.counts.clients

@@ -44,6 +44,8 @@ class Layout:
             algorithm=tuple(tf.nest.flatten(server.shared.algorithm)),
             optimizer=tuple(tf.nest.flatten(server.client_optimizer)),
         )
+        if tf.nest.flatten(server.client_rate):
+            client_work["learning_rate"] = server.client_rate
         return tff.learning.templates.LearningAlgorithmState(
             global_model_weights=tf.nest.pack_sequence_as(self.weights, server.weights),
             distributor=(),
@@ -63,7 +65,8 @@ class Layout:
         if optimizer.is_held_by_server:
             held = optimizer.with_hparams(held, hparams["client_work"])
         weights = tuple(tf.nest.flatten(state.global_model_weights))
-        server = ServerState(weights, state.finalizer, ByPart(algorithm, aggregator), held)
+        shared, rate = ByPart(algorithm, aggregator), own.get("learning_rate", ())
+        server = ServerState(weights, state.finalizer, shared, held, client_rate=rate)
         levels = Hparams(hparams["client_work"], hparams["algorithm"], hparams["aggregator"])
         broadcast = definition.broadcast(server, own["rounds_done"], levels)
         return AtServer(broadcast, state.finalizer, processes)

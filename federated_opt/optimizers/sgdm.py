@@ -4,6 +4,7 @@ from typing import ClassVar
 
 import tensorflow as tf
 
+from federated_opt.core.auto_names import AUTO, is_auto
 from federated_opt.toolkit import FRACTION, Namespace, Rule, Value, hparam, register
 
 
@@ -18,7 +19,8 @@ class SGDM(Rule):
     `momentum` is zero, `m` is left as it is and costs nothing.
 
     Args:
-        learning_rate: Scales each step.
+        learning_rate: Scales each step. On clients it may be ["auto"](auto.md), in the simulator
+            and in `fo.learning`.
         momentum: The share of `m` that each step keeps. `None` is 0.
         nesterov: Whether to step along the momentum as it will be one step later.
         weight_decay: Adds this multiple of the weights to the gradient.
@@ -53,6 +55,12 @@ class SGDM(Rule):
     def __post_init__(self) -> None:
         if self.momentum is None:  # That is how TFF spells it.
             vars(self)["momentum"] = 0.0
+        if self.has_auto_rate:
+            vars(self)["learning_rate"] = AUTO
+
+    @property
+    def has_auto_rate(self) -> bool:
+        return is_auto(self.learning_rate)
 
     def slots(self) -> tuple[str, ...]:
         return ("accumulator",)

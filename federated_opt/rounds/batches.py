@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from federated_opt.core.round_part import Nest
 from federated_opt.rounds.cohorts import Assignment
 from federated_opt.rounds.state import Broadcast
 from federated_opt.rounds.task import Batch, Rows
@@ -42,6 +43,10 @@ class Batches(abc.ABC):
 
         The batches are those of the training or, with `each_once`, hold each example once.
         """
+
+    @abc.abstractmethod
+    def fold_some(self, step: StepFunction[State], state: State, count: tf.Tensor) -> State:
+        """Like `fold`, for so many batches of the training. After the last comes the first."""
 
 
 class ClientData(NamedTuple):
@@ -91,11 +96,23 @@ class RowBatches(Batches):
         begin, end = (tf.constant(0), self.examples) if each_once else (self._begin, self._end)
 
         def next_batch(position: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
-            size = tf.minimum(self._batch_size, self.examples - position % self.examples)
-            batch = self._data.examples.batch(self._rows(position, size), size)
-            return position + size, step(state, batch, self._count_before(position), position)
+            batch = self._batch_at(position)
+            return position + batch.size, step(state, batch, self._count_before(position), position)
 
         return self._while(lambda position, _: position < end, next_batch, (begin, state))[1]
+
+    def fold_some(self, step: StepFunction[State], state: State, count: tf.Tensor) -> State:
+        def next_batch(taken: tf.Tensor, position: tf.Tensor, state: State) -> tuple[Nest, ...]:
+            batch = self._batch_at(position)
+            after = tf.where(position + batch.size < self._end, position + batch.size, self._begin)
+            return taken + 1, after, step(state, batch, taken, position)
+
+        first = tf.zeros_like(count), self._begin, state
+        return self._while(lambda taken, *_: taken < count, next_batch, first)[2]
+
+    def _batch_at(self, position: tf.Tensor) -> Batch:
+        size = tf.minimum(self._batch_size, self.examples - position % self.examples)
+        return self._data.examples.batch(self._rows(position, size), size)
 
     def _rows(self, position: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
         return tf.slice(self._own_order, [position], [size])

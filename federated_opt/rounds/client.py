@@ -12,7 +12,7 @@ from federated_opt.core import randomness
 from federated_opt.core.errors import InputError
 from federated_opt.core.hparams import as_float64
 from federated_opt.core.round_part import Nest, Weights
-from federated_opt.rounds import hooks, whole_data
+from federated_opt.rounds import auto_rate, hooks, whole_data
 from federated_opt.rounds.batches import Batches
 from federated_opt.rounds.client_loop import ClientLoop, Trained
 from federated_opt.rounds.client_optimizer import ClientOptimizer
@@ -20,7 +20,7 @@ from federated_opt.rounds.logs import Logbook, Page
 from federated_opt.rounds.sharing import Sharing
 from federated_opt.rounds.state import Broadcast, ByPart, ClientState, FromClient, Notes
 from federated_opt.rounds.task import Task
-from federated_opt.rounds.uploads import EXTRAS, STATISTICS, SURVEY, UPDATE, Uploads, bytes_of
+from federated_opt.rounds.uploads import EXTRAS, STATISTICS, SURVEY, UPDATE, VOTE, Uploads, bytes_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +62,7 @@ class ClientWork:
     ) -> FromClient:
         """Runs one client's round. If it sends anything that is not finite, it is dropped."""
         received, broadcast = _identities(broadcast.shared), self._completed(broadcast, state)
+        broadcast, vote = self._with_rate(task, broadcast, batches)
         page = self.logbook.page("the client")
         with randomness.seeded(batches.seed, hooks.Noise.CLIENT):
             loop = self._loop(task, broadcast, batches, state, page)
@@ -83,9 +84,9 @@ class ClientWork:
             )
 
         personal = tuple(own.weights[i] for i in self.sharing.personal)
-        reported = hooks.all_finite([update, statistics, personal, sent, extras, message])
+        reported = hooks.all_finite([update, statistics, personal, sent, extras, message, vote])
         reported &= batches.examples > 0  # Only stock TFF's data sets can be empty.
-        items = {UPDATE: message, EXTRAS: extras, STATISTICS: statistics}
+        items = {UPDATE: message, EXTRAS: extras, STATISTICS: statistics, VOTE: vote}
         upload = self.uploads.pack(reported, batches.examples, items)
         logs = {**page.values, **self.logbook.means(own.log_sums, batches.steps)}
         new_state = state._replace(
@@ -105,6 +106,7 @@ class ClientWork:
         self, task: Task, broadcast: Broadcast, batches: Batches, state: ClientState
     ) -> Trained:
         """Takes a client's local steps, and sends nothing."""
+        broadcast, _ = self._with_rate(task, broadcast, batches)
         page = self.logbook.page("the client")
         with randomness.seeded(batches.seed, hooks.Noise.CLIENT):
             return _train(self._loop(task, broadcast, batches, state, page), broadcast.weights)
@@ -118,6 +120,15 @@ class ClientWork:
         descent = self.optimizer.begin(broadcast, first, state.second_optimizer)
         second = dataclasses.replace(loop, descent=descent, is_second_model=True)
         return second.run(weights, first, log_sums)
+
+    def _with_rate(
+        self, task: Task, broadcast: Broadcast, batches: Batches
+    ) -> tuple[Broadcast, Nest]:
+        """Fills in a rate that is "auto", and returns the client's vote on it."""
+        if VOTE not in self.uploads.items:
+            return broadcast, ()
+        with randomness.seeded(batches.seed, hooks.Noise.RATE):
+            return auto_rate.choose(task, self.optimizer.optimizer, broadcast, batches)
 
     def _completed(self, broadcast: Broadcast, state: ClientState) -> Broadcast:
         """Fills in the weights that do not travel."""

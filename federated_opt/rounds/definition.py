@@ -13,7 +13,7 @@ from federated_opt.core import curves, randomness
 from federated_opt.core.curves import Curve
 from federated_opt.core.hparams import Value, as_float64
 from federated_opt.core.round_part import RoundPart, Weights, count_bytes
-from federated_opt.rounds import hooks
+from federated_opt.rounds import auto_rate, hooks
 from federated_opt.rounds.client import ClientWork
 from federated_opt.rounds.client_optimizer import ClientOptimizer
 from federated_opt.rounds.graphs import specs_of
@@ -74,11 +74,14 @@ class Round:
         """Refuses a method that cannot train a model with weights like these."""
         parts = method.algorithm, method.aggregator
         is_held = defines(method.algorithm, "client_optimizer_gradient")
+        steps_with = (
+            auto_rate.taking_rates(method.client) if method.has_auto_rate else method.client
+        )
         optimizer = ClientOptimizer(
-            method.client, method.schedule_by_round, method.keep_state, is_held
+            steps_with, method.schedule_by_round, method.keep_state, is_held
         )
         sharing, logbook = Sharing.of(task, *parts), Logbook()
-        uploads = Uploads.of(task, *parts, sharing, weights, federation.usual_cohort)
+        uploads = Uploads.of(task, method, sharing, weights, federation.usual_cohort)
         client = ClientWork(optimizer, *parts, sharing, uploads, logbook)
         server = ServerWork(method.server, *parts, optimizer, sharing, uploads, logbook)
         return cls(method, federation, client, server)
@@ -105,7 +108,8 @@ class Round:
             held = clients.new_state(trainable, hparams.client) if clients.is_held_by_server else ()
         optimizer = tf.nest.map_structure(tf.convert_to_tensor, optimizer)
         processes = self.server.uploads.first_process_states()
-        server = ServerState(weights, optimizer, shared, held, processes)
+        rate = auto_rate.unknown() if self.method.has_auto_rate else ()
+        server = ServerState(weights, optimizer, shared, held, processes, rate)
         personal = tuple(weights[i] for i in sharing.personal)
         client = ClientState(kept, memory, kept if sharing.has_second_model else (), personal)
         return Start(server, self.broadcast(server, 0, hparams), client, hparams)
@@ -118,7 +122,8 @@ class Round:
         scheduled = self._scheduled(hparams, rounds_done)
         settings = RoundSettings(seed, tf.convert_to_tensor(rounds_done), scheduled, population)
         for_clients = ClientSettings(hparams.client, batch_size)
-        return Broadcast(state.weights, state.shared, settings, for_clients, state.client_optimizer)
+        held, rate = state.client_optimizer, state.client_rate
+        return Broadcast(state.weights, state.shared, settings, for_clients, held, rate)
 
     def bytes_down(self, state: ServerState) -> int:
         """Returns what one client receives. Weights that never change are not sent again."""
@@ -127,7 +132,7 @@ class Round:
         pairs = zip(self._parts, state.shared, strict=True)
         states = [shared for (part, _), shared in pairs if part.sends_shared]
         held = self.client.optimizer.bytes_down(state.client_optimizer)
-        return count_bytes([weights, states]) + held
+        return count_bytes([weights, states, state.client_rate]) + held
 
     def graph_key(self, role: str, start: Start) -> Hashable:
         """Returns a key that is equal for rounds whose "client" or "server" can share a graph."""

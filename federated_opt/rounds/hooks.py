@@ -24,6 +24,7 @@ class Noise(enum.IntEnum):
     STEP = -3
     SERVER = -4
     SURVEY = -5
+    RATE = -6
 
 
 def client_dtype(weights: Iterable[tf.Tensor]) -> tf.DType:

@@ -8,11 +8,13 @@ import tensorflow as tf
 
 from federated_opt.aggregators import Aggregator
 from federated_opt.algorithms import Algorithm, Server
+from federated_opt.algorithms.setup import finds_its_rate
 from federated_opt.core import randomness
+from federated_opt.core.auto_names import RATE_COLUMNS
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.round_part import Nest, Weights, each
 from federated_opt.core.rule_optimizer import RuleOptimizer
-from federated_opt.rounds import hooks
+from federated_opt.rounds import auto_rate, hooks
 from federated_opt.rounds.client_optimizer import ClientOptimizer
 from federated_opt.rounds.logs import Logbook, Logs, Page
 from federated_opt.rounds.sharing import Sharing
@@ -26,7 +28,7 @@ from federated_opt.rounds.state import (
     Upload,
 )
 from federated_opt.rounds.task import Task, replaced
-from federated_opt.rounds.uploads import EXTRAS, STATISTICS, SURVEY, UPDATE, Uploads
+from federated_opt.rounds.uploads import EXTRAS, STATISTICS, SURVEY, UPDATE, VOTE, Uploads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +153,21 @@ class ServerWork:
             change = change if old.dtype.is_floating else tf.round(change)
             new[position] = old - tf.cast(change, old.dtype)
         by_part = ByPart(shared, state.shared.aggregator)
-        return ServerState(replaced(state.weights, new), optimizer_state, by_part, held)
+        rate = self._next_client_rate(server, state.client_rate, items)
+        if finds_its_rate(self.optimizer):
+            rates = [optimizer_state[key] for key in optimizer_state if key.endswith("found_rate")]
+            server.log(RATE_COLUMNS["server"], rates[0])
+        weights = replaced(state.weights, new)
+        return ServerState(weights, optimizer_state, by_part, held, client_rate=rate)
+
+    def _next_client_rate(self, server: Server, rate: Nest, items: Mapping[str, Nest]) -> Nest:
+        if VOTE not in items:
+            return ()
+        weights = self.sharing.shared_part(server.weights)
+        new = auto_rate.after_round(rate, items[VOTE], weights, items[UPDATE])
+        # In the first round each client had a rate of its own, and their mean is the new one.
+        server.log(RATE_COLUMNS["client"], tf.where(rate > 0, rate, new))
+        return new
 
     def _server(
         self, task: Task, state: ServerState, settings: RoundSettings, came: Counts, page: Page

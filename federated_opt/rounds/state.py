@@ -52,6 +52,7 @@ class ServerState(NamedTuple):
         shared: The states that clients receive along with the weights.
         client_optimizer: The client optimizer's state, if the algorithm has the server hold it.
         processes: Under one of TFF's factories, the state of each uploaded item's process.
+        client_rate: The clients' next rate in float64, if it is "auto".
     """
 
     weights: Weights
@@ -59,6 +60,7 @@ class ServerState(NamedTuple):
     shared: ByPart
     client_optimizer: Nest = ()
     processes: dict[str, ProcessState] = {}  # noqa: RUF012  (It is replaced, and never changed.)
+    client_rate: Nest = ()
 
 
 class ClientState(NamedTuple):
@@ -119,6 +121,7 @@ class Broadcast(NamedTuple):
     settings: RoundSettings
     client_settings: ClientSettings
     client_optimizer: Nest = ()
+    client_rate: Nest = ()
 
     def with_survey(self, survey: Nest) -> "Broadcast":
         """Returns what clients receive after the survey."""

@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from federated_opt.aggregators import Aggregator, robust
+from federated_opt.aggregators import robust
 from federated_opt.aggregators.routes import FEWEST_FOR_A_MEDIAN, Refusal, Route, Routes, routes_of
-from federated_opt.algorithms.base import Algorithm, defines
+from federated_opt.algorithms.base import defines
 from federated_opt.core.errors import InputError, listing
 from federated_opt.core.hparams import as_float64
 from federated_opt.core.round_part import Nest, Weights, count_bytes
 from federated_opt.rounds import hooks
+from federated_opt.rounds.method import Method
 from federated_opt.rounds.sharing import Sharing
 from federated_opt.rounds.state import Counts, ProcessState, Upload, zeros
 from federated_opt.rounds.task import Task
@@ -24,6 +25,7 @@ UPDATE = "update"  # The aggregator's message.
 EXTRAS = "extras"  # The other entries of `Algorithm.upload`.
 STATISTICS = "statistics"  # The change in the weights that training sets, as BatchNorm's.
 SURVEY = "survey"  # The answer to `Algorithm.survey`.
+VOTE = "vote"  # The client's wish for a rate that is "auto".
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,19 +47,20 @@ class Uploads:
     def of(
         cls,
         task: Task,
-        algorithm: Algorithm,
-        aggregator: Aggregator,
+        method: Method,
         sharing: Sharing,
         weights: Weights,
         cohort_size: int | None,
     ) -> "Uploads":
-        """Refuses a survey or statistics that the aggregator cannot protect."""
+        """Refuses a survey, statistics or votes that the aggregator cannot protect."""
+        algorithm, aggregator = method.algorithm, method.aggregator
         update = tuple(weights[i] for i in sharing.travelling)
         travels = {
             UPDATE: True,
             EXTRAS: defines(algorithm, "upload"),
             STATISTICS: bool(sharing.statistics),
             SURVEY: defines(algorithm, "survey"),
+            VOTE: method.has_auto_rate,
         }
         uploads = cls(
             algorithm.name,
@@ -68,6 +71,10 @@ class Uploads:
         if travels[SURVEY]:
             uploads._require_route(
                 f"{algorithm.name} sends the answers to its survey", "Choose another algorithm"
+            )
+        if travels[VOTE]:
+            uploads._require_route(
+                'For the rate "auto", each client sends a number', "Give the rate as a number"
             )
         if travels[STATISTICS]:
             name = task.described[sharing.statistics[0]].name

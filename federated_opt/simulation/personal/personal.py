@@ -7,13 +7,14 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core import seeds
+from federated_opt.core.auto_names import is_auto
 from federated_opt.core.errors import InputError, log
 from federated_opt.core.protocol import Optimizer
 from federated_opt.core.round_part import Weights
 from federated_opt.data.examples import NO_OWNER, FederatedData
 from federated_opt.engines.base import Host
 from federated_opt.experiment import settings
-from federated_opt.rounds import steering
+from federated_opt.rounds import auto_rate, steering
 from federated_opt.rounds.batches import ClientData
 from federated_opt.rounds.cohorts import Assignment, LocalSteps
 from federated_opt.rounds.definition import Federation, Round
@@ -91,6 +92,11 @@ class FineTuning:
         self, experiment: settings.Experiment, optimizer: Optimizer, task: KerasTask, host: Host
     ) -> None:
         self._experiment, self._task, self._host = experiment, task, host
+        if (
+            is_auto(experiment.client.config.get("learning_rate"))
+            and experiment.fine_tune.learning_rate is not None
+        ):
+            optimizer = auto_rate.taking_rates(optimizer)
         self._rate = fine_tuning_rate.of(experiment, optimizer)
         # The server never steps, and schedules that count rounds stand still within a round.
         method = Method(optimizer, optimizer, schedule_by_round=self._rate.clock is not None)
@@ -106,8 +112,10 @@ class FineTuning:
         if not (steps := experiment.fine_tune.steps):
             return final
         local = LocalSteps(experiment.client.batch_size, 1, steps, experiment.client.shuffle)
-        hparams = start.hparams._replace(client=state.hparams.client)
+        hparams = start.hparams._replace(client={**start.hparams.client, **state.hparams.client})
         broadcast = self._rate.applied_to(self._round.broadcast(start.server, 0, hparams))
+        if self._round.method.has_auto_rate:
+            broadcast = broadcast._replace(client_rate=tf.constant(state.server.client_rate))
         one_round = self._round.without_terms(steering.always_zero(self._round.method, state))
         train = self._host.graphs.get(
             ("fine tuning", self._task, one_round.graph_key("client", start)),

@@ -94,8 +94,9 @@ def restore(checkpoint: Checkpoint, first: RunState) -> RunState:
         personal = ClientState(personal=stored["best_private"])
         clients = best.clients.with_states(record.get("best_clients") or [], personal)
         best = Snapshot(best.round, stored["best"], clients)
+    processes, rate = stored["processes"], stored["client_rate"]
     return RunState(
-        ServerState(stored["weights"], stored["server"], shared, held, stored["processes"]),
+        ServerState(stored["weights"], stored["server"], shared, held, processes, rate),
         first.clients.with_states(record["clients_with_state"], states),
         Hparams(**stored["hparams"]) if record["changes"] else first.hparams,
         rows=list(record["history"]),
@@ -119,6 +120,7 @@ def _stored(state: RunState, record: Mapping[str, Any]) -> dict[str, Any]:
         "shared": server.shared._asdict(),
         "client_optimizer": server.client_optimizer,
         "processes": server.processes,
+        "client_rate": server.client_rate,
         "hparams": state.hparams._asdict() if record["changes"] else (),
         "clients": clients.optimizer,
         "second_optimizer": clients.second_optimizer,

@@ -150,6 +150,6 @@ def refuse_changes(folder: Path, kind: str, changes: Sequence[str]) -> None:
     shown = "; ".join(changes[:3])
     message = f"{folder} holds another {kind}: {shown}. "
     message += "Undo that to resume, or choose another `--out`."
-    if "decay_steps" in shown or "cycle_length" in shown:
+    if any(length in shown for length in ("decay_steps", "cycle_length", "server.rounds")):
         message += " Unless you set a schedule's length, it changes with `rounds`."
     raise InputError(message)
