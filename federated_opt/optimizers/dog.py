@@ -31,8 +31,8 @@ class DoG(Rule):
     `w0` is the weight at the first step, and `norm` runs over the whole model. Leave the rate
     at 1. The paper also averages the weights, which `fo.average_weights` can add.
 
-    `r` takes dozens of steps to grow, and a client starts anew each round. So use it on the
-    server, keep the clients' state, or raise `initial_relative_distance`.
+    From the authors' `initial_relative_distance`, `r` takes dozens of steps to grow: more than a
+    client has in a round, or a server in a short run. So experiments start it higher.
 
     Args:
         learning_rate: Scales the rate that the rule finds.
@@ -54,7 +54,9 @@ class DoG(Rule):
     elementwise = True
 
     learning_rate: Value = hparam(1.0, search=(1e-1, 10.0))
-    initial_relative_distance: Value = hparam(1e-6, POSITIVE, search=(1e-6, 1e-1))
+    initial_relative_distance: Value = hparam(
+        1e-6, POSITIVE, search=(1e-6, 1e-1), role_defaults={"client": 3e-2, "server": 1e-1}
+    )
     epsilon: Value = hparam(1e-8)
     weight_decay: Value = hparam(0.0)
 

@@ -35,8 +35,8 @@ class Prodigy(Rule):
     `c1` and `c2` are Adam's, `w0` is the weight at the first step, and `sum` runs over the whole
     model. Leave the rate at 1, or give it a schedule from 1.
 
-    `d` takes dozens of steps to grow, and a client starts anew each round. So use it on the
-    server, keep the clients' state, or raise `initial_distance`.
+    From the authors' `initial_distance`, `d` takes dozens of steps to grow: more than a client has
+    in a round. So experiments start it higher.
 
     Args:
         learning_rate: Scales the rate that the rule finds.
@@ -69,7 +69,9 @@ class Prodigy(Rule):
     beta_2: Value = hparam(0.999, BELOW_ONE)
     epsilon: Value = hparam(1e-8)
     weight_decay: Value = hparam(0.0)
-    initial_distance: Value = hparam(1e-6, POSITIVE, search=(1e-6, 1e-1))
+    initial_distance: Value = hparam(
+        1e-6, POSITIVE, search=(1e-6, 1e-1), role_defaults={"client": 3e-3, "server": 1e-2}
+    )
     distance_coefficient: Value = hparam(1.0)
     safeguard_warmup: bool = False
 
