@@ -126,7 +126,7 @@ def run(
             takes a `Trial`, trains, and yields a dictionary of figures once a round.
         on_trial: Called with the row of each trial that ends.
         on_round: Called with the figures of each round that is trained, beside its `trial`, its
-            `seed` and the swept values. For the default settings, `trial` is `None`.
+            `seed` and the swept values. For a scout or the default settings, `trial` is `None`.
 
     Raises:
         InputError: If a setting, the space, the data or the folder cannot be used.
@@ -208,10 +208,12 @@ def _describe(plan: Plan, data: Mapping[str, Any], search: Search) -> None:
         print(f"Conditions: {'; '.join(conditions.titles(plan.conditions))}")
     if data:
         print(f"Data{', under the first' * (len(plan.conditions) > 1)}: {data['description']}")
-    amount = f"{search.progress[1]:,} {'rounds' if plan.settings.budget else 'trials'}"
+    budget = (plan.settings.budget or 0) * len(plan.conditions)
+    amount = f"{budget:,} rounds" if budget else f"{plan.size:,} trials"
     print(f"Search: {plan.settings.sampler}, {amount}, {plan.settings.seeds} seed(s) in each trial")
     for candidate in plan.rivals(plan.candidates[0]):
         title = " + ".join(candidate.names) + (": " if candidate.names else "")
-        print(f"  {title}" + "; ".join(f"{k} {d}" for k, d in candidate.space.items()), flush=True)
+        space = "; ".join(f"{k} {d}" for k, d in candidate.space.items())
+        print(f"  {title}{space or 'one run'}", flush=True)
     if search.finished:
         print(f"Resuming after {len(search.finished)} trials.", flush=True)

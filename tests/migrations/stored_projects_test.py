@@ -150,6 +150,34 @@ def test_sweep_under_conditions_takes_another_seed(tmp_path):
     assert run.content and len(run.seeds[0].shifts) == 20
 
 
+def test_prodigy_and_dog_continue_from_the_defaults_that_they_began_with(tmp_path):
+    project = shutil.copytree(ROOT / "tests/stored/dog-2", tmp_path / "project")
+    expected = json.loads((project / "continued.json").read_text())
+    run = fo.simulation.run(
+        project / "experiment.toml", overrides={"rounds": 4}, out=project / "run"
+    )
+    assert run.metrics["test_loss"] == pytest.approx(expected["run"], rel=1e-6)
+    more = {"sweep.space": {"server.optimizer": ["dog", "prodigy"], "client.steps": [1, 2]}}
+    sweep = fo.sweep.run(project / "sweep.toml", overrides=more, out=project / "sweep")
+    assert sorted(row["score"] for row in sweep.trials) == pytest.approx(
+        expected["sweep"], rel=1e-6
+    )
+    anew = fo.simulation.run(project / "experiment.toml", overrides={"rounds": 4})
+    assert anew.metrics["test_loss"] != pytest.approx(expected["run"], rel=0.01)
+
+
+def test_rates_that_set_themselves_continue(tmp_path):
+    project = shutil.copytree(ROOT / "tests/stored/auto-5", tmp_path / "project")
+    resumed = fo.simulation.run(project / "experiment.toml", out=project / "run")
+    expected = json.loads((project / "continued.json").read_text())
+    assert {name: resumed.history[-1][name] for name in expected} == pytest.approx(
+        expected, rel=1e-3
+    )
+    rows, [winner] = [], read_csv(project / "sweep/leaderboard.csv")
+    sweep = fo.sweep.run(project / "sweep.toml", out=project / "sweep", on_round=rows.append)
+    assert not rows and str(sweep.winners[0]["trial"]) == winner["trial"]
+
+
 def test_stored_sweep_gets_nadeau_and_bengios_interval(tmp_path):
     folder = shutil.copytree(ROOT / "tests/stored/easiest-2/sweep", tmp_path / "sweep")
     best, rival = html_report.read([folder]).standings.rankings[0].results

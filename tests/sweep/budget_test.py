@@ -41,8 +41,9 @@ def test_budget_is_kept_shared_equally_and_finds_each_optimum():
 
     result = sweep({"budget": 450, "space": {**SERVERS, **BOTH_RATES}}, counted)
     assert all(140 < rounds <= 150 for rounds in trained.values()) and len(trained) == 3
-    assert sum(row["rounds"] for row in result.trials) == trained.total()
-    assert len(result.trials) > 45 and all(distance_of(row) < 0.25 for row in result.winners)
+    # The three best trials of each candidate have met one more seed.
+    assert sum(row["rounds"] for row in result.trials) == trained.total() - 3 * 3 * 10
+    assert len(result.trials) > 36 and all(distance_of(row) < 0.25 for row in result.winners)
 
 
 def test_slow_starter_beats_fast_ones():

@@ -63,7 +63,7 @@ class Confirmation(TrialQueue):
             if entry.repeat(name) is None and name not in self._running:
                 done = len(repeats[name].seeds) if name in repeats else 0
                 seed = (tables.get("seed", 0) + sweep.seeds + done) % 2**31
-                tables, seeds = {**tables, "seed": seed}, entry.confirm_seeds - done
+                tables, seeds = {**tables, "seed": seed}, entry.fresh_seeds - done
                 specs[name] = TrialSpec(name, point, tables, seeds, is_judged=True)
         return list(specs.values())
 

@@ -91,7 +91,7 @@ def in_shares(
 
 
 class Allowance:
-    """One candidate's equal part of `sweep.budget`, or else of `sweep.trials`.
+    """What one candidate's search may spend.
 
     Attributes:
         points: Those of its trials so far.
@@ -100,9 +100,8 @@ class Allowance:
 
     def __init__(self, plan: Plan, candidate: Candidate, kept: Mapping[int, Outcome]) -> None:
         """Takes the trials that the folder holds."""
-        self._plan, self._rivals, sweep = plan, plan.rivals(candidate), plan.settings
-        self._cost, self._budget = plan.cost_of_a_trial(candidate), sweep.budget
-        self._rounds = (self._budget or (sweep.trials or 0) * self._cost) // len(self._rivals)
+        self._plan, self._rivals, share = plan, plan.rivals(candidate), plan.share(candidate)
+        self._rounds, self._cost, self._budget = share.for_trials, share.trial, plan.settings.budget
         self.candidate, self.points, self._numbers = candidate, list[Point](), list[int]()
         self.at_once = max(1, self._rounds // self._cost // _TRIALS_FOR_EACH_AT_ONCE)
         self._kept = {number for number, trial in kept.items() if candidate.has(trial.point)}

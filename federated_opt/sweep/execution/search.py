@@ -1,11 +1,14 @@
 """Hands out trials, each chosen on its own candidate's evidence, and records their outcomes."""
 
+import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 from federated_opt.experiment.metric_names import Metric
 from federated_opt.migrations import older_settings
 from federated_opt.sweep.execution import samplers, schedulers, stopping
 from federated_opt.sweep.execution.schedulers import Turn
+from federated_opt.sweep.execution.scouting import Scouting
 from federated_opt.sweep.execution.trials import TrialQueue, TrialSpec
 from federated_opt.sweep.planning.dimensions import Point
 from federated_opt.sweep.planning.plan import Plan
@@ -19,6 +22,9 @@ class Search(TrialQueue):
 
     A trial follows from its number and from earlier trials, and nothing is stored until it ends.
     So one that was interrupted, or that failed, is simply handed out again.
+
+    Attributes:
+        scouting: What has to be trained before the first trial is asked for.
     """
 
     def __init__(self, plan: Plan, folder: Path, metric: Metric | None) -> None:
@@ -30,9 +36,14 @@ class Search(TrialQueue):
         self._finished = {n: o.averaged(window) for n, o in stored.items() if o.status != "failed"}
         self._rounds = sum(outcome.rounds for outcome in self._finished.values())
         self._running: dict[str, tuple[Turn, TrialSpec]] = {}
+        self._points = {number: outcome.point for number, outcome in stored.items()}
+        self.scouting = Scouting(plan, folder)
+
+    @functools.cached_property
+    def _upcoming(self) -> Iterator[tuple[Turn, Point] | None]:
+        plan = self.scouting.plan
         scheduler = schedulers.in_grid if plan.settings.sampler == "grid" else schedulers.in_shares
-        points = {number: outcome.point for number, outcome in stored.items()}
-        self._upcoming = scheduler(plan, points, self._finished, self._choose)
+        return scheduler(plan, self._points, self._finished, self._choose)
 
     @property
     def finished(self) -> list[Outcome]:
@@ -49,7 +60,11 @@ class Search(TrialQueue):
     @property
     def progress(self) -> tuple[int, int]:
         if budget := self._plan.settings.budget:
-            return self._rounds, budget * len(self._plan.conditions)
+            set_aside = sum(
+                budget // len(self._plan.rivals(c)) - self._plan.share(c).for_trials
+                for c in self._plan.candidates
+            )
+            return self._rounds, budget * len(self._plan.conditions) - set_aside
         return len(self._finished), self._plan.size
 
     @property

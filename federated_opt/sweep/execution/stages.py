@@ -1,4 +1,4 @@
-"""Runs the search and then the confirmation, and keeps the folder's tables current."""
+"""Runs any scouts, the search and the finalists, and keeps the folder's tables current."""
 
 import contextlib
 import dataclasses
@@ -50,11 +50,13 @@ class Stages:
         """Runs all that the folder still lacks."""
         plan, search = self.plan, self.search
         try:
+            if search.scouting.most_at_once:
+                self._work_through(search.scouting, "scout")
             self._work_through(search, "round" if plan.settings.budget else "trial")
-            if plan.settings.confirm_seeds:
+            found = plan.settings, plan.spaces(), search.metric, search.finished
+            entries = standings.entries_of(*found, repeats={})
+            if any(entry.fresh_seeds for entry in entries):
                 self._publish()
-                found = plan.settings, plan.spaces(), search.metric, search.finished
-                entries = standings.entries_of(*found, repeats={})
                 self._work_through(Confirmation(plan, self.folder, entries), "finalist")
         except BaseException:
             with contextlib.suppress(OSError):  # The journal still stands.
@@ -64,7 +66,7 @@ class Stages:
 
     def _publish(self) -> Standings:
         start, plan, search = time.perf_counter(), self.plan, self.search
-        repeats = journal.read_repeats(self.folder) if plan.settings.confirm_seeds else {}
+        repeats = journal.read_repeats(self.folder) if plan.settings.may_repeat else {}
         found = Standings.of_sweep(
             plan.settings, plan.spaces(), search.metric, search.finished, repeats
         )

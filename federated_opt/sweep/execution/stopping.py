@@ -79,12 +79,6 @@ def _is_hopeless(
     return bool(reached - max(_own_gain(rounds, values, end), late_gain, 0) - setback > target)
 
 
-def likely_end(outcome: Outcome, metric: Metric) -> float:
-    """Guesses what a stopped trial would have come to, as a figure that is better when lower."""
-    rounds, values = _falling(outcome.seeds[0].curve, metric)
-    return values[-2:].mean() - max(_own_gain(rounds, values, outcome.experiment["rounds"]), 0) / 2
-
-
 def _falling(curve: Curve, metric: Metric) -> tuple[np.ndarray, np.ndarray]:
     rounds, values = np.transpose(curve)
     return rounds, metric.sign * values

@@ -1,34 +1,44 @@
 """The sampler `gp`: tries next where a Gaussian process expects the most improvement.
 
-With the ten or twenty trials that a budget allows, that finds the narrow ridge of good rates far
-sooner than TPE does. Optuna's own Gaussian process would need PyTorch.
+It starts at the rates that are thought best, and moves from its best trial in steps of limited
+length. Optuna's own Gaussian process would need PyTorch.
 """
 
+import functools
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from scipy import stats
 from scipy.spatial import distance
-from sklearn import exceptions, gaussian_process
-from sklearn.gaussian_process import kernels
 
 from federated_opt.core import seeds
 from federated_opt.experiment.metric_names import Metric
-from federated_opt.sweep.execution import stopping
+from federated_opt.sweep.execution import curve_model
 from federated_opt.sweep.execution.schedulers import Turn
+from federated_opt.sweep.planning import dimensions, starts
 from federated_opt.sweep.planning.dimensions import Choice, Interval, Point, identity, is_a_rate
 from federated_opt.sweep.planning.plan import Plan
+from federated_opt.sweep.results import outcomes
 from federated_opt.sweep.results.outcomes import Outcome
 
 _TRIALS_FOR_THE_RATES = 20  # Whole trials that a candidate spends before it varies other keywords.
 _PROPOSALS = 400  # The points among which the process chooses.
-_REACH = 0.2  # How far a widened search looks past the best trial, as a share of the range.
 _FARTHEST = 1.5  # In ranges, beyond either end.
-_FIRST_SPACING = 0.15  # Between trials, as a share of the ranges.
-_STEPS = (0.02, 0.06, 0.15)  # The deviations of proposals around the best trial.
+
+# A key's unit is the distance over which the figure changes much.
+_DECADES_IN_A_UNIT = {"client": 1.2, "server": 1.0}
+_RANGE_IN_A_UNIT = 0.5  # For any other key, and at most for a rate.
+_STEPS = (0.15, 0.3, 0.6)  # The deviations of proposals around the best trial, in units.
+_REACH = 0.8  # The longest step from the best trial, in units.
+_FIRST_SPACING = 0.4  # Between trials, in units.
+_TRIALS_NEAR_THE_BEST = 8  # From then on, a proposal may lie anywhere in the ranges.
+
+# What is expected before any trial.
+_RIDGE = 0.35  # How much of a change in the clients' rate an adaptive server passes on.
+_BOWL, _RIDGE_IN_THE_BOWL = 0.7, 0.3  # Around the server's starting rate.
+_SLOPE, _USUAL_STEADINESS = 1.5, 0.65  # Towards higher rates after a steady curve.
 
 
 class Surrogate:
@@ -42,25 +52,57 @@ class Surrogate:
         self._searched = list(self._space)  # Other keys keep their defaults.
         if candidate.is_declared and turn.spent < _TRIALS_FOR_THE_RATES and rates:
             self._searched = [k for k in self._space if k in rates or k not in self._defaults]
-        self._rates = [key for key in rates if isinstance(self._space[key], Interval)]
+        self._rates = {
+            key.partition(".")[0]: key
+            for key in rates
+            if isinstance(dimension := self._space[key], Interval) and dimension.log
+        }
+        self._ridge = 1.0 if starts.steps_in_proportion(candidate) else _RIDGE
         # The seed counts the candidate's own trials, so other candidates cannot change its search.
         self._rng = seeds.generator(plan.seed, seeds.Stream.SEARCH, len(turn.tried))
 
     def choose(self, evidence: Sequence[Outcome]) -> Point | None:
         """Returns the most promising point, or `None` if all have been tried."""
         known = [outcome for outcome in evidence if outcome.status != "failed"]
-        is_informed = any(outcome.status == "completed" for outcome in known)
-        if not is_informed or len(self._turn.tried) <= len(self._searched) + 1:
+        ranked, tried = outcomes.ranked(known, self._metric), self._turn.tried
+        if tried and not self._searched:
+            return None
+        if len(tried) == 1 and (defaults := self._untried(self._affordable_defaults())):
+            return defaults[0]
+        # Nothing is known of other keys than the rates, so a trial for each spreads out first.
+        unknown_keys = len(self._searched) - len(self._rates)
+        if not ranked or len(tried) <= unknown_keys + bool(unknown_keys):
             return next(iter(self._untried([self._opening(known), *self._anywhere()])), None)
-        scores = self._scores(known)
-        best = known[int(np.argmin(scores))].point
-        proposals = [*self._anywhere(), *(self._near(best) for _ in range(_PROPOSALS))]
+        proposals = [self._near(ranked[0].point) for _ in range(_PROPOSALS)]
+        if unknown_keys or len(tried) >= _TRIALS_NEAR_THE_BEST:
+            proposals += self._anywhere()
         if not (proposals := self._untried(proposals)):
             return None
         proposals = self._apart_from_trials(proposals) or proposals
-        promise = self._expected_improvement(known, scores, proposals)
+        running = tried[len(self._turn.evidence) :]
+        describe = functools.partial(self._describe, ranked[0])
+        promise = curve_model.expected_improvement(
+            known, running, proposals, self._metric, describe
+        )
         in_order = (proposals[index] for index in np.argsort(-promise, kind="stable"))
         return next((point for point in in_order if self._can_run(point)), None)
+
+    @functools.cached_property
+    def _start(self) -> Point:
+        """The rates that are thought best, and the defaults, as far as the ranges allow them."""
+        start = {k: v for k, v in self._defaults.items() if self._space[k].holds(v)}
+        for key, rate in starts.rates_of(candidate := self._turn.candidate).items():
+            # A range that leaves out the usual rate says more than that rate does.
+            if candidate.scouted or self._space[key].holds(rate):
+                start[key] = self._value_at(key, self._position(key, rate))
+        return start
+
+    def _affordable_defaults(self) -> list[Point]:
+        """With trials to spare, the defaults get one, so that no winner is worse than they are."""
+        share = self._plan.share(self._turn.candidate)
+        are_allowed = all(d.holds(self._defaults.get(key)) for key, d in self._space.items())
+        has_enough = share.rounds > dimensions.FEW_TRIALS * share.trial
+        return [self._defaults] if are_allowed and has_enough else []
 
     def _untried(self, proposals: Sequence[Point]) -> list[Point]:
         return [point for point in proposals if identity(point) not in self._turn.seen]
@@ -73,15 +115,18 @@ class Surrogate:
         return [point for point, gap in zip(proposals, distances, strict=True) if gap >= least]
 
     def _opening(self, known: Sequence[Outcome]) -> Point:
-        """Starts from the defaults, or the middle, and then spreads out."""
+        """Starts from what is thought best, or from the middle, and then spreads out."""
         count, keys = len(self._turn.tried), len(self._searched)
+        start = {**self._at([0.5] * keys), **self._start}
         if count == 0:
-            defaults = {k: v for k, v in self._defaults.items() if self._space[k].holds(v)}
-            return {**self._at([0.5] * keys), **defaults}
+            return start
         if known and all(outcome.status == "diverged" for outcome in known) and self._rates:
-            # Lower rates are the remedy, and with `widen` they may have to lie below the ranges.
-            lower = max(0.5 - _REACH * count, -_FARTHEST if self._widens else 0)
-            return self._at([lower if key in self._rates else 0.5 for key in self._searched])
+            # Lower rates are the remedy, and more often that of the clients.
+            for role, key in self._rates.items():
+                units = count * (1.0 if role == "client" or len(self._rates) == 1 else 0.25)
+                position = self._position(key, start[key]) - units * self._unit(key)
+                start[key] = self._value_at(key, position)
+            return start
         spread = stats.qmc.Halton(max(1, keys), seed=self._plan.seed).random(count)[-1]
         return self._at(0.15 + 0.7 * spread[:keys])
 
@@ -90,68 +135,75 @@ class Surrogate:
 
     def _near(self, best: Point) -> Point:
         rng, point = self._rng, {key: best[key] for key in self._space}
-        step = rng.choice(_STEPS)
-        for key in self._searched:
-            if key not in self._rates and rng.random() > 2 / len(self._searched):
+        steps = rng.normal(0, _STEPS[rng.integers(len(_STEPS))], len(self._searched))
+        steps *= min(1, _REACH / math.hypot(*steps))
+        for key, step in zip(self._searched, steps, strict=True):
+            if not is_a_rate(key) and rng.random() > 2 / len(self._searched):
                 continue  # With many keys, changing all at once would rarely improve.
             if isinstance(dimension := self._space[key], Choice):
                 point[key] = dimension.value_at(rng.random())
-                continue
-            position, low, high = self._position(key, best[key]), 0.0, 1.0
-            if self._widens:
-                low = max(min(0, position - _REACH), -_FARTHEST)
-                high = min(max(1, position + _REACH), 1 + _FARTHEST)
-            value = dimension.value_at(float(np.clip(rng.normal(position, step), low, high)))
-            point[key] = max(value, 0) if dimension.low >= 0 else value
+            else:
+                position = self._position(key, best[key]) + step * self._unit(key)
+                point[key] = self._value_at(key, position)
         return point
 
-    def _scores(self, known: Sequence[Outcome]) -> np.ndarray:
-        """Returns what the process models: lower is better, and the good trials are spread out."""
-        sign = self._metric.sign
-        raw = [np.inf if outcome.score is None else sign * outcome.score for outcome in known]
-        behind_the_best = np.nextafter(min(raw), np.inf)
-        for index, outcome in enumerate(known):
-            if outcome.status == "pruned":
-                raw[index] = max(stopping.likely_end(outcome, self._metric), behind_the_best)
-        # Ranks suit any metric, and a blown-up loss weighs no more than a poor one.
-        return stats.norm.ppf((stats.rankdata(raw) - 0.5) / len(raw))
+    def _describe(self, best: Outcome, points: Sequence[Point]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the points' features, and how much worse than usual each is expected to be."""
+        prior = np.zeros(len(points))
+        if self._rates.get("server") in self._start:
+            client, server = self._decades(points, self._start)
+            prior += _BOWL * (server + _RIDGE_IN_THE_BOWL * self._ridge * client) ** 2
+        # A curve that falls steadily asks for higher rates, and one that jumps for lower ones.
+        if math.isfinite(steadiness := curve_model.steadiness(best, self._metric)):
+            higher = np.tanh(sum(self._decades(points, best.point)))
+            prior -= _SLOPE * (steadiness - _USUAL_STEADINESS) * higher
+        return self._features(points), prior
 
-    def _expected_improvement(
-        self, known: Sequence[Outcome], scores: np.ndarray, proposals: Sequence[Point]
-    ) -> np.ndarray:
-        # A running trial counts as a middling one, which keeps the next one away from it.
-        running = self._turn.tried[len(self._turn.evidence) :]
-        x = self._features([*(outcome.point for outcome in known), *running])
-        y = np.concatenate([scores, np.zeros(len(running))])
-        kernel = kernels.ConstantKernel(1.0, (0.5, 4.0)) * kernels.Matern(
-            np.full(x.shape[1], 0.4), (0.15, 2.0), nu=2.5
-        ) + kernels.WhiteKernel(0.02, (1e-3, 0.3))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", exceptions.ConvergenceWarning)  # The bounds are meant.
-            process = gaussian_process.GaussianProcessRegressor(kernel).fit(x, y)
-        mean, deviation = process.predict(self._features(proposals), return_std=True)
-        deviation = np.sqrt(np.maximum(deviation**2 - process.kernel_.k2.noise_level, 1e-9))
-        lead = (process.predict(x).min() - mean) / deviation
-        return deviation * (lead * stats.norm.cdf(lead) + stats.norm.pdf(lead))
+    def _decades(self, points: Sequence[Point], origin: Point) -> list[np.ndarray]:
+        """Returns how far the clients' and the server's rates lie above those of the origin."""
+        return [
+            np.log10([point[key] / origin[key] for point in points])
+            if (key := self._rates.get(role)) in origin
+            else np.zeros(len(points))
+            for role in _DECADES_IN_A_UNIT
+        ]
 
     def _features(self, points: Sequence[Point]) -> np.ndarray:
-        columns: list[Any] = []
+        columns: dict[Any, Any] = {}
         for key in self._searched:
             positions = np.array([self._position(key, point[key]) for point in points])
             if isinstance(dimension := self._space[key], Choice) and not dimension.is_numeric:
-                columns += [positions == self._position(key, v) for v in dimension.values]
+                for place, value in enumerate(dimension.values):
+                    columns[key, place] = positions == self._position(key, value)
             else:
-                columns.append(positions)
+                columns[key] = positions / self._unit(key)
         if len(self._rates) > 1:
-            # The server steps on what the clients' rate made, so the product matters most.
-            rates = np.array([[point[key] for key in self._rates] for point in points], float)
-            columns.append(np.log10(np.maximum(rates, 1e-30)).sum(axis=1) / 4)
-        return np.array(columns, float).T
+            # The server steps on what the clients' rate made, so their product matters most.
+            client, server = self._rates["client"], self._rates["server"]
+            in_decades = [self._unit(key) * self._width(key) for key in (client, server)]
+            columns[server] += self._ridge * columns[client] * in_decades[0] / in_decades[1]
+        return np.array(list(columns.values()), float).T
+
+    def _unit(self, key: str) -> float:
+        """Returns a key's unit as a share of its range."""
+        if key not in self._rates.values():
+            return _RANGE_IN_A_UNIT
+        return min(_RANGE_IN_A_UNIT, _DECADES_IN_A_UNIT[key.partition(".")[0]] / self._width(key))
+
+    def _width(self, key: str) -> float:
+        low, high = self._space[key].extremes()
+        return math.log10(high / low)
 
     def _position(self, key: str, value: Any) -> float:
         """A default of zero lies a little below a range of logarithms."""
         position = self._space[key].position_of(value)
-        return position if math.isfinite(position) else -_REACH
+        return position if math.isfinite(position) else -0.2
+
+    def _value_at(self, key: str, position: float) -> Any:
+        """Returns the value at a position, or at the nearest that the search may try."""
+        beyond, dimension = _FARTHEST if self._widens else 0, self._space[key]
+        value = dimension.value_at(min(max(position, -beyond), 1 + beyond))
+        return max(value, 0) if dimension.extremes()[0] >= 0 else value
 
     def _at(self, positions: Any) -> Point:
         at = dict(zip(self._searched, map(float, positions), strict=True))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from federated_opt.core import config
+from federated_opt.core.auto_names import AUTO, is_auto
 from federated_opt.core.declarations import Declared, is_built_in, whole_number_keywords
 from federated_opt.core.errors import InputError, check_names, log
 from federated_opt.core.rule import RULES
@@ -38,6 +39,8 @@ class Candidate:
         defaults: The values that the swept keys would have if they were not swept, where known.
             It is `None` if the method cannot run without them.
         condition: Its values of the keys in `sweep.across`, which `base` has too.
+        scout_rounds: What it pays of the run that finds its starting rates, if it has one.
+        scouted: Those rates by role, once they are known.
     """
 
     base: dict[str, Any]
@@ -46,6 +49,8 @@ class Candidate:
     is_declared: bool = False
     defaults: Point | None = None
     condition: Point = dataclasses.field(default_factory=dict)
+    scout_rounds: int = 0
+    scouted: Mapping[str, float] | None = None
 
     @property
     def constants(self) -> Point:
@@ -61,6 +66,11 @@ class Candidate:
     def title(self) -> str:
         """Those names in a sentence."""
         return " + ".join(map(names.short, self.names)) or "the experiment"
+
+    @property
+    def is_auto(self) -> bool:
+        """Whether the server's optimizer finds its own rate."""
+        return is_auto(self.base["server"]["optimizer"])
 
     @property
     def grid_size(self) -> int:
@@ -243,7 +253,7 @@ def _warn_if_unsearched(
     else:
         is_open = table in compared and bool(hparams.keys() - values.keys())
         has_range = is_built_in(declared) or any(hparam.search for hparam in hparams.values())
-    if is_open and not has_range:
+    if is_open and not has_range and declared.name != AUTO:
         log.warning(
             f"In [{table}], {declared.name} has no range to search, so it runs untuned. Give its "
             "keywords ranges in `sweep.space`, or declare them with "
@@ -292,6 +302,7 @@ def _declared_space(
         span = next(iter(spans), None)
         is_rate = name == "learning_rate"
         is_open = name not in values or (is_rate and is_compared and not is_grid)
+        is_open = is_open and not (is_auto(values.get(name)) and declared.name == "sgdm")
         if span is None or not is_open or (is_grid and not is_rate):
             continue
         if name in values:

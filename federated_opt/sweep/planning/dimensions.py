@@ -50,6 +50,11 @@ class Sweep(Table):
             raise InputError("`sweep.finalists` needs `sweep.confirm_seeds`; set it, such as to 5.")
 
     @property
+    def may_repeat(self) -> bool:
+        """Whether trials may meet fresh seeds: to be confirmed, or in a budget's run-off."""
+        return bool(self.confirm_seeds or self.budget)
+
+    @property
     def takes_turns(self) -> bool:
         """Whether a trial waits for the evidence that it is chosen on, whatever runs beside it."""
         return self.budget is not None or self.sampler == "gp"

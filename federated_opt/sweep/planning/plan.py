@@ -8,14 +8,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from federated_opt.core.auto_names import AUTO
 from federated_opt.core.errors import InputError, log
 from federated_opt.experiment import experiment_file, metric_names, resolve, user_code
 from federated_opt.experiment.given import Given
 from federated_opt.experiment.settings import VALIDATION_FRACTION_IN_SWEEPS, Experiment
 from federated_opt.simulation import trainer
-from federated_opt.sweep.planning import conditions, dimensions, drafts, pipelines
+from federated_opt.sweep.planning import conditions, dimensions, drafts, pipelines, starts
 from federated_opt.sweep.planning.candidates import Candidate, make_candidates
 from federated_opt.sweep.planning.dimensions import Interval, Point, Sweep
+from federated_opt.sweep.planning.shares import Share
 
 _TRIALS = 20
 _LOOKS_UNDER_A_BUDGET = 10  # Evaluations in a trial, at each of which it may be stopped.
@@ -105,16 +107,19 @@ class Plan:
         """Returns the rounds of a trial that runs to its end, over all its seeds."""
         return Experiment.parse(candidate.base).rounds * self.settings.seeds
 
+    def share(self, candidate: Candidate) -> Share:
+        """Returns a candidate's equal part of `sweep.budget`, or else of `sweep.trials`."""
+        rounds, rivals = Experiment.parse(candidate.base).rounds, len(self.rivals(candidate))
+        is_endless = math.isinf(dimensions.count_points(candidate.space))
+        return Share.of(self.settings, rivals, rounds, candidate.scout_rounds, is_endless)
+
     def probes(self) -> list[Experiment]:
         """Returns experiments that together use every listed value, the first trial's first."""
         return [Experiment.parse(p) for candidate in self.candidates for p in candidate.probes()]
 
     def is_valid(self, tables: Mapping[str, Any]) -> bool:
         """Returns whether an experiment's settings are in their ranges."""
-        try:
-            return bool(_resolved(tables, self.given))
-        except InputError:
-            return False
+        return _is_valid(tables, self.given)
 
     def spaces(self) -> list[dict[str, Any]]:
         """Returns what a sweep folder records of each candidate."""
@@ -124,6 +129,7 @@ class Plan:
                 "space": {key: dimension.to_plain() for key, dimension in candidate.space.items()},
                 **({"widens": True} if self.widens(candidate) else {}),
                 **({"condition": candidate.condition} if candidate.condition else {}),
+                **({"scout_rounds": candidate.scout_rounds} if candidate.scout_rounds else {}),
                 **({} if candidate.defaults is None else {"defaults": candidate.defaults}),
             }
             for candidate in self.candidates
@@ -135,8 +141,7 @@ class Plan:
             dataclasses.replace(candidate, space=dimensions.parse_all(record["space"]))
             for record in recorded
             for candidate in self.candidates
-            if (candidate.fixed, candidate.condition)
-            == (record["fixed"], record.get("condition", {}))
+            if _is_recorded_in(record, candidate)
         ]
         return dataclasses.replace(self, candidates=candidates)
 
@@ -187,6 +192,8 @@ def make(tables: Mapping[str, Any], given: Given | None = None, recorded: _Space
 
     sampler = _sampler(sweep, drafts.is_a_grid(asked, shared))
     groups = make_candidates(base, across, asked, shared, sampler == "grid", given)
+    if sweep.pipeline is None:
+        groups = [[_in_one_run(c, given) for c in rivals] for rivals in groups]
     candidates = [candidate for rivals in groups for candidate in rivals]
     conditions.check_privacy(candidates, searched)
     _check_points(candidates, sampler)
@@ -194,7 +201,7 @@ def make(tables: Mapping[str, Any], given: Given | None = None, recorded: _Space
     for candidate in candidates:
         for probe in candidate.probes():
             _check(probe, sweep, given)
-        if not candidate.space and sampler != "grid":
+        if not candidate.space and sampler != "grid" and not candidate.is_auto:
             log.warning("There is nothing to search for %s: it has no range.", candidate.title)
     candidates = [_with_defaults(candidate, given) for candidate in candidates]
     plan = Plan(base, dataclasses.replace(sweep, sampler=sampler, trials=trials), candidates, given)
@@ -206,7 +213,52 @@ def make(tables: Mapping[str, Any], given: Given | None = None, recorded: _Space
     if sweep.budget is not None:
         for rivals in groups:
             _check_budget(dataclasses.replace(plan, candidates=rivals), sweep.budget)
+    if sweep.budget is not None and sampler == "gp" and sweep.pipeline is None:
+        may_scout = [candidate for candidate in candidates if _may_scout(candidate, given)]
+        scouted = [_with_scout(plan, candidate, may_scout, recorded) for candidate in candidates]
+        plan = dataclasses.replace(plan, candidates=scouted)
     return plan
+
+
+def _is_recorded_in(record: Mapping[str, Any], candidate: Candidate) -> bool:
+    return (candidate.fixed, candidate.condition) == (record["fixed"], record.get("condition", {}))
+
+
+def _in_one_run(candidate: Candidate, given: Given) -> Candidate:
+    """Beside the server optimizer "auto", an open rate of the clients is "auto" if it can be."""
+    key = "client.learning_rate"
+    is_open = candidate.is_declared and "learning_rate" not in candidate.base["client"]
+    if candidate.is_auto and is_open and _is_valid(base := candidate.tables({key: AUTO}), given):
+        space = {name: values for name, values in candidate.space.items() if name != key}
+        return dataclasses.replace(candidate, base=base, space=space)
+    return candidate
+
+
+def _may_scout(candidate: Candidate, given: Given) -> bool:
+    """A scout has a server and no noise, so it says little of a method that differs."""
+    method = resolve.without_data(Experiment.parse(next(candidate.probes())), given)[1]
+    return method.has_server and not method.aggregator.is_private
+
+
+def _with_scout(
+    plan: Plan, candidate: Candidate, may_scout: Sequence[Candidate], recorded: _Spaces
+) -> Candidate:
+    """Charges a candidate its part of a scout, unless its search has begun without one."""
+    for record in recorded:
+        if _is_recorded_in(record, candidate):
+            return dataclasses.replace(candidate, scout_rounds=record.get("scout_rounds", 0))
+    if candidate not in may_scout:
+        return candidate
+    rivals = [rival for rival in may_scout if rival.condition == candidate.condition]
+    rounds = starts.part_of_a_scout(candidate, rivals, plan.share(candidate))
+    return dataclasses.replace(candidate, scout_rounds=rounds)
+
+
+def _is_valid(tables: Mapping[str, Any], given: Given) -> bool:
+    try:
+        return bool(_resolved(tables, given))
+    except InputError:
+        return False
 
 
 def _rounds_under(condition: Point, experiment: Experiment) -> int:
@@ -273,7 +325,7 @@ def _check_budget(plan: Plan, budget: int) -> None:
     cheapest = min(map(plan.cost_of_a_trial, plan.candidates))
     if budget * len(plan.conditions) > dimensions.MAX_TRIALS * cheapest:
         raise InputError(f"`sweep.budget` is over the limit of {dimensions.MAX_TRIALS:,} trials.")
-    if budget < dimensions.FEW_TRIALS * least:
+    if budget < dimensions.FEW_TRIALS * least and any(c.space for c in plan.candidates):
         log.warning(
             "`sweep.budget` gives each candidate only %d whole trial(s). About %s rounds make a "
             "good search.",
@@ -284,7 +336,7 @@ def _check_budget(plan: Plan, budget: int) -> None:
         return
     # Beside candidates that are searched, one that has a single setting is untuned on purpose.
     searched = [c for c in plan.candidates if any(len(d.extremes()) > 1 for d in c.space.values())]
-    for candidate in searched or plan.candidates:
+    for candidate in (c for c in searched or plan.candidates if not c.is_auto):
         if not candidate.is_declared and not any("learning_rate" in key for key in candidate.space):
             log.warning(
                 "No rate is searched for %s, since your keys take the place of the declared "

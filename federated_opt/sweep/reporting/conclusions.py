@@ -15,6 +15,11 @@ def on_the_lead(ranking: Ranking) -> str:
     has_rivals = len(ranking.results) > 1 or not ranking.is_sweep
     if not has_rivals and ranking.is_confirmed:
         return f"It held on {len(ranking.results[0].scores)} fresh seed(s)."
+    if not has_rivals and (entry := ranking.entry(ranking.results[0])).held:
+        seeds = 1 + entry.run_off_seeds
+        return (
+            f"Of the search's {len(entry.finalists)} best trials, it did best over {seeds} seeds."
+        )
     if not has_rivals:
         trials = outcomes.ranked(ranking.trials, ranking.metric)
         ranking = Ranking.of_settings(trials, ranking.metric, is_sweep=True)

@@ -12,6 +12,7 @@ from federated_opt.sweep.reporting import (
     client_plots,
     condition_plots,
     curve_plots,
+    found_rate_plots,
     plot_style,
     rate_plots,
 )
@@ -60,7 +61,13 @@ def _of_ranking(ranking: Ranking, names: Names) -> dict[str, Figure]:
         figures["curves"] = curve_plots.curves(ranking, lines, names, by_bytes=False)
     if any(line.outcome.sends for line in lines):
         figures["bytes"] = curve_plots.curves(ranking, lines, names, by_bytes=True)
+    if figure := found_rate_plots.by_round(lines, names):
+        figures["auto"] = figure
     by_rate = ranking if ranking.is_sweep else _by_optimizers(ranking)
+    # A rate that sets itself has no place on an axis of rates.
+    fixed = [e for e in by_rate.entries if not any(trial.auto_roles for trial in e.trials)]
+    if len(fixed) < len(by_rate.entries):
+        by_rate = dataclasses.replace(by_rate, entries=fixed)
     if by_rate.results and by_rate.roles_with_swept_rate:
         figures["sensitivity"] = rate_plots.sensitivity(by_rate, names)
     if rate_plots.has_maps(by_rate):
@@ -84,7 +91,7 @@ def _by_optimizers(runs: Ranking) -> Ranking:
     """By rate, runs with the same methods are one candidate. A changed run has no one rate."""
     groups: dict[str, list[Outcome]] = {}
     for run in runs.results:  # A group has the look of its best run.
-        if not run.hparam_changes:
+        if not (run.hparam_changes or run.auto_roles):
             groups.setdefault(run.candidate, []).append(run)
     entries = [Entry(own, runs.metric, runs.entry(own[0]).number) for own in groups.values()]
     return dataclasses.replace(runs, entries=entries)

@@ -92,7 +92,7 @@ def of_sweep(ranking: Ranking) -> list[Note]:
 
 def _about_untuned_keys(ranking: Ranking) -> list[Note]:
     """That is what a budget is meant to do, so it is a warning only beside a very small one."""
-    trials_by_key = {key: len(e.trials) for e in ranking.entries for key in _untuned_keys(e)}
+    trials_by_key = {key: e.runs_paid for e in ranking.entries for key in _untuned_keys(e)}
     if not trials_by_key:
         return []
     text = (
@@ -133,6 +133,10 @@ def _about_divergence(ranking: Ranking, entry: Entry, result: Outcome) -> list[N
     elif len(lost) > len(entry.held):
         text = f"{len(lost)} of {len(entry.finalists)} finalists diverged on a fresh seed, so the"
         found.append(_about(ranking, result, f"{text} winner may on others. Confirm it on more."))
+    elif top is not winner and entry.run_off_seeds and top not in lost:
+        text = f"trial {top.name} scored best in the search, but trial {winner.name} did better"
+        text += f" once both had met {entry.run_off_seeds} fresh seed(s) too."
+        found.append(_about(ranking, result, text)._replace(is_a_warning=False))
     elif top is not winner and (top in lost or entry.is_beside_a_cliff(top)):
         why = "diverged on a fresh seed" if top in lost else "lies beside settings that diverged"
         text = f"trial {top.name} scored best in the search, but {why}. Trial {winner.name} held."

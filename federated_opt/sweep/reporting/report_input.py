@@ -62,7 +62,7 @@ def of_sweep(folder: Path) -> ReportInput:
     if not finished:
         raise InputError(f"No trial in {folder} has finished yet.")
     sweep = Sweep.parse(record["experiment"]["sweep"])
-    repeats = journal.read_repeats(folder) if sweep.confirm_seeds else {}
+    repeats = journal.read_repeats(folder) if sweep.may_repeat else {}
     metric, data = sweep_folder.metric_in(record, finished), files.read_json(folder / "data.json")
     standings = Standings.of_sweep(sweep, record["spaces"], metric, finished, repeats)
     return ReportInput.of_standings(folder.resolve().name, standings, data)

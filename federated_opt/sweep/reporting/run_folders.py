@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from federated_opt.core.auto_names import RATE_COLUMNS
 from federated_opt.core.errors import InputError, listing
 from federated_opt.experiment import experiment_file, metric_names, settings, verdicts
 from federated_opt.experiment.metric_names import Metric
@@ -24,6 +25,7 @@ from federated_opt.sweep.results.standings import Standings
 # Runs that differ only in these keys have one setting.
 _NO_SETTINGS = ("seed", "threads", "checkpoint_every", "tensorboard", "data.stratify")
 _COUNTS = ("round", "bytes_up", "bytes_down", "dropped_clients", "absent_clients")
+_READ = (*_COUNTS, *RATE_COLUMNS.values())
 
 
 class _Run:
@@ -61,7 +63,7 @@ class _Run:
     def outcome(self, name: str, metric: str, differing: Sequence[str]) -> Outcome:
         """Returns what it scored in one column."""
         try:
-            history = [{n: float(r[n]) for n in (*_COUNTS, metric) if r.get(n)} for r in self.rows]
+            history = [{n: float(r[n]) for n in (*_READ, metric) if r.get(n)} for r in self.rows]
         except ValueError as error:
             raise _changed(self.folder / "metrics.csv") from error
         seed = SeedResult.of_history(self.experiment["seed"], history, metric)

@@ -26,7 +26,8 @@ def for_tff(outcome: Outcome, client_sizes: Sequence[int] | None) -> str:
     notes = [f"# {note}" for note in _notes(outcome)]
     lines = ["import tensorflow_federated as tff", *imports, *notes, *optimizers]
     has_parts = any(table in experiment for table in settings.ROUND_TABLES)
-    if has_parts or client["keep_state"] or client["schedule_by"] == "round":
+    counts_rounds = client["schedule_by"] == "round" or "client" in outcome.auto_roles
+    if has_parts or client["keep_state"] or counts_rounds:
         return "\n".join(lines + _own_process(experiment, outcome.privacy, client_sizes))
     lines += [
         "process = tff.learning.algorithms.build_weighted_fed_avg(",

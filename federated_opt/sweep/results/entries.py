@@ -10,6 +10,7 @@ from typing import Any
 from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.planning import dimensions
 from federated_opt.sweep.planning.dimensions import Dimension, Point
+from federated_opt.sweep.planning.shares import RUN_OFF_TRIALS
 from federated_opt.sweep.results import outcomes
 from federated_opt.sweep.results.landscape import Landscape
 from federated_opt.sweep.results.outcomes import Outcome
@@ -32,6 +33,7 @@ class Entry:
         confirm_seeds: The fresh seeds on which its finalists are confirmed.
         size: How many finalists it has, unless some diverge.
         repeats: The runs on fresh seeds so far, by their trial's name.
+        run_off_seeds: Without a confirmation, the fresh seeds that choose among its best trials.
     """
 
     trials: Sequence[Outcome]
@@ -41,6 +43,18 @@ class Entry:
     confirm_seeds: int = 0
     size: int = FINALISTS
     repeats: Mapping[str, Outcome] = dataclasses.field(default_factory=dict)
+    run_off_seeds: int = 0
+
+    @property
+    def fresh_seeds(self) -> int:
+        """How many seeds each finalist meets."""
+        return self.confirm_seeds or self.run_off_seeds
+
+    @property
+    def runs_paid(self) -> int:
+        """How many runs its share of the sweep has gone into, with any scout and run-off."""
+        has_scout = "scout_rounds" in self.record
+        return len(self.trials) + has_scout + RUN_OFF_TRIALS * self.run_off_seeds
 
     @functools.cached_property
     def space(self) -> dict[str, Dimension]:
@@ -55,10 +69,10 @@ class Entry:
     def repeat(self, name: str) -> Outcome | None:
         """Returns a trial's outcome on the fresh seeds, once there is nothing left to train."""
         stored = self.repeats.get(name)
-        if stored is None or not self.confirm_seeds:
+        if stored is None or not self.fresh_seeds:
             return None
-        if stored.status != "diverged" and len(stored.scores) >= self.confirm_seeds:
-            return stored.first(self.confirm_seeds)
+        if stored.status != "diverged" and len(stored.scores) >= self.fresh_seeds:
+            return stored.first(self.fresh_seeds)
         return None if stored.status == "completed" else stored
 
     @functools.cached_property
@@ -67,6 +81,8 @@ class Entry:
 
         A wave depends on whole earlier waves only, so no timing or interruption changes it.
         """
+        if self.run_off_seeds:
+            return self.landscape.completed[:RUN_OFF_TRIALS]
         chosen: list[Outcome] = []
         while all(self.repeat(trial.name) for trial in chosen) and (wave := self._after(chosen)):
             chosen += wave
@@ -86,8 +102,11 @@ class Entry:
 
     @functools.cached_property
     def winner(self) -> Outcome | None:
-        """The trial to hand over: the best or, after a confirmation, a finalist that held."""
+        """The trial to hand over: the best or, after fresh seeds, a finalist that held."""
         completed = {trial.name: trial for trial in self.landscape.completed}
+        if self.run_off_seeds and self.held:
+            over_all_seeds = (outcomes.joined([completed[r.name], r]) for r in self.held)
+            return completed[outcomes.ranked(over_all_seeds, self.metric)[0].name]
         if not self.confirm_seeds:
             return next(iter(completed.values()), None)
         if not self.held:
@@ -103,7 +122,9 @@ class Entry:
     def result(self) -> Outcome | None:
         """What it is judged by: its winner, on any fresh seeds, or else its best trial's fall."""
         trial = self.winner or next(iter(self.landscape.completed), None)
-        return trial and (self.repeat(trial.name) or trial).fairly_scored()
+        # A run-off has too few seeds to judge by, and not every candidate has one.
+        repeat = self.repeat(trial.name) if trial and self.confirm_seeds else None
+        return trial and (repeat or trial).fairly_scored()
 
     def is_beside_a_cliff(self, trial: Outcome) -> bool:
         """Returns whether it lies so near to a divergence that other seeds may well diverge."""
@@ -142,7 +163,8 @@ class Entry:
     def wants_default(self) -> bool:
         """Whether the default settings are to meet the fresh seeds too."""
         is_lost = any(t.name == self.default_name and t.status == "diverged" for t in self.trials)
-        return bool(self.default_name and self.size > 1 and self.finalists and not is_lost)
+        is_confirming = self.confirm_seeds and self.size > 1 and self.finalists
+        return bool(self.default_name and is_confirming and not is_lost)
 
     @functools.cached_property
     def default(self) -> Outcome | None:

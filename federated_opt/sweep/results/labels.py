@@ -18,6 +18,8 @@ def method(outcome: Outcome) -> str:
     client, server, algorithm, aggregator = map(outcome.named, settings.NAMING_TABLES)
     has_momentum = server == "sgdm" and outcome.setting("server", "momentum")
     by_server = "FedAvgM" if has_momentum else _BY_SERVER.get(server)
+    if len(auto_roles := outcome.auto_roles) == 2:
+        by_server = "auto"
     if algorithm != settings.Algorithm.default_name:
         declared = built_in(outcome.experiment, "algorithm")
         parts = [(declared.title or declared.__name__) if declared else algorithm]
@@ -27,6 +29,7 @@ def method(outcome: Outcome) -> str:
         parts = [*(part for part in parts if part not in ("FedAvg", "FedOpt")), "FedProx"]
     parts += [by_server] if by_server else [f"{server} server"] * (server != "sgdm")
     parts += [f"{client} clients"] * (client != "sgdm")
+    parts += ["auto client rate"] * (auto_roles == ["client"])
     if aggregator != settings.Aggregator.default_name:
         parts.append(aggregator)
     elif outcome.point.get("aggregator.weighting") == "uniform":

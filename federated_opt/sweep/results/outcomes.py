@@ -7,11 +7,14 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from federated_opt.core.auto_names import RATE_COLUMNS, is_auto
 from federated_opt.experiment import names, settings
 from federated_opt.experiment.metric_names import Directions, Metric
 from federated_opt.sweep.planning.dimensions import CANDIDATE, Point
 
 Curve: TypeAlias = Sequence[Sequence[float]]  # `[round, metric]` for each evaluation.
+
+_MOST_RATES = 200  # That a seed keeps of each role.
 
 
 class SeedResult(NamedTuple):
@@ -28,6 +31,7 @@ class SeedResult(NamedTuple):
         shifts: How far its score moves without each group of those rows, if that was measured.
         loss: Its final validation loss, which decides between equal scores.
         fair_score: With the best weights, its score where other rows have chosen the round.
+        rates: By role, a rate that is "auto" in some of the rounds.
     """
 
     seed: int
@@ -42,6 +46,7 @@ class SeedResult(NamedTuple):
     shifts: Sequence[float | None] = ()
     loss: float | None = None
     fair_score: float | None = None
+    rates: Mapping[str, Curve] = {}
 
     @property
     def is_flattered(self) -> bool:
@@ -50,14 +55,20 @@ class SeedResult(NamedTuple):
 
     @classmethod
     def of_history(cls, seed: int, history: Sequence[Mapping], metric: str) -> "SeedResult":
-        """Returns the curve and the traffic that the rows of a run's rounds show."""
+        """Returns the curve, the traffic and the rates that the rows of a run's rounds show."""
         curve, traffic, sent = [], [], 0.0
         for row in history:
             sent += row.get("bytes_up", math.nan) + row.get("bytes_down", math.nan)
             if metric in row:
                 curve.append([int(row["round"]), row[metric]])
                 traffic.append(sent)
-        return cls(seed, curve, [] if math.isnan(sent) else list(map(int, traffic)))
+        some = history[:: 1 + len(history) // _MOST_RATES]
+        rates = {
+            role: own
+            for role, column in RATE_COLUMNS.items()
+            if (own := [[int(r["round"]), r[column]] for r in some if r.get(column, 0) > 0])
+        }
+        return cls(seed, curve, [] if math.isnan(sent) else list(map(int, traffic)), rates=rates)
 
     def averaged(self, window: int) -> "SeedResult":
         """Scores it by the mean of `window` evaluations, which end at the weights that it keeps."""
@@ -125,6 +136,12 @@ class Outcome:
     def sends(self) -> bool:
         """Whether it is known to have sent something, and how much by each evaluation."""
         return all(seed.traffic and seed.traffic[-1] for seed in self.seeds)
+
+    @property
+    def auto_roles(self) -> list[str]:
+        """The roles in which the rate sets itself."""
+        values = self.setting("client", "learning_rate"), self.setting("server", "optimizer")
+        return [role for role, value in zip(RATE_COLUMNS, values, strict=True) if is_auto(value)]
 
     @property
     def is_of_a_pipeline(self) -> bool:

@@ -8,6 +8,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from federated_opt.core.auto_names import is_auto
 from federated_opt.experiment import settings
 from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.planning.dimensions import Point
@@ -185,6 +186,7 @@ class Ranking:
             return None
         own = self.by_candidate[result.candidate]
         rates = [t.setting(role, "learning_rate") for t in own if self._meets_target(t.score)]
+        rates = [rate for rate in rates if not is_auto(rate)]
         return (min(rates), max(rates)) if rates and None not in rates else None
 
     @functools.cached_property

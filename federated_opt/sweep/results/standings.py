@@ -1,8 +1,8 @@
 """All that a sweep has found so far, under all of its conditions."""
 
-import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +11,7 @@ from federated_opt.experiment import names
 from federated_opt.experiment.metric_names import Metric
 from federated_opt.sweep.planning import conditions, dimensions
 from federated_opt.sweep.planning.dimensions import CANDIDATE, Point, Sweep
+from federated_opt.sweep.planning.shares import Share
 from federated_opt.sweep.results.entries import FINALISTS, Entry
 from federated_opt.sweep.results.outcomes import Outcome
 from federated_opt.sweep.results.ranking import Ranking
@@ -45,7 +46,7 @@ class Standings:
         entries = entries_of(sweep, records, metric, trials, repeats)
         unfinished = _unfinished(sweep, entries)
         if unfinished:  # Until every candidate has met the fresh seeds, none is ranked on them.
-            entries = [dataclasses.replace(entry, confirm_seeds=0) for entry in entries]
+            entries = [dataclasses.replace(e, confirm_seeds=0, run_off_seeds=0) for e in entries]
         across = conditions.read(sweep)
         rankings = [
             Ranking(
@@ -100,8 +101,28 @@ def entries_of(
         own = [t.averaged(window) for t in trials if dimensions.agrees(t.point, constants)]
         number = methods.index(dimensions.identity(record["fixed"]))
         seeds, size = sweep.confirm_seeds or 0, sweep.finalists or FINALISTS
-        entries.append(Entry(own, metric, number, record, seeds, size, repeats))
+        entry = Entry(own, metric, number, record, seeds, size, repeats)
+        if sweep.budget and sum(trial.score is not None for trial in own) > 1:
+            share = _share(sweep, entry, _rivals(records, record))
+            entry = dataclasses.replace(
+                entry, run_off_seeds=share.seeds_left_after(_spent(own, share))
+            )
+        entries.append(entry)
     return entries
+
+
+def _rivals(records: _Records, record: Mapping[str, Any]) -> int:
+    return sum(other.get("condition") == record.get("condition") for other in records)
+
+
+def _share(sweep: Sweep, entry: Entry, rivals: int) -> Share:
+    """Takes an entry that has a trial."""
+    rounds, scout = entry.trials[0].experiment.get("rounds", 1), entry.record.get("scout_rounds", 0)
+    return Share.of(sweep, rivals, rounds, scout, math.isinf(dimensions.count_points(entry.space)))
+
+
+def _spent(trials: Sequence[Outcome], share: Share) -> int:
+    return sum(share.trial if trial.status == "failed" else trial.rounds for trial in trials)
 
 
 def _window(sweep: Sweep, found: Sequence[Outcome]) -> int:
@@ -113,8 +134,8 @@ def _condition(entry: Entry) -> Point:
 
 
 def _unfinished(sweep: Sweep, entries: Sequence[Entry]) -> str | None:
-    rivals = collections.Counter(repr(_condition(entry)) for entry in entries)
-    if waiting := [e for e in entries if _lacks_trials(sweep, e, rivals[repr(_condition(e))])]:
+    records = [entry.record for entry in entries]
+    if waiting := [e for e in entries if _lacks_trials(sweep, e, _rivals(records, e.record))]:
         done = sum(len(entry.trials) for entry in entries)
         never = [_title(entry) for entry in waiting if not entry.trials]
         lack = f"its search stopped after {done:,} trial(s)"
@@ -139,9 +160,8 @@ def _lacks_trials(sweep: Sweep, entry: Entry, rivals: int) -> bool:
         return False
     if sweep.budget is None:
         return len(trials) < (sweep.trials or 0) // rivals
-    cost = trials[0].experiment.get("rounds", 0) * sweep.seeds
-    spent = sum(cost if trial.status == "failed" else trial.rounds for trial in trials)
-    return spent + cost <= sweep.budget // rivals
+    share = _share(sweep, entry, rivals)
+    return _spent(trials, share) + share.trial <= share.for_trials
 
 
 def _title(entry: Entry) -> str:

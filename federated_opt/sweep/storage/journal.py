@@ -17,6 +17,7 @@ from federated_opt.sweep.results.outcomes import Outcome, SeedResult
 
 FILE = "journal.log"
 REPEATS = "confirmation.json"
+SCOUTS = "scouts.json"
 TRIALS = "trials.csv"
 _STUDY = "sweep"
 _OUTCOME = "outcome"  # The user attribute that holds a trial's record.
@@ -39,6 +40,7 @@ _LISTS = {
     "shifts": "shifts",
     "loss": "losses",
     "fair_score": "fair_scores",
+    "rates": "rates",
 }
 
 
@@ -133,6 +135,17 @@ def read_repeats(folder: Path) -> dict[str, Outcome]:
         return {record["name"]: _from_record(record) for record in files.read_json(path)["repeats"]}
     except (KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged. Delete it, and repeat the sweep.") from error
+
+
+def read_scouts(folder: Path) -> list[dict[str, Any]]:
+    """Returns a `candidate` and its `rates`, for each candidate whose scout has ended."""
+    path = folder / SCOUTS
+    return files.read_json(path, ["scouts"])["scouts"] if path.exists() else []
+
+
+def write_scouts(folder: Path, scouts: Iterable[Mapping[str, Any]]) -> None:
+    """Replaces those records."""
+    files.write_json(folder / SCOUTS, {"scouts": list(scouts)})
 
 
 def write_repeats(folder: Path, repeats: Iterable[Outcome]) -> None:

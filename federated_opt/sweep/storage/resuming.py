@@ -42,7 +42,7 @@ def open_folder(folder: Path, plan: Plan, subject: Subject) -> tuple[Plan, Metri
             stored_metric = sweep_folder.metric_in(stored, kept) if is_named else None
         else:
             # Nothing would be lost, and mending what failed may take other settings or code.
-            for name in (journal.TRIALS, journal.FILE, journal.REPEATS):
+            for name in (journal.TRIALS, journal.FILE, journal.REPEATS, journal.SCOUTS):
                 (folder / name).unlink(missing_ok=True)
     metric = _metric_in_use(folder, subject.metric, stored_metric, sweep.direction)
     record: dict[str, Any] = {
@@ -125,7 +125,7 @@ def _continue(
     files.refuse_changes(folder, "sweep", changes)
 
     # The record is rewritten last, so a crash here leaves a move that is found again.
-    for path in (folder / journal.FILE, folder / journal.REPEATS):
+    for path in (folder / journal.FILE, folder / journal.REPEATS, folder / journal.SCOUTS):
         if moved and path.exists():
             files.write_text(path, moves.follow_in_json(path.read_text(encoding="utf-8"), moved))
     return plan if has_grown else earlier

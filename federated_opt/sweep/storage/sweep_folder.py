@@ -20,7 +20,7 @@ RECORD = "sweep.json"
 _BEST, _CONDITIONS = "best.toml", "conditions"
 _OUTPUTS = (
     *(journal.TRIALS, "curves.csv", "leaderboard.csv", _BEST, "experiment.toml"),
-    *("data.json", journal.FILE, journal.REPEATS, code_copies.FOLDER, _CONDITIONS),
+    *("data.json", journal.FILE, journal.REPEATS, journal.SCOUTS, code_copies.FOLDER, _CONDITIONS),
 )
 
 
