@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from federated_opt.cli import default_folders
+from federated_opt.cli import default_folders, next_step
 from federated_opt.core.errors import InputError
 from federated_opt.experiment import experiment_file, metric_names, settings, verdicts
 from federated_opt.simulation import process
@@ -38,10 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     seconds = statistics.median(row["round_seconds"] for row in result.history)
     if result.reason:
-        print(
-            f"Diverged in round {result.rounds}: {result.reason}. Try a lower learning rate, and "
-            "check the scale of the data."
-        )
+        print(f"Diverged in round {result.rounds}: {result.reason}. Check the scale of the data.")
     else:
         print(f"Completed {result.rounds} rounds, at {seconds * 1000:,.0f} ms a round.")
     if result.stopped_early:
@@ -50,6 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Hyperparameters were changed on the way; see {run_folder.CHANGES}.")
     directions = files.read_json(Path(arguments.out, run_folder.MODEL))["directions"]
     _print_figures(result, model.metrics or [], directions)
+    recorded = experiment_file.read_toml(Path(arguments.out, "experiment.toml"))
+    if advice := next_step.after(result, recorded):
+        print(advice)
     if dropped := outcomes.dropped_in(result.history):
         print(f"  {dropped} client updates were not finite, and were dropped.")
     if result.privacy:

@@ -1,0 +1,47 @@
+"""What the summary of a run suggests when the result is poor."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from federated_opt.core.auto_names import is_auto
+
+if TYPE_CHECKING:
+    from federated_opt.simulation.trained.run_result import RunResult
+
+_LEAST_GAIN = 0.2  # Over the trivial predictor's loss, as a share of it.
+_RISE = 0.1  # From the lowest held-out loss, as a share of what that had gained.
+_FALL = 0.05  # In the last evaluation, as a share of all that was gained.
+
+
+def after(result: "RunResult", experiment: Mapping[str, Any]) -> str | None:
+    """Takes the run's recorded settings."""
+    losses = [row["test_loss"] for row in result.history if "test_loss" in row]
+    trivial = result.baseline.get("test_loss", math.nan)
+    if not result.reason and losses and "keep_weights" not in experiment:
+        lowest, fitted = min(losses), result.history[-1]["train_loss"]
+        if fitted < lowest and losses[-1] > lowest + _RISE * abs(trivial - lowest):
+            return (
+                "The test loss has risen while the training loss fell, so the model may be "
+                'learning its rows by heart. Set keep_weights = "best" and '
+                "`data.validation_fraction`, or choose a smaller model."
+            )
+    has_hardly_learned = bool(losses) and losses[-1] > trivial - _LEAST_GAIN * abs(trivial)
+    is_falling = len(losses) > 2 and losses[-2] - losses[-1] > _FALL * abs(trivial - losses[-1])
+    if not (result.reason or has_hardly_learned or is_falling):
+        return None
+    if is_auto(experiment["server"]["optimizer"]) or not (options := _options(experiment, result)):
+        is_fixed = not is_auto(experiment["client"].get("learning_rate"))
+        return "Try a lower learning rate." if result.reason and is_fixed else None
+    fault = "too high" if result.reason else "wrong for this data"
+    return f"The rates may be {fault}. To have them set themselves, use: {options}"
+
+
+def _options(experiment: Mapping[str, Any], result: "RunResult") -> str | None:
+    """Returns the options for "auto", for a method that is sure to accept them."""
+    client = experiment["client"]
+    is_plain = client["optimizer"] == "sgdm" and not client.get("momentum")
+    if "algorithm" in experiment or not is_plain:
+        return None
+    server = "--set server.optimizer=auto"
+    return server if result.privacy else f"{server} --set client.learning_rate=auto"

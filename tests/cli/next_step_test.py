@@ -1,0 +1,31 @@
+"""What a run's summary suggests."""
+
+import types
+
+import pytest
+
+from federated_opt.cli import next_step
+
+FEDAVG = {"client": {"optimizer": "sgdm", "learning_rate": 0.05}, "server": {"optimizer": "sgdm"}}
+AUTO = {"client": {"optimizer": "sgdm", "learning_rate": "auto"}, "server": {"optimizer": "auto"}}
+BOTH = "--set server.optimizer=auto --set client.learning_rate=auto"
+
+
+def advice(losses, experiment=FEDAVG, train_loss=1.0, **fields):
+    history = [{"test_loss": loss, "train_loss": train_loss} for loss in losses]
+    fields = {"reason": None, "privacy": None, "baseline": {"test_loss": 2.0}, **fields}
+    return next_step.after(types.SimpleNamespace(history=history, **fields), experiment)
+
+
+@pytest.mark.parametrize("losses", [[1.9, 1.9, 1.9], [1.5, 1.2, 0.9]], ids=["flat", "slow"])
+def test_a_poor_result_points_to_auto(losses):
+    assert advice(losses).endswith(BOTH)
+    assert advice(losses, privacy={"epsilon": 1}).endswith("--set server.optimizer=auto")
+    assert advice(losses, AUTO) is None
+    assert advice(losses, {**FEDAVG, "algorithm": {"name": "mime"}}) is None
+
+
+def test_divergence_overfitting_and_a_good_result():
+    assert advice([], reason="NaN").endswith(BOTH)
+    assert "keep_weights" in advice([0.8, 1.0, 1.3], AUTO, train_loss=0.1)
+    assert advice([0.8, 0.5, 0.49]) is None
