@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 import tensorflow as tf
 
 from federated_opt.core import hparams, masks
+from federated_opt.core.auto_names import is_auto
 from federated_opt.core.declarations import Declared
 from federated_opt.core.names import Registry
 
@@ -96,6 +97,7 @@ class Rule(OptimizerPart):
     is_anchored: ClassVar[bool] = False
     # While one of these hyperparameters is zero, its slot never changes and a loop can omit it.
     _idle_slot_at_zero: ClassVar[Mapping[str, str]] = {}
+    _may_have_auto_rate: ClassVar[bool] = False
 
     _: dataclasses.KW_ONLY
     clipnorm: hparams.Value = hparams.hparam(None, hparams.POSITIVE)
@@ -106,7 +108,7 @@ class Rule(OptimizerPart):
     @property
     def has_auto_rate(self) -> bool:
         """Whether it has no rate of its own, and a federated round has to give it one."""
-        return False
+        return self._may_have_auto_rate and is_auto(vars(self)["learning_rate"])
 
     def update(
         self, weight: tf.Tensor, gradient: tf.Tensor, slots: Namespace, c: Namespace

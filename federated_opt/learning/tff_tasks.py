@@ -9,7 +9,6 @@ import tensorflow_federated as tff
 
 from federated_opt.core.errors import InputError, log
 from federated_opt.core.round_part import Nest
-from federated_opt.rounds import model_state
 from federated_opt.rounds.task import Batch, Gradient
 from federated_opt.rounds.variable_task import VariableTask, assign, read
 
@@ -27,7 +26,6 @@ class TffTask(VariableTask):
         trainable = tf.nest.flatten(structure.trainable)
         super().__init__(tf.nest.flatten(structure), trainable, keras_models)
         self._forward = tf.function(self._forward_pass)  # Users' models count on AutoGraph.
-        self._has_unseeded_noise = False
 
     def initial_weights(self) -> tuple[tf.Tensor, ...]:
         """Returns the weights of the untrained model."""
@@ -49,13 +47,11 @@ class TffTask(VariableTask):
     def inspect(self) -> "TffTask":
         """Traces the training pass, and returns the task."""
         batch = Batch(self.model.input_spec, (), (), tf.TensorSpec([], tf.int32))
-        traced = self._traced_pass.get_concrete_function(batch)
-        self._has_unseeded_noise = model_state.draws_unseeded(traced)
-        self._inspect(traced)
+        self._inspect(self._traced_pass.get_concrete_function(batch))
         return self
 
     def gradient_at(self, weights: Nest, buffers: Nest, batch: Batch) -> Gradient:
-        if self._has_unseeded_noise:
+        if self.has_unseeded_noise:
             log.warning(
                 "This model's noise cannot be drawn twice, so the gradients of one step see "
                 "different dropout masks. With TFF's `from_keras_model` they share one."

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from federated_opt.core import registry
+from federated_opt.core.errors import InputError
 from federated_opt.core.rule_optimizer import RuleOptimizer
 
 _KERAS_SETTINGS = ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "use_ema")
@@ -19,13 +20,16 @@ class KerasOptimizer(tf.keras.optimizers.Optimizer):
 
     def __init__(self, optimizer: RuleOptimizer, name: str = "federated_opt") -> None:
         hparams = optimizer.get_hparams(optimizer.initialize(()))
-        rate = float(hparams.pop("learning_rate"))
+        rate_key = next((key for key in ("learning_rate", "scale") if key in hparams), None)
+        if rate_key is None:
+            raise InputError("Keras needs a `learning_rate`; give this optimizer one as a number.")
+        rate = float(hparams.pop(rate_key))
         if hasattr(tf.keras.optimizers.Optimizer, "apply"):  # Keras 3
             super().__init__(learning_rate=rate, name=name)
         else:
             super().__init__(name=name, jit_compile=False)
             self._learning_rate = self._build_learning_rate(rate)
-        self._optimizer = optimizer
+        self._optimizer, self._rate_key = optimizer, rate_key
         self._rule_weights: list[Any] = []
         self._rule_slots: list[Any] = []
         self._fixed_at_build = frozenset([*hparams, *_KERAS_SETTINGS])
@@ -76,7 +80,9 @@ class KerasOptimizer(tf.keras.optimizers.Optimizer):
         with tf.init_scope():
             state, slots = self._split_state()
         state.update(tf.nest.pack_sequence_as(slots, self._rule_slots))
-        state.update(learning_rate=tf.convert_to_tensor(self.learning_rate), step=self.iterations)
+        state.update(
+            {self._rate_key: tf.convert_to_tensor(self.learning_rate)}, step=self.iterations
+        )
         state, weights = self._optimizer.next(state, self._rule_weights, gradients)
         new_slots = tf.nest.flatten({name: state[name] for name in slots})
         for variable, value in zip(self._rule_slots, new_slots, strict=True):
@@ -117,9 +123,9 @@ def as_keras(optimizer: RuleOptimizer) -> KerasOptimizer:
     """Returns a Keras optimizer that takes the same steps, for a centralized baseline.
 
     It works in `model.fit` and `apply_gradients`, and callbacks can set its `learning_rate`, which
-    in a partition is the first optimizer's. It resumes exactly wherever Keras's own Adam does. To
-    save a whole model, `get_config` must be able to describe the optimizer; import
-    `federated_opt.optimizers` before loading one.
+    in a partition is the first optimizer's, and for `auto` its `scale`. It resumes exactly wherever
+    Keras's own Adam does. To save a whole model, `get_config` must be able to describe the
+    optimizer; import `federated_opt.optimizers` before loading one.
 
     Example:
         >>> model = tf.keras.Sequential([tf.keras.Input((4,)), tf.keras.layers.Dense(1)])

@@ -4,7 +4,6 @@ from typing import ClassVar
 
 import tensorflow as tf
 
-from federated_opt.core.auto_names import AUTO, is_auto
 from federated_opt.toolkit import FRACTION, Namespace, Rule, Value, hparam, register
 
 
@@ -41,6 +40,7 @@ class SGDM(Rule):
     )
     elementwise = True
     _idle_slot_at_zero: ClassVar = {"momentum": "accumulator"}
+    _may_have_auto_rate = True
 
     learning_rate: Value = hparam(
         0.01,
@@ -56,11 +56,7 @@ class SGDM(Rule):
         if self.momentum is None:  # That is how TFF spells it.
             vars(self)["momentum"] = 0.0
         if self.has_auto_rate:
-            vars(self)["learning_rate"] = AUTO
-
-    @property
-    def has_auto_rate(self) -> bool:
-        return is_auto(self.learning_rate)
+            vars(self)["learning_rate"] = self.learning_rate.strip().lower()
 
     def slots(self) -> tuple[str, ...]:
         return ("accumulator",)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from federated_opt.core.errors import InputError
 from federated_opt.core.hparams import as_float64
 from federated_opt.core.round_part import Weights
 from federated_opt.core.rule_optimizer import RuleOptimizer
@@ -50,6 +51,16 @@ class _Search(NamedTuple):
     most_factor: tf.Tensor
 
 
+def check_model(task: Task) -> None:
+    """Refuses a model whose noise would pass for the effect of a step, however short that is."""
+    if task.has_unseeded_noise:
+        raise InputError(
+            "The clients' rate \"auto\" compares two gradients of one batch, and this model's noise "
+            "cannot be drawn twice. Draw it with Keras's random layers, in TFF through "
+            "`from_keras_model`, or give the rate as a number."
+        )
+
+
 def taking_rates(optimizer: Any) -> RuleOptimizer:
     """Returns the clients' optimizer with a rate among its hyperparameters, for `choose` to set."""
     rule = dataclasses.replace(optimizer.rule, learning_rate=_USUAL_RATE)
@@ -76,8 +87,10 @@ def choose(task: Task, optimizer: Any, broadcast: Broadcast, batches: Batches) -
         factor = tf.where(tf.math.is_finite(change), _WANTED_CHANGE / change, 0)
         # A climb takes half steps, since the change can grow faster than the rate.
         factor = tf.where(is_known, factor, tf.sqrt(factor))
+        # A gradient of zero shows nothing, and must not leave a climb at its start.
+        blind = tf.where(is_known, as_float64(1), tf.maximum(_USUAL_RATE / search.rate, 1))
+        factor = tf.where(size == 0, blind, factor)
         factor = tf.clip_by_value(factor, 1 / _LARGEST_FACTOR, search.most_factor)
-        factor = tf.where(size == 0, as_float64(1), factor)
         # A batch that the model fits already would allow a rate at which the others diverge.
         return _Search(
             search.rate * factor, tf.where(factor < 1, as_float64(1), search.most_factor)

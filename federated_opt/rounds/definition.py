@@ -74,9 +74,10 @@ class Round:
         """Refuses a method that cannot train a model with weights like these."""
         parts = method.algorithm, method.aggregator
         is_held = defines(method.algorithm, "client_optimizer_gradient")
-        steps_with = (
-            auto_rate.taking_rates(method.client) if method.has_auto_rate else method.client
-        )
+        steps_with = method.client
+        if method.has_auto_rate:
+            auto_rate.check_model(task)
+            steps_with = auto_rate.taking_rates(method.client)
         optimizer = ClientOptimizer(
             steps_with, method.schedule_by_round, method.keep_state, is_held
         )

@@ -99,10 +99,8 @@ class Method:
             )
         if not self.has_auto_rate:
             return
-        reason, name = (
-            'The clients\' rate "auto" is measured for plain gradient steps',
-            self.algorithm.name,
-        )
+        reason = 'The clients\' rate "auto" is measured for plain gradient steps'
+        name = self.algorithm.name
         allowed = (AUTO_RATE, SCHEDULE, "weight_decay", "proximal", "freeze", *clipping.KEYWORDS)
         setup.require_sgd("client", reason, allowed)
         if any(defines(self.algorithm, hook) for hook in _HOOKS_THAT_CHANGE_STEPS):

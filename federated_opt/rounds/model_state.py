@@ -73,22 +73,32 @@ def changed_by(
     return [i for i, variable in enumerate(variables) if id(variable.handle) in changed]
 
 
-def draws_unseeded(traced_pass: TracedPass) -> bool:
+def has_unseeded_noise(
+    traced_pass: TracedPass, models: Sequence[tf.keras.Model], known: Sequence[tf.Variable]
+) -> bool:
     """Returns whether a pass has noise that cannot be drawn a second time."""
-    return bool(operation_types(traced_pass.graph) & _UNSEEDED_OPERATIONS)
+    hidden = _hidden_state(traced_pass, models, known)
+    is_random = any("seed_generator" in name or "StateVar" in name for name in hidden)
+    return is_random or bool(operation_types(traced_pass.graph) & _UNSEEDED_OPERATIONS)
+
+
+def _hidden_state(
+    traced_pass: TracedPass, models: Sequence[tf.keras.Model], known: Sequence[tf.Variable]
+) -> list[str]:
+    """Returns the names of the other variables that a pass writes to."""
+    written = _handles(
+        traced_pass, lambda operation, _: operation.type.startswith(_WRITING_OPERATIONS)
+    )
+    written = written.difference((id(v.handle) for v in known), *map(_metric_handles, models))
+    return [variable.name for variable in traced_pass.variables if id(variable.handle) in written]
 
 
 def warn_of_hidden_state(
     traced_pass: TracedPass, model: tf.keras.Model, known: Sequence[tf.Variable]
 ) -> None:
     """Warns of noise that the seed does not decide, and of state that no round resets."""
-    written = _handles(
-        traced_pass, lambda operation, _: operation.type.startswith(_WRITING_OPERATIONS)
-    )
-    written -= {id(variable.handle) for variable in known} | _metric_handles(model)
-    hidden = [variable.name for variable in traced_pass.variables if id(variable.handle) in written]
-    is_random = any("seed_generator" in name or "StateVar" in name for name in hidden)
-    if is_random or draws_unseeded(traced_pass):
+    hidden = _hidden_state(traced_pass, [model], known)
+    if has_unseeded_noise(traced_pass, [model], known):
         log.warning(
             "The model draws random numbers from `tf.random`, or from `keras.random` without a "
             "`SeedGenerator` of its own, so this run will not repeat exactly. Keras's random "

@@ -75,11 +75,13 @@ class Task(Protocol):
         trainable: The positions, among all weights, of those that optimizers change.
         statistics: The positions of the weights among the buffers, which the server averages.
         described: What an algorithm is told of each weight.
+        has_unseeded_noise: Whether two passes from the same buffers can differ even so.
     """
 
     trainable: Sequence[int]
     statistics: Sequence[int]
     described: Sequence[ModelWeight]
+    has_unseeded_noise: bool
 
     def start(self, all_weights: Sequence[tf.Tensor], seed: tf.Tensor) -> None:
         """Sets all but the trainable weights, for one client's training."""

@@ -40,6 +40,7 @@ class VariableTask(abc.ABC):
         self._other_buffers = list(self._random_states)
         self.statistics: Sequence[int] = ()
         self.described: Sequence[ModelWeight] = ()
+        self.has_unseeded_noise = False
         # Every loop and every extra evaluation shares one trace of the model.
         self._traced_pass = tf.function(self.training_pass, autograph=False)
 
@@ -106,6 +107,10 @@ class VariableTask(abc.ABC):
         dtypes = [spec.dtype for spec in specs_of(self.variables)]
         is_number = [dtype.is_floating or dtype in (tf.int32, tf.int64) for dtype in dtypes]
         self.statistics = [i for i in self._non_trainable if i in changed and is_number[i]]
+        known = [*self.variables, *self._random_states]
+        self.has_unseeded_noise = model_state.has_unseeded_noise(
+            traced_pass, self._keras_models, known
+        )
         self.described = model_state.describe(
             self.variables, self.trainable, self._keras_models, traced_pass
         )

@@ -57,6 +57,7 @@ class KerasTask(VariableTask):
         super().__init__(variables, model.trainable_weights, [model])
         if first:
             self.statistics, self.described = first.statistics, first.described
+            self.has_unseeded_noise = first.has_unseeded_noise
         else:
             self._inspect(self._trace_pass())
 

@@ -81,6 +81,7 @@ class StatelessTask:
     def __init__(self, task: KerasTask, width: int) -> None:
         self.trainable, self.statistics = task.trainable, task.statistics
         self.described, self.constrain = task.described, task.constrain
+        self.has_unseeded_noise = task.has_unseeded_noise
         self.width, self._task = width, task
         self.held: Weights = ()
         self._all_weights: Sequence[tf.Tensor] = ()

@@ -11,8 +11,9 @@ from tests.helpers import assert_close, assert_identical, descend, random_tensor
 SHAPES = [(4, 3), (3,), ()]
 
 
-def test_keeps_the_contract():
-    fo.testing.check_rule(fo.build_auto, rounds=30)
+def test_keras_cannot_set_a_clients_rate():
+    with pytest.raises(fo.InputError, match="as a number"):
+        fo.as_keras(fo.build_sgdm("auto"))
 
 
 @pytest.mark.parametrize(("rounds", "start"), [(6, 1.0), (30, 0.0), (30, 1e3)])

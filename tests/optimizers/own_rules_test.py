@@ -97,3 +97,7 @@ def test_copy_of_a_built_in_file_is_a_rule_of_ones_own(name, tmp_path):
     assert fo.from_config(mine.get_config()).rule.name == "mine"
     built_in = getattr(fo, f"build_{name}")(0.5)
     assert_close(descend(mine, weights, steps), descend(built_in, weights, steps))
+
+
+def test_auto_passes_check_rule():
+    fo.testing.check_rule(fo.build_auto, rounds=30)

@@ -84,6 +84,20 @@ def test_trying_a_step_leaves_no_trace_in_statistics_or_dropout():
     assert_close(found.weights, fixed.weights, 1e-4)
 
 
+def test_noise_that_cannot_be_drawn_twice_is_refused():
+    def model():
+        noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), output_shape=(3,))
+        return tf.keras.Sequential([tf.keras.Input((3,)), noise, layers.Dense(1)])
+
+    with pytest.raises(fo.InputError, match="cannot be drawn twice"):
+        run(CLIENTS, CLIENT, model)
+
+
+def test_a_client_without_a_gradient_does_not_pull_the_rate_down():
+    x = np.float32([[1, 2, 3], [0, 1, -1]])
+    assert rates_of(shared_run([(x, x.sum(1))], CLIENT)) == pytest.approx([0.1], rel=1e-3)
+
+
 def test_frozen_weights_and_penalties_count_as_they_do_in_a_step():
     def model():
         return tf.keras.Sequential([tf.keras.Input((3,)), layers.Dense(1)])

@@ -2,7 +2,7 @@
 
 It learns from whole curves, so a trial that was stopped early counts for what it showed. With the
 few trials that a budget allows, nothing about the process could be fitted. Its constants were
-chosen on stored curves of small tasks, by `simulations/benchmarks/replay.py`.
+chosen on stored curves of small tasks; `simulations/benchmarks/replay.py` scores a change to them.
 """
 
 import math

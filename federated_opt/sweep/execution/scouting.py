@@ -36,7 +36,7 @@ class Scouting(TrialQueue):
 
     @property
     def most_at_once(self) -> int:
-        return len({repr((c.condition, starts.scout_of(c))) for c in self._waiting})
+        return len({repr(starts.scout_of(candidate)) for candidate in self._waiting})
 
     def ask(self) -> TrialSpec | None:
         if not self._waiting:
