@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from absl import flags
@@ -240,3 +241,29 @@ def test_docstring_explains_each_keyword_and_cites_a_paper(build):
     parameters = inspect.signature(build).parameters.keys() - inspect.signature(fo.Rule).parameters
     assert set(re.findall(r"^    (\w+):", arguments, re.M)) == parameters
     assert build is fo.build_auto or "http" in paper  # That rule is this package's own.
+
+
+def test_regret_counts_a_diverged_seed_as_the_trivial_predictor():
+    curves = runpy.run_path(str(STUDIES / "auto/curves.py"))
+    ends = {"trivial": [2] * 3, "FedAvg": [1] * 3, "auto": [1, 1.5, np.nan]}
+    ends.update({"FedAdam": [1, 1, 9], "RMSprop": [0.5, 0.5, 3.5]})
+    runs = [
+        {"task": "t", "method": name, "client_rate": 0, "server_rate": 0, "seed": seed, "loss_5": x}
+        for name, losses in ends.items()
+        for seed, x in enumerate(losses)
+    ]
+    regrets = curves["regrets"](pd.DataFrame(runs)).loc["t"].to_dict()
+    assert regrets == pytest.approx({"FedAvg": 0, "FedAdam": 1 / 3, "RMSprop": 0, "auto": 0.5})
+
+
+@pytest.mark.tff  # Keras 3 draws other initial weights.
+def test_auto_still_gives_a_stored_curve_of_its_study(monkeypatch):
+    monkeypatch.syspath_prepend(STUDIES / "auto")
+    study = runpy.run_path(str(STUDIES / "auto/run.py"))
+    for name in ("curves", "problems", "tasks"):  # A later test's files may have these names.
+        del sys.modules[name]
+    result = fo.simulation.run(
+        **study["TASKS"]["Zeros"].arguments(), overrides=study["UNTUNED"]["auto"]
+    )
+    stored = study["curves"].read().query("task == 'Zeros' and method == 'auto' and seed == 0")
+    assert result.metrics["test_loss"] == pytest.approx(stored["loss_5"].item(), rel=0.02)

@@ -5,6 +5,7 @@ A table stands between `<!-- table: KIND ARGUMENTS -->` and `<!-- end -->`, and 
 """
 
 import re
+import runpy
 from collections.abc import Callable
 from pathlib import Path
 
@@ -34,6 +35,10 @@ _SETTINGS = [
     "client.proximal.mu",
     "algorithm.alpha",
     "aggregator.clip_norm",
+]
+_AGAINST_AUTO = [
+    *("auto", "Default", "Delta-SGD"),
+    *("Prodigy server", "Prodigy clients", "DoG server", "DoG clients"),
 ]
 
 
@@ -121,11 +126,22 @@ def _verdicts() -> pd.DataFrame:
     return table.assign(Share=cases["share"].map("{:.1%}".format))
 
 
+def _regrets(part: str) -> pd.DataFrame:
+    """Returns the table for the tasks that are "held_back", or for those that are "seen"."""
+    curves = runpy.run_path(str(STUDIES / "auto/curves.py"))
+    table = curves["regrets"](curves["read"]())
+    table = table[table.index.isin(curves["HELD_BACK"]) == (part == "held_back")]
+    table = table[[name for name in _AGAINST_AUTO if name in table and table[name].notna().all()]]
+    table.loc["Mean"] = table.mean()
+    return table.map("{:.3f}".format)
+
+
 _KINDS: dict[str, Callable[..., pd.DataFrame]] = {
     "scores": lambda question: _by_task(question, _score).rename(columns={"Heart": "Heart (loss)"}),
     "settings": lambda question: _by_task(question, _settings),
     "costs": lambda question: _by_task(question, _cost),
     "verdicts": _verdicts,
+    "regrets": _regrets,
     "flamby": _flamby,
     "niid_bench": _niid_bench,
 }
