@@ -55,8 +55,8 @@ def check_model(task: Task) -> None:
     """Refuses a model whose noise would pass for the effect of a step, however short that is."""
     if task.has_unseeded_noise:
         raise InputError(
-            "The clients' rate \"auto\" compares two gradients of one batch, and this model's noise "
-            "cannot be drawn twice. Draw it with Keras's random layers, in TFF through "
+            'The clients\' rate "auto" compares two gradients of one batch, and the noise of this '
+            "model cannot be drawn twice. Draw it with Keras's random layers, in TFF through "
             "`from_keras_model`, or give the rate as a number."
         )
 
